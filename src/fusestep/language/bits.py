@@ -1,0 +1,45 @@
+"""Integer operations, for formats and rounding noise. Rules do not get these."""
+
+from fusestep.language.expr import Expr, Kind, Value, apply, arithmetic
+
+SIGN = 0x8000_0000
+MAGNITUDE = 0x7FFF_FFFF
+INFINITY = 0x7F80_0000
+QUIET_NAN = 0x7FC0_0000
+FRACTION_BITS = 23
+
+
+def to_bits(x: Expr) -> Expr:
+    """The bit pattern of `x` as a float32."""
+    return apply("to_bits", Kind.INT, x)
+
+
+def from_bits(bits: Expr) -> Expr:
+    return apply("from_bits", Kind.REAL, bits)
+
+
+def to_int(x: Expr) -> Expr:
+    """Truncates. `x` must be in range: back ends differ outside it."""
+    return apply("to_int", Kind.INT, x)
+
+
+def to_real(x: Expr) -> Expr:
+    return apply("to_real", Kind.REAL, x)
+
+
+def smaller(a: Value, b: Value) -> Expr:
+    return arithmetic("min", a, b)
+
+
+def larger(a: Value, b: Value) -> Expr:
+    return arithmetic("max", a, b)
+
+
+def quotient(a: Value, b: Value) -> Expr:
+    """Unsigned division."""
+    return arithmetic("udiv", a, b)
+
+
+def block_max(x: Expr) -> Expr:
+    """The largest of a block's non-negative integers, in each of its elements."""
+    return apply("block_max", Kind.INT, x)

@@ -1,0 +1,210 @@
+"""Symbolic values. Arithmetic on an `Expr` records the operation instead of doing it."""
+
+from __future__ import annotations
+
+import numbers
+from enum import Enum, IntEnum
+from typing import Any, NoReturn, TypeAlias
+
+
+class Kind(Enum):
+    REAL = "real"  # float64 below Level.ELEMENT, the kernel's working precision at it
+    INT = "int"  # 32 bits, wrapping
+    BOOL = "bool"
+
+
+class Level(IntEnum):
+    """How often a value changes, and so where it is computed."""
+
+    CONSTANT = 0
+    TENSOR = 1
+    ELEMENT = 2
+
+
+class RuleError(TypeError):
+    """A rule does something that the language cannot express."""
+
+
+USE_OPS = "use arithmetic and fusestep.ops (abs, sign, sqrt, rsqrt, minimum, maximum, clamp, lerp, where)"
+_ELEMENTWISE = "a rule sees one element at a time, so it cannot index, iterate or reduce"
+_MAX_UNROLLED_POWER = 64
+
+
+class Expr:
+    """One element of a tensor, or one number, while a rule is being traced."""
+
+    __slots__ = ("args", "kind", "level", "op", "value")
+    __array_ufunc__ = None  # makes `numpy_scalar * expr` come here
+    __hash__ = object.__hash__
+
+    def __init__(self, op: str, kind: Kind, level: Level, args: tuple[Expr, ...] = (), value: float = 0) -> None:
+        self.op, self.kind, self.level, self.args, self.value = op, kind, level, args, value
+
+    def __add__(self, other: Value) -> Expr:
+        return arithmetic("add", self, other)
+
+    def __radd__(self, other: Value) -> Expr:
+        return arithmetic("add", other, self)
+
+    def __sub__(self, other: Value) -> Expr:
+        return arithmetic("sub", self, other)
+
+    def __rsub__(self, other: Value) -> Expr:
+        return arithmetic("sub", other, self)
+
+    def __mul__(self, other: Value) -> Expr:
+        return arithmetic("mul", self, other)
+
+    def __rmul__(self, other: Value) -> Expr:
+        return arithmetic("mul", other, self)
+
+    def __truediv__(self, other: Value) -> Expr:
+        return arithmetic("div", self, other)
+
+    def __rtruediv__(self, other: Value) -> Expr:
+        return arithmetic("div", other, self)
+
+    def __pow__(self, other: Value) -> Expr:
+        return _power(real(self), other)
+
+    def __rpow__(self, other: Value) -> Expr:
+        return _power(real(other), self)
+
+    def __neg__(self) -> Expr:
+        return self * -1
+
+    def __pos__(self) -> Expr:
+        return self
+
+    def __abs__(self) -> Expr:
+        return apply("abs", Kind.REAL, real(self))
+
+    def __lt__(self, other: Value) -> Expr:
+        return apply("lt", Kind.BOOL, *_alike(self, other))
+
+    def __le__(self, other: Value) -> Expr:
+        return apply("le", Kind.BOOL, *_alike(self, other))
+
+    def __gt__(self, other: Value) -> Expr:
+        return apply("lt", Kind.BOOL, *_alike(other, self))
+
+    def __ge__(self, other: Value) -> Expr:
+        return apply("le", Kind.BOOL, *_alike(other, self))
+
+    def __eq__(self, other: Value) -> Expr:  # type: ignore[override]
+        return apply("eq", Kind.BOOL, *_alike(self, other))
+
+    def __ne__(self, other: Value) -> Expr:  # type: ignore[override]
+        return ~(self == other)
+
+    def __and__(self, other: Value) -> Expr:
+        return self._bitwise("and", other)
+
+    def __or__(self, other: Value) -> Expr:
+        return self._bitwise("or", other)
+
+    def __xor__(self, other: Value) -> Expr:
+        return self._bitwise("xor", other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __invert__(self) -> Expr:
+        return self ^ (True if self.kind is Kind.BOOL else -1)
+
+    def __lshift__(self, count: int) -> Expr:
+        return self._bitwise("shl", count)
+
+    def __rshift__(self, count: int) -> Expr:
+        """Shifts zeros in, whatever the sign."""
+        return self._bitwise("shr", count)
+
+    def _bitwise(self, op: str, other: Value) -> Expr:
+        operand = other if isinstance(other, Expr) else constant(other, self.kind)
+        if self.kind is Kind.REAL or operand.kind is not self.kind:
+            raise RuleError("&, |, ^ and ~ combine comparisons: put each in brackets, as in (a > 0) & (b > 0)")
+        return apply(op, self.kind, self, operand)
+
+    def __bool__(self) -> NoReturn:
+        raise RuleError(
+            "a rule cannot branch on a tensor or a number (if, and, or, not, min, max), because their values are "
+            "not known when the kernel is built. Write fusestep.ops.where(condition, a, b), or pass a bool keyword"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise RuleError(f"this value is not known when the kernel is built, so float() and math.* fail: {USE_OPS}")
+
+    __int__ = __index__ = __float__
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise RuleError(_ELEMENTWISE)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"values in a rule have no .{name}: {USE_OPS}; {_ELEMENTWISE}")
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        raise RuleError(f"torch.{getattr(function, '__name__', function)} cannot run inside a rule: {USE_OPS}")
+
+
+Value: TypeAlias = Expr | float
+
+
+def constant(value: object, kind: Kind) -> Expr:
+    if not isinstance(value, numbers.Real):
+        raise RuleError(
+            f"expected a number or one of the rule's arguments, got {type(value).__name__}. "
+            "A rule cannot use outside tensors: pass numbers as keywords and keep tensors as state"
+        )
+    number = float(value)
+    if kind is Kind.INT:
+        number = (int(number) + 2**31) % 2**32 - 2**31
+    elif kind is Kind.BOOL:
+        number = bool(number)
+    return Expr("const", kind, Level.CONSTANT, value=number)
+
+
+def apply(op: str, kind: Kind, *args: Expr) -> Expr:
+    return Expr(op, kind, max(Level.TENSOR, *(arg.level for arg in args)), args)
+
+
+def real(value: Value) -> Expr:
+    if not isinstance(value, Expr):
+        return constant(value, Kind.REAL)
+    return select(value, 1.0, 0.0) if value.kind is Kind.BOOL else value
+
+
+def arithmetic(op: str, a: Value, b: Value) -> Expr:
+    a, b = _alike(a, b)
+    return apply(op, a.kind, a, b)
+
+
+def select(condition: Expr, a: Value, b: Value) -> Expr:
+    a, b = _alike(a, b)
+    return apply("where", a.kind, condition, a, b)
+
+
+def _alike(a: Value, b: Value) -> tuple[Expr, Expr]:
+    if any(isinstance(x, Expr) and x.kind is Kind.INT for x in (a, b)):
+        a, b = (x if isinstance(x, Expr) else constant(x, Kind.INT) for x in (a, b))
+        assert a.kind is b.kind
+        return a, b
+    return real(a), real(b)
+
+
+def _power(base: Expr, exponent: Value) -> Expr:
+    if isinstance(exponent, numbers.Real):
+        if exponent < 0:
+            return 1 / _power(base, -float(exponent))
+        if exponent == 0.5:
+            return apply("sqrt", Kind.REAL, base)
+        if exponent in range(1, _MAX_UNROLLED_POWER):
+            half, odd = divmod(int(float(exponent)), 2)
+            if not half:
+                return base
+            root = _power(base, half)
+            return root * root * base if odd else root * root
+    power = real(exponent)
+    size = apply("exp", Kind.REAL, power * apply("log", Kind.REAL, abs(base)))
+    parity = power - 2 * apply("floor", Kind.REAL, power / 2)
+    sign = select(parity == 0, 1, select(parity == 1, -1, float("nan")))
+    return select(power == 0, 1, select(base < 0, sign * size, size))

@@ -1,0 +1,146 @@
+"""Update rules: their declaration, and tracing them with errors that point at the author's line."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from fusestep.language.expr import USE_OPS, Expr, RuleError, real
+
+_LANGUAGE = str(Path(__file__).parent)
+
+
+@dataclass(frozen=True)
+class State:
+    """A tensor that a rule keeps for each parameter.
+
+    Args:
+        name: its key in the optimizer's state.
+        init: its first value, or the name of the keyword that holds it.
+        when: the name of a keyword. The state exists only if that is true or not zero; otherwise the rule gets `None`.
+        nonnegative: promises that it is never negative, so that a narrow format can spend the sign bit.
+    """
+
+    name: str
+    init: float | str = 0.0
+    when: str | None = None
+    nonnegative: bool = False
+
+
+class Rule:
+    """An update rule, as `fusestep.rule` returns it."""
+
+    def __init__(self, function: Callable[..., Any], states: Sequence[State]) -> None:
+        self.function, self.states = function, tuple(states)
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        self.__doc__ = function.__doc__
+        parameters = list(inspect.signature(function).parameters.values())
+        named = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self.uses_step = "step" in named
+        self.keywords = tuple(name for name in named if name != "step")
+        self.defaults = {name: named[name] for name in self.keywords if named[name] is not inspect.Parameter.empty}
+        self.switches = {p.name for p in parameters if p.annotation in (bool, "bool") and p.name in named}
+        self._check(parameters, len(parameters) - len(named))
+
+    def _check(self, parameters: list[inspect.Parameter], positional: int) -> None:
+        if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
+            raise self._error("name every argument instead of using *args or **kwargs")
+        if positional != 2 + len(self.states):
+            raise self._error(
+                f"it declares {len(self.states)} state tensor(s), so it must take {2 + len(self.states)} positional "
+                f"arguments, not {positional}: the parameter, the gradient and the state, then `*` and the keywords"
+            )
+        if "lr" not in self.keywords:
+            raise self._error("it must take the keyword `lr`, which schedulers set: write `*, lr`")
+        if reserved := {"params", "param_names"} & set(self.keywords):
+            raise self._error(f"param_groups already uses the key {reserved.pop()!r}: rename that keyword")
+        names = [state.name for state in self.states]
+        for state in self.states:
+            if not isinstance(state.name, str) or not state.name:
+                raise self._error(f"a state is a name or a fusestep.State, not {state.name!r}")
+            if state.name in ("step", "ema") or state.name.endswith("_v1") or names.count(state.name) > 1:
+                raise self._error(
+                    f"the state name {state.name!r} is taken: names must differ from each other, from 'step' and "
+                    "'ema', and from encoded keys, which end in '_v1'"
+                )
+            for keyword in (state.when, None if isinstance(state.init, numbers.Real) else state.init):
+                if keyword is not None and keyword not in self.keywords:
+                    raise self._error(f"state {state.name!r} refers to {keyword!r}, which is not one of its keywords")
+
+    def trace(
+        self, p: Expr, g: Expr, states: Sequence[Expr | None], keywords: Mapping[str, Any]
+    ) -> tuple[Expr, list[Expr | None]]:
+        """Returns the new parameter and the new states."""
+        try:
+            result = self.function(p, g, *states, **keywords)
+        except (TypeError, AttributeError, ValueError, NameError, IndexError) as error:
+            hint = "" if isinstance(error, RuleError | AttributeError) else f". In a rule, {USE_OPS}"
+            frames = [f for f in traceback.extract_tb(error.__traceback__) if not _is_library(f.filename)]
+            raise self._error(f"{error}{hint}", frames[-1] if frames else None) from None
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        wanted = ["the new parameter", *(repr(state.name) for state in self.states)]
+        if len(results) != len(wanted):
+            raise self._error(f"it returns {len(results)} value(s), but must return {len(wanted)}: {', '.join(wanted)}")
+        for name, old, new in zip(wanted, [p, *states], results, strict=True):
+            if old is not None and not isinstance(new, Expr | numbers.Real):
+                raise self._error(f"it returns {type(new).__name__} for {name}: return the new value")
+        kept = [None if old is None else real(new) for old, new in zip(states, results[1:], strict=True)]
+        return real(results[0]), kept
+
+    @property
+    def place(self) -> str:
+        code = getattr(self.function, "__code__", None)
+        return f"{code.co_filename}:{code.co_firstlineno}" if code else "unknown file"
+
+    def _error(self, cause: str, frame: traceback.FrameSummary | None = None) -> RuleError:
+        if frame is None:
+            return RuleError(f"rule {self.name} ({self.place}): {cause}")
+        return RuleError(f"rule {self.name} ({frame.filename}:{frame.lineno}): {cause}\n    {frame.line}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Used as a decorator, the rule takes its function's name, and pickle could not find the function.
+        address = (self.function.__module__, getattr(self.function, "__qualname__", ""))
+        try:
+            if _find(*address) is self:
+                return _find, address
+        except (AttributeError, ImportError):
+            pass
+        return Rule, (self.function, self.states)
+
+    def __deepcopy__(self, _: object) -> Rule:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<fusestep rule {self.name}>"
+
+
+def _is_library(filename: str) -> bool:
+    return filename.startswith(_LANGUAGE) or not {"torch", "numpy"}.isdisjoint(Path(filename).parts[-4:-1])
+
+
+def _find(module: str, qualified_name: str) -> Any:
+    found: Any = import_module(module)
+    for name in qualified_name.split("."):
+        found = getattr(found, name)
+    return found
+
+
+def rule(state: Iterable[str | State] = ()) -> Callable[[Callable[..., Any]], Rule]:
+    """Declares an elementwise update, for `fusestep.Fused`.
+
+    The function takes the parameter, the gradient and the state in order, then keywords, of which `lr` must be one.
+    It returns the new parameter, then the new state. A keyword `step` gets the parameter's count, starting at 1.
+    Numbers are run-time inputs. Bools specialise the kernel, so the function may branch on them.
+    """
+    if callable(state):
+        raise RuleError("write @fusestep.rule() with brackets, or @fusestep.rule(state=[...])")
+    if isinstance(state, str | State):
+        raise RuleError(f"state is a list: write state=[{state!r}]")
+    states = [item if isinstance(item, State) else State(item) for item in state]
+    return lambda function: Rule(function, states)
