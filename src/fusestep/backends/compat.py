@@ -1,0 +1,133 @@
+"""Every private torch call, and every difference between torch's versions."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+LOCAL_TENSOR, SPEC = "_local_tensor", "_spec"
+BUMP_VERSION_SYMBOL = "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"
+
+
+@cache
+def torch_library() -> ctypes.CDLL | None:
+    for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
+        try:
+            return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name))
+        except OSError:
+            continue
+    return None
+
+
+def opaque_to_compile(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without importing the compiler until the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def raw_stream(device_index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def implementation_address(tensor: Tensor) -> int:
+    return tensor._cdata
+
+
+def dispatch_keys(tensor: Tensor) -> int:
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def _key_bits(*names: str) -> int:
+    bits = 0
+    for name in names:
+        bits |= torch._C.DispatchKeySet(torch._C._parse_dispatch_key(name)).raw_repr()  # type: ignore[arg-type]
+    return bits
+
+
+DEVICE_KEYS = _key_bits("CPU", "CUDA", "MPS")
+VERSIONED_KEY = _key_bits("ADInplaceOrView")
+PLAIN_KEYS = DEVICE_KEYS | VERSIONED_KEY | _key_bits("AutogradCPU", "AutocastCPU", "AutocastCUDA", "AutocastMPS")
+_LAZY_SIGN_KEYS = _key_bits("Negative", "Conjugate")
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the values are simply what is in memory: not sparse, lazily negated, or a subclass that dispatches."""
+    return not dispatch_keys(tensor) & ~PLAIN_KEYS
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether copying it gives a plain tensor."""
+    return not dispatch_keys(tensor) & ~(PLAIN_KEYS | _LAZY_SIGN_KEYS)
+
+
+def dtensor_type() -> Any:
+    """None until someone has imported it, which takes a second."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def is_dtensor(tensor: object) -> bool:
+    return type(tensor) is dtensor_type()
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or the tensor itself."""
+    if type(tensor) is not dtensor_type():
+        return tensor
+    shard = getattr(tensor, LOCAL_TENSOR)
+    return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard
+
+
+def local_box(shape: tuple[int, ...], mesh: Any, placements: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape of this rank's shard, and where it starts."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(shape, mesh, placements)
+
+
+def sharded_dim(placement: Any) -> int | None:
+    """`is_shard()` is false for the strided shards that FSDP2 makes on top of tensor parallelism."""
+    return getattr(placement, "dim", None)
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    return tensor._values()
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def all_gather_flat(output: Tensor, part: Tensor, group: Any) -> None:
+    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, part, group=group)
+
+
+def reduce_scatter_flat(output: Tensor, whole: Tensor, group: Any) -> Any:
+    """Starts the collective and returns its handle."""
+    start = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    return start(output, whole, group=group, async_op=True)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call from a hook: runs `callback` when the current backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hooks(optimizer: torch.optim.Optimizer, name: str) -> list[Callable[..., Any]]:
+    return list(getattr(optimizer, f"_optimizer_{name}_hooks").values())
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def add_to_each(targets: list[Tensor], amounts: Any) -> None:
+    torch._foreach_add_(targets, amounts)
