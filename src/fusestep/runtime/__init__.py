@@ -1,0 +1,1 @@
+"""Which memory a kernel gets, and whether it is safe to touch."""

@@ -1,0 +1,167 @@
+"""Loading a state dict: everything is checked before anything is changed."""
+
+from __future__ import annotations
+
+import copy
+import re
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fusestep.backends import compat
+from fusestep.language.pipeline import EMA
+from fusestep.language.rule import Rule
+from fusestep.runtime.describe import Describer, Member, first_values, members
+from fusestep.runtime.gradients import is_sparse
+from fusestep.runtime.shards import covering_groups, sum_over
+from fusestep.runtime.slots import check_writable
+from fusestep.runtime.state import Conformer, Entry, check_entry, has_state, known_parts, plain_value
+from fusestep.runtime.work import STEP, Slot
+
+Group = dict[str, Any]
+
+
+def refusal(cause: str) -> ValueError:
+    return ValueError(f"cannot load this state dict: {cause}. The optimizer is unchanged")
+
+
+def check_outline(state_dict: Mapping[str, Any], groups: Sequence[Group]) -> None:
+    if not isinstance(state_dict.get("state"), Mapping) or not isinstance(state_dict.get("param_groups"), Sequence):
+        raise refusal(f"it must have 'state' and 'param_groups', but has {list(state_dict)[:4]}: is it an optimizer's?")
+    saved = state_dict["param_groups"]
+    if len(saved) != len(groups):
+        raise refusal(
+            f"it has a different number of parameter groups: {len(saved)}, where this optimizer has {len(groups)}"
+        )
+    for index, (theirs, ours) in enumerate(zip(saved, groups, strict=True)):
+        if len(theirs.get("params", ())) != len(ours["params"]):
+            sizes = f"{len(theirs.get('params', ()))} parameters, not {len(ours['params'])}"
+            raise refusal(
+                f"it contains a parameter group that doesn't match the size of optimizer's group {index}: {sizes}"
+            )
+
+
+def merged_group(ours: Group, saved: Group, rule: Rule, not_loaded: Collection[str]) -> Group:
+    """Our group with the saved values, of which `not_loaded` stay ours."""
+    missing = [name for name in rule.keywords if name not in saved and name not in rule.defaults]
+    # An old checkpoint may lack a switch. One that has other switches instead is another algorithm's.
+    foreign = [
+        key for key, value in saved.items() if type(value) is bool and key not in {*ours, *rule.keywords, *not_loaded}
+    ]
+    for name in missing:
+        if foreign or type(ours.get(name)) is not bool:
+            raise refusal(
+                f"its groups have no {name!r}, so another algorithm saved it: load it into the class that did"
+            )
+    skipped = {"params", *not_loaded} - set(rule.keywords)
+    return ours | {key: copy.deepcopy(value) for key, value in saved.items() if key not in skipped}
+
+
+def commit_group(group: Group, merged: Group, rule: Rule) -> None:
+    """Our tensors are filled in place: schedulers and CUDA graphs hold them."""
+
+    def keep_form(old: Any, new: Any) -> Any:
+        if isinstance(old, tuple | list) and isinstance(new, tuple | list) and len(old) == len(new):
+            return tuple(map(keep_form, old, new))
+        if isinstance(old, Tensor):
+            return old.fill_(float(new))
+        return float(new) if isinstance(new, Tensor) else new
+
+    group.update(merged | {name: keep_form(group[name], merged[name]) for name in rule.keywords if name in group})
+
+
+class Loader:
+    """Checks the saved state when it is made. `commit` then replaces one entry at a time."""
+
+    def __init__(
+        self, state_dict: Mapping[str, Any], groups: Sequence[Group], describer: Describer, counted: Sequence[bool]
+    ) -> None:
+        """`groups` are the merged ones, and `counted` says for each whether its entries must have a count."""
+        saved_state, saved_groups = dict(state_dict["state"]), state_dict["param_groups"]
+        self._entries: list[tuple[Member, Slot, Entry]] = []
+        for member in members(groups):
+            saved_group = saved_groups[member.group_index]
+            saved = saved_state.pop(saved_group["params"][member.place], None)
+            if saved is not None and not isinstance(saved, Mapping):
+                raise refusal(f"the state of {member.name} is a {type(saved).__name__}, not a dict")
+            entry = {key: value for key, value in (saved or {}).items() if value is not None}
+            if not entry:
+                continue
+            if STEP in saved_group and STEP not in entry:
+                entry[STEP] = member.group.pop(STEP, saved_group[STEP])
+            if problem := check_writable(member.param):
+                raise refusal(f"{member.name} cannot take state: {problem}")
+            slot = describer.slot(member)
+            if problem := _check(entry, slot, counted[member.group_index]):
+                raise refusal(f"{member.name}: {problem}")
+            self._entries.append((member, slot, entry))
+        for key, value in saved_state.items():
+            if isinstance(value, Mapping) and any(isinstance(item, Tensor) for item in value.values()):
+                raise refusal(f"it has state for {key!r}, which none of its groups lists")
+        self._extras = copy.deepcopy(saved_state)
+        if any(EMA in entry and not slot.spec.ema for _, slot, entry in self._entries):
+            warnings.warn(
+                "fusestep: the checkpoint has an average of the weights, which is dropped. Pass ema_decay to keep it",
+                stacklevel=4,
+            )
+
+    def commit(self, state: dict[Any, Any], in_place: bool) -> None:
+        """`in_place` keeps the addresses that a CUDA graph has recorded."""
+        loaded = {id(member.param) for member, _, _ in self._entries}
+        for key in [key for key in state if id(key) not in loaded]:
+            del state[key]
+        for member, slot, entry in self._entries:
+            current = state.get(member.param) or {}
+            conformer = Conformer(member.param, slot.spec, slot.layout, lambda key, t, now=current: now.get(key) is t)  # type: ignore[misc]
+            # An average that was not saved starts at the next step, when the weights have surely been loaded.
+            new = conformer.conform(entry, first_values(member, slot.spec), start_average=in_place)
+            for key in new.keys() - known_parts(slot.spec.rule).keys() - {STEP}:
+                new[key] = copy.deepcopy(new[key])
+            if in_place:
+                new |= {key: current[key].copy_(new[key]) for key in new if isinstance(current.get(key), Tensor)}
+            state[member.param] = new
+        state.update(self._extras)
+
+    def covers(self, state: Mapping[Any, Any]) -> bool:
+        loaded = {id(member.param) for member, _, _ in self._entries}
+        return all(id(key) in loaded for key, entry in state.items() if isinstance(key, Tensor) and entry)
+
+
+def _check(entry: Entry, slot: Slot, counted: bool) -> str | None:
+    rule = slot.spec.rule
+    for key in entry.keys() - known_parts(rule).keys() - {STEP}:
+        if re.search(r"_v\d+$", str(key)) and not str(key).endswith("_v1"):
+            return f"its state {key!r} is in a format that this version does not know: upgrade fusestep"
+        if isinstance(entry[key], Tensor) and (entry[key].shape == slot.layout.shape or str(key).endswith("_v1")):
+            return f"its state has {key!r}, which {rule.name} does not keep, so another algorithm saved it"
+    for state, stored_as in zip(rule.states, slot.spec.states, strict=True):
+        if stored_as is not None and not has_state(entry, state):
+            return f"its state has {sorted(map(str, entry))}, but {rule.name} needs {state.name!r}"
+    if counted and STEP not in entry:
+        return f"its state has no 'step', which {rule.name} needs"
+    return check_entry(entry, rule, slot.layout)
+
+
+def plain_entry(entry: Mapping[str, Any], rule: Rule, counted: bool) -> Entry:
+    """The state as torch.optim keeps it."""
+    result = {STEP: torch.as_tensor(entry[STEP]).to("cpu", copy=True)} if counted and STEP in entry else {}
+    return result | {state.name: plain_value(entry, state) for state in rule.states if has_state(entry, state)}  # type: ignore[return-value]
+
+
+def is_state_probe(groups: Sequence[Group], params: list[Tensor], grads: list[Tensor | None], norm_group: Any) -> bool:
+    """Whether this step, on empty state, is the one with which torch.distributed.checkpoint makes state appear."""
+    for group in groups:
+        lr = group["lr"]
+        if (isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0:
+            return False
+    present = [compat.local(grad) for grad in grads if grad is not None]
+    nonzero = any(is_sparse(grad) or bool(grad.any()) for grad in present)
+    votes = torch.tensor([len(present), nonzero], dtype=torch.float64, device="cpu")
+    if dist.is_available():
+        for process_group in (*covering_groups(params), *filter(None, [norm_group])):
+            sum_over(process_group, votes)
+    return bool(votes[0] and not votes[1])

@@ -1,0 +1,102 @@
+"""Where a DTensor's local shard lies in its whole tensor, and which ranks hold the rest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fusestep.backends import compat
+
+Shape = tuple[int, ...]
+
+
+def contiguous_strides(shape: Sequence[int]) -> Shape:
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= max(size, 1)
+    return tuple(reversed(strides))
+
+
+class Sharding(NamedTuple):
+    mesh: Any
+    placements: tuple[Any, ...]
+
+    @staticmethod
+    def of(tensor: Any) -> Sharding | None:
+        return Sharding(tensor.device_mesh, tuple(tensor.placements)) if compat.is_dtensor(tensor) else None
+
+    def pieces(self, dim: int | None = None) -> int:
+        """How many different shards there are, along one dimension or in all."""
+        dims = map(compat.sharded_dim, self.placements)
+        return math.prod(
+            size for size, cut in zip(self.mesh.shape, dims, strict=True) if cut is not None and dim in (None, cut)
+        )
+
+    def box(self, shape: Shape) -> tuple[Shape, Shape]:
+        """The local shape and the global offset of this rank's part of a tensor of this shape."""
+        sizes, offsets = compat.local_box(shape, *self)
+        return tuple(sizes), tuple(offsets) or (0,) * len(sizes)
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        sizes, offsets = self.box(tuple(whole.shape))
+        return whole[tuple(slice(offset, offset + size) for size, offset in zip(sizes, offsets, strict=True))]
+
+    def wrap(self, shard: Tensor, shape: Shape) -> Tensor:
+        return compat.dtensor_type().from_local(
+            shard, self.mesh, self.placements, shape=torch.Size(shape), stride=contiguous_strides(shape)
+        )
+
+    def position(self, shape: Shape) -> Shape:
+        """The integers that `global_position` reads."""
+        sizes, offsets = self.box(shape)
+        strides = contiguous_strides(shape)
+        fields = [sum(offset * stride for offset, stride in zip(offsets, strides, strict=True))]
+        for dim in range(1, len(shape)):
+            if sizes[dim] != shape[dim]:
+                fields += [max(math.prod(sizes[dim:]), 1), (shape[dim] - sizes[dim]) * strides[dim]]
+        return tuple(fields)
+
+    def __str__(self) -> str:
+        return f"{self.placements} over a mesh of shape {tuple(self.mesh.shape)}"
+
+
+def ranks_of(mesh: Any) -> tuple[int, ...]:
+    return tuple(sorted(mesh.mesh.flatten().tolist()))
+
+
+def group_of(mesh: Any) -> Any:
+    """One process group with all the ranks of a mesh."""
+    ranks = ranks_of(mesh)
+    for dim, size in enumerate(mesh.shape):
+        if size == len(ranks):
+            return mesh.get_group(dim)
+    return dist.group.WORLD if len(ranks) == dist.get_world_size() else _subgroup(dist.group.WORLD, ranks)
+
+
+@lru_cache(maxsize=32)
+def _subgroup(world: Any, ranks: tuple[int, ...]) -> Any:
+    return dist.new_group(list(ranks), use_local_synchronization=True)
+
+
+def covering_groups(params: Iterable[Tensor]) -> list[Any]:
+    """Process groups that reach every shard of these tensors. A mesh that lies inside another needs none."""
+    meshes = {id(s.mesh): s.mesh for s in map(Sharding.of, params) if s is not None}
+    by_ranks = {frozenset(ranks_of(mesh)): mesh for mesh in meshes.values()}
+    return [group_of(mesh) for ranks, mesh in by_ranks.items() if not any(ranks < other for other in by_ranks)]
+
+
+def sum_over(group: Any, values: Tensor) -> None:
+    """An in-place all-reduce, through the GPU if the group cannot carry CPU tensors."""
+    if values.is_cpu and "nccl" in (backend := str(dist.get_backend(group))) and "gloo" not in backend:
+        on_device = values.cuda()
+        dist.all_reduce(on_device, group=group)
+        values.copy_(on_device)
+    else:
+        dist.all_reduce(values, group=group)
