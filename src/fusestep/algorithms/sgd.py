@@ -1,0 +1,91 @@
+from __future__ import annotations
+
+from typing import Unpack
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep.language import ops
+from fusestep.language.expr import Expr
+from fusestep.language.rule import State, rule
+from fusestep.optimizer import FusedOptimizer, Group
+from fusestep.options import Options
+from fusestep.runtime.describe import Member
+from fusestep.runtime.numbers import is_on
+
+
+@rule([State("momentum_buffer", when="momentum")])
+def sgd(
+    p: Expr,
+    g: Expr,
+    buffer: Expr | None,
+    *,
+    lr: Expr,
+    momentum: Expr,
+    dampening: Expr,
+    weight_decay: Expr,
+    nesterov: bool,
+    step: Expr,
+) -> tuple[Expr, Expr | None]:
+    g = ops.add_decay(g, p, weight_decay)
+    if buffer is not None:
+        buffer = momentum * buffer + ops.where(step == 1, 1, 1 - dampening) * g
+        g = g + momentum * buffer if nesterov else buffer
+    return p - lr * g, buffer
+
+
+class SGD(FusedOptimizer):
+    """`torch.optim.SGD`, fused.
+
+        g ← g + λ·p
+        b ← μ·b + (1 − dampening)·g, and b = g on the first step
+        p ← p − lr·b  (or lr·(g + μ·b) with `nesterov`, or lr·g with no momentum)
+
+    It takes sparse gradients, and the keyword options that all fusestep optimizers share.
+    """
+
+    _rule = sgd
+    _keeps_count = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        capturable: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        defaults = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov)
+        flags = dict(maximize=maximize, foreach=foreach, differentiable=differentiable, fused=fused)
+        super().__init__(params, {**defaults, **flags}, options)
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        check_nesterov(group)
+
+    def _needs_count(self, group: Group) -> bool:
+        """Only dampening makes the first step differ from one on a buffer of zeros."""
+        return is_on(group["momentum"]) and is_on(group["dampening"])
+
+    def _saves_count(self, group: Group) -> bool:
+        """Unless the first step can be skipped, having a buffer says that it is past, and the keys stay torch's."""
+        return self._needs_count(group) and bool(self._config.skip_nonfinite or group["fused"])
+
+    def _ignores_zero_gradients(self, member: Member) -> bool:
+        return not is_on(member.group["momentum"]) and not is_on(member.group["weight_decay"])
+
+
+def check_nesterov(group: Group) -> None:
+    if group["nesterov"] and (not is_on(group["momentum"]) or is_on(group["dampening"])):
+        raise ValueError(
+            "Nesterov momentum requires a momentum and zero dampening, "
+            f"but momentum={group['momentum']} and dampening={group['dampening']}"
+        )

@@ -1,0 +1,1 @@
+"""Sharding that fusestep does itself."""

@@ -1,0 +1,256 @@
+"""Runs a rule on lists of tensors that the caller owns: what the functional forms share."""
+
+from __future__ import annotations
+
+import numbers
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.backends import compat
+from fusestep.language.formats import FP32, FP64
+from fusestep.language.pipeline import Spec
+from fusestep.language.rule import Rule
+from fusestep.options import as_flag, check_choice, check_range
+from fusestep.runtime import gradients
+from fusestep.runtime.engine import Engine, is_capturing
+from fusestep.runtime.layout import PLAIN_FORMATS, Layout, scalar_device
+from fusestep.runtime.numbers import Numbers, is_on, shared_numbers, states_in_use
+from fusestep.runtime.shards import Sharding
+from fusestep.runtime.slots import check_writable
+from fusestep.runtime.work import STEP, Description, Slot, Work
+
+_REMEMBERED_CALLERS = 64
+_SHARED = shared_numbers({})
+
+
+class _Caller:
+    """What is kept between calls on the same lists. It holds none of the caller's tensors."""
+
+    def __init__(self, backend: str) -> None:
+        self.engine = Engine(backend)
+        self.counts: list[Tensor] = []
+        self._devices: list[torch.device] = []
+        self._flat: list[tuple[list[int], Tensor]] = []
+
+    def copy_counts(self, params: Sequence[Tensor], steps: Sequence[Tensor]) -> None:
+        """Kernels get float32 copies on their own device, whatever the caller's counts are."""
+        devices = [param.device for param in params]
+        if devices != self._devices:
+            places = defaultdict(list)
+            for index, device in enumerate(devices):
+                places[scalar_device(device)].append(index)
+            with torch.inference_mode(False):
+                self._flat = [
+                    (rows, torch.zeros(len(rows), dtype=torch.float32, device=d)) for d, rows in places.items()
+                ]
+                views = {index: view for rows, flat in self._flat for index, view in zip(rows, flat, strict=True)}
+            self.counts, self._devices = [views[index] for index in range(len(params))], devices
+        for rows, flat in self._flat:
+            chosen = [steps[index] for index in rows]
+            if len({(step.device, step.shape) for step in chosen}) > 1:
+                chosen = [step.reshape(()).to(flat.device) for step in chosen]
+            values = torch.stack(chosen).view(-1)
+            flat.copy_(values.pin_memory() if flat.is_cuda and values.is_cpu else values, non_blocking=flat.is_cuda)
+
+
+_callers: OrderedDict[object, _Caller] = OrderedDict()
+_lock = threading.Lock()
+
+
+@dataclass
+class Call:
+    rule: Rule
+    values: dict[str, Any]
+    maximize: bool
+    grad_scale: object
+    found_inf: object
+    backend: str
+    takes_sparse: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("backend", self.backend)
+        self.maximize = as_flag("maximize", self.maximize)
+        for name, value in self.values.items():
+            if name in self.rule.switches:
+                self.values[name] = as_flag(name, value)
+                continue
+            named = {f"beta{k + 1}": beta for k, beta in enumerate(value)} if name == "betas" else {name: value}
+            for label, number in named.items():
+                if not isinstance(number, Tensor) or number.is_cpu:  # looking at the others would wait for their device
+                    check_range(label, number, below=1 if name == "betas" else float("inf"))
+
+    def run_creating(
+        self, params: Sequence[Tensor], grads: Sequence[Any], lists: Mapping[str, Any], first_step_differs: object
+    ) -> None:
+        """For a rule with one state and no count. Where that state is None, it is created, and this is step 1."""
+        ((name, given),) = lists.items()
+        if not states_in_use(self.rule, self.values)[0] or not len(given) == len(params) == len(grads):
+            self.run(params, grads, lists, 2)
+            return
+        new = {index for index, item in enumerate(given) if item is None and grads[index] is not None}
+        if new and not isinstance(given, list):
+            raise TypeError(f"{name} has a None, so it must be a list, into which the new tensor can be written")
+        if new and is_on(first_step_differs) and self.found_inf is not None and self.found_inf != 0:
+            return  # leaving them None is the only record that the next step is still the first
+        buffers = list(given)
+        for index in new:
+            if isinstance(params[index], Tensor) and not check_writable(params[index]):
+                layout = Layout(params[index])
+                part = (FP64 if PLAIN_FORMATS[layout.dtype] is FP64 else FP32).parts[0]
+                buffers[index] = layout.zeros(part, params[index])
+        self.run(params, grads, {name: buffers}, 2, first=new)
+        for index in new:
+            given[index] = buffers[index]
+
+    @compat.opaque_to_compile
+    def run(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Any],
+        lists: Mapping[str, Sequence[Any]],
+        step: Any = None,
+        first: Collection[int] = (),
+    ) -> None:
+        """`lists` has one list for each of the rule's states, in order, under its argument's name."""
+        if is_capturing():
+            raise RuntimeError("the functional forms cannot be captured in a CUDA graph: use the optimizer classes")
+        in_use = states_in_use(self.rule, self.values)
+        params, grads = _as_list("params", params), _as_list("grads", grads)
+        used = {name: _as_list(name, items) for (name, items), on in zip(lists.items(), in_use, strict=True) if on}
+        steps = list(step) if isinstance(step, Sequence) else None
+        for name, items in (("grads", grads), *used.items(), ("step", params if steps is None else steps)):
+            if len(items) != len(params):
+                raise ValueError(f"{name} has {len(items)} items, but params has {len(params)}: pass one for each")
+        for name, items in (("params", params), ("step", steps or ())):
+            for index, item in enumerate(items):
+                if not isinstance(item, Tensor) or (items is steps and (item.numel() != 1 or item.is_complex())):
+                    raise TypeError(
+                        f"{name}[{index}] must be a tensor{' with one number' * (items is steps)}, not {item!r}"
+                    )
+        if not params:
+            return
+
+        numbers = Numbers(_SHARED)
+        keywords = tuple(zip(self.rule.keywords, numbers.read(self.rule, self.values), strict=True))
+        counted = steps is not None and self.rule.uses_step
+        if self.rule.uses_step and not counted:
+            _check_step(step)
+            keywords += ((STEP, numbers.add(STEP, step)),)
+        numbers.set_scales(self.grad_scale, None, self.found_inf)
+
+        key = (self.rule, self.backend, len(params), params[0].shape, params[0].device, _address(params[0]))
+        with _lock:
+            caller = _callers.pop(key, None) or _Caller(self.backend)
+        names = [state.name for state, on in zip(self.rule.states, in_use, strict=True) if on]
+        present = [grad is not None for grad in grads]
+        with torch.no_grad():
+            held = list(used.values())
+            if counted and steps is not None:
+                caller.copy_counts(params, steps)
+                held, names = [*held, caller.counts], [*names, STEP]
+            template = Spec(self.rule, keywords, FP32, FP32, (), maximize=self.maximize, counted=counted)
+            work = Work(
+                params,
+                grads,
+                held,
+                (template, in_use, sorted(first)),
+                numbers,
+                entry=lambda index: {name: items[index] for name, items in zip(names, held, strict=True)},
+                name=lambda index: f"params[{index}]",
+                describe=lambda grads: self._describe(template, in_use, params, grads, used, first),
+            )
+            caller.engine.step(work)
+            if steps is not None:
+                self._advance([count for count, on in zip(steps, present, strict=True) if on])
+        with _lock:
+            _callers[key] = caller
+            if len(_callers) > _REMEMBERED_CALLERS:
+                _callers.popitem(last=False)
+
+    def _advance(self, steps: list[Tensor]) -> None:
+        if not isinstance(self.found_inf, Tensor):
+            if steps and not self.found_inf:
+                compat.add_to_each(steps, 1)
+            return
+        kept, by_kind = self.found_inf.reshape(()) == 0, defaultdict(list)
+        for count in steps:
+            by_kind[count.device, count.dtype].append(count)
+        for (device, dtype), counts in by_kind.items():
+            compat.add_to_each(counts, [kept.to(device, dtype)] * len(counts))
+
+    def _describe(
+        self,
+        template: Spec,
+        in_use: Sequence[bool],
+        params: Sequence[Tensor],
+        grads: Sequence[Any],
+        used: Mapping[str, Sequence[Any]],
+        first: Collection[int],
+    ) -> Description:
+        description = Description([])
+        for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            if grad is None:
+                continue
+            if problem := check_writable(param):
+                raise ValueError(f"params[{index}] cannot be updated: {problem}")
+            layout = Layout(param)
+            if problem := gradients.check_gradient(grad, layout):
+                raise ValueError(f"params[{index}] cannot be updated: {problem}")
+            if gradients.is_sparse(grad) and not self.takes_sparse:
+                raise RuntimeError(f"{self.rule.name} does not support sparse gradients, and grads[{index}] is one")
+            for name, items in used.items():
+                if problem := _check_state(items[index], layout):
+                    raise ValueError(f"{name}[{index}] cannot go with params[{index}]: {problem}")
+            formats = (PLAIN_FORMATS[items[index].dtype] for items in used.values())
+            spec = template._replace(
+                weight=PLAIN_FORMATS[param.dtype],
+                gradient=PLAIN_FORMATS[grad.dtype],
+                states=tuple(next(formats) if on else None for on in in_use),
+            )
+            if index in first:  # the constant takes the place of the last number
+                spec = spec._replace(keywords=(*spec.keywords[:-1], (STEP, 1)))
+            description.slots.append(Slot(index, len(_SHARED), spec, layout, grad.dtype, gradients.is_sparse(grad)))
+        return description
+
+
+def _address(tensor: Tensor) -> int:
+    """Callers often pass new views, such as `p.data`, of the same memory."""
+    shard = compat.local(tensor)
+    return shard.data_ptr() if compat.is_plain(shard) else 0
+
+
+def _as_list(name: str, items: Any) -> list[Any]:
+    if isinstance(items, Tensor) or items is None:
+        raise TypeError(f"{name} must be a list of tensors, not a {type(items).__name__}")
+    return list(items)
+
+
+def _check_step(step: object) -> None:
+    if isinstance(step, Tensor) and not step.is_cpu:
+        return
+    count = step.item() if isinstance(step, Tensor) and step.numel() == 1 else step
+    if not isinstance(count, numbers.Real) or not float(count) >= 1:
+        raise ValueError(f"step is {step!r}. Pass t itself, which starts at 1, or a list of count tensors")
+
+
+def _check_state(tensor: object, layout: Layout) -> str | None:
+    if not isinstance(tensor, Tensor):
+        return f"it is {type(tensor).__name__}, not a tensor"
+    if problem := check_writable(tensor):
+        return problem
+    shard = compat.local(tensor)
+    facts = {
+        "shape": (tuple(tensor.shape), layout.shape),
+        "sharding": (Sharding.of(tensor), layout.sharding),
+        "local shape": (tuple(shard.shape), layout.local_shape),
+        "device": (shard.device, layout.device),
+        "being complex": (tensor.is_complex(), layout.dtype.is_complex),
+        "having plain storage": (compat.has_memory(shard), not layout.opaque),
+    }
+    return next((f"they differ in {what}: {a} and {b}" for what, (a, b) in facts.items() if a != b), None)

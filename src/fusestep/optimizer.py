@@ -1,0 +1,400 @@
+"""The one optimizer that every class is: a rule, its hyperparameters, and the engine."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from operator import attrgetter
+from typing import Any, ClassVar, TypeVar, overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep.backends import compat
+from fusestep.language.formats import FP64, Rounded
+from fusestep.language.rule import Rule
+from fusestep.options import (
+    FLAGS,
+    GROUP_OPTIONS,
+    Config,
+    Options,
+    as_flag,
+    check_betas,
+    check_choice,
+    check_flags,
+    check_group_keys,
+    check_range,
+    plain,
+)
+from fusestep.runtime import checkpoint
+from fusestep.runtime.averages import averages_in_place
+from fusestep.runtime.describe import Describer, Member, make_ready, members
+from fusestep.runtime.engine import Engine, check_capturable, is_capturing
+from fusestep.runtime.explain import explain
+from fusestep.runtime.layout import PLAIN_FORMATS
+from fusestep.runtime.numbers import Numbers, states_in_use
+from fusestep.runtime.plan import home_device
+from fusestep.runtime.slots import Setting
+from fusestep.runtime.state import is_ready, master_weight
+from fusestep.runtime.store import StateStore
+from fusestep.runtime.work import STEP, Description, Work
+
+Group = dict[str, Any]
+_Loss = TypeVar("_Loss")
+_gradient_of = attrgetter("grad")
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """A subclass names its rule and passes its defaults. It may override the hooks below to say more."""
+
+    _rule: Rule
+    _keeps_count: ClassVar[bool] = True  # whether `step` is always part of the state
+
+    def __init__(self, params: ParamsT, defaults: Group, options: Mapping[str, Any]) -> None:
+        self._config = Config.parse(type(self).__name__, options, defaults)
+        flags = {name: value for name, value in (*defaults.items(), *options.items()) if name in FLAGS}
+        check_flags(flags)
+        if flags.get("fused"):
+            self._step_supports_amp_scaling = True
+        self.defaults = defaults
+        self._start()
+        super().__init__(params, self._normalised(defaults))
+        self.state = StateStore()  # type: ignore[assignment]
+
+    def _start(self) -> None:
+        self._engine = Engine(self._config.backend)
+        self._shared = self._config.numbers()
+        self._own_weights: dict[Tensor, Tensor] | None = None
+        self._warned_of_no_gradients = False
+
+    # Hooks.
+
+    def _rule_for(self, group: Group) -> Rule:
+        return self._rule
+
+    def _check_group(self, group: Group) -> None:
+        """Refuses bad hyperparameters. Unless a subclass knows better, numbers are at least 0."""
+        for name in self._rule_for(group).keywords:
+            if name == "betas":
+                check_betas(group[name], len(self.defaults.get(name) or group[name]))
+            elif name in group and name not in self._rule_for(group).switches:
+                check_range(name, group[name])
+
+    def _needs_count(self, group: Group) -> bool:
+        return self._keeps_count
+
+    def _saves_count(self, group: Group) -> bool:
+        """Whether a checkpoint has the count even with no rounding noise to key."""
+        return self._needs_count(group)
+
+    def _ignores_zero_gradients(self, member: Member) -> bool:
+        """Asked when a gradient is sparse: may the rows that it leaves out be left alone?"""
+        raise RuntimeError(
+            f"{type(self).__name__} does not support sparse gradients, and {member.name} has one. "
+            "Build the embedding with sparse=False, or give it to SGD or Adagrad"
+        )
+
+    def _setting(self, group: Group, numbers: Numbers) -> Setting:
+        rule, config = self._rule_for(group), self._config
+        return Setting(
+            rule,
+            numbers.read(rule, group),
+            states_in_use(rule, group),
+            bool(group.get("maximize")) and "maximize" not in rule.keywords,
+            group.get("weight_format", config.weight_format),
+            group.get("state_format", config.state_format),
+            self._needs_count(group),
+        )
+
+    def _arrange(self, description: Description, listed: Sequence[Member]) -> None:
+        """May split slots into phases."""
+
+    # Groups.
+
+    def _normalised(self, group: Group) -> Group:
+        """A checked copy, with plain Python values."""
+        rule, group = self._rule_for(group), dict(group)
+        for name in group.keys() & {*rule.keywords, "maximize"}:
+            is_switch = name in rule.switches or name not in rule.keywords
+            group[name] = as_flag(name, group[name]) if is_switch else plain(group[name])
+        for name in (group.keys() & GROUP_OPTIONS) - {*rule.keywords}:
+            check_choice(name, group[name])
+        check_flags({name: group.get(name) for name in FLAGS if name not in rule.keywords})
+        self._check_group(group)
+        return group
+
+    def _defaults_for(self, group: Group) -> Group:
+        return self.defaults
+
+    def add_param_group(self, param_group: Group) -> None:
+        if not isinstance(param_group, dict):
+            raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
+        defaults = self._defaults_for(param_group)
+        check_group_keys(param_group, {*defaults, *self._rule_for(param_group).keywords})
+        checked = self._normalised(defaults | param_group)
+        general, self.defaults = self.defaults, defaults
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.defaults = general
+        param_group.update(checked, params=param_group["params"])
+
+    def _params(self) -> list[Tensor]:
+        return list(chain.from_iterable([group["params"] for group in self.param_groups]))
+
+    def _read(self, groups: Sequence[Group]) -> tuple[Numbers, list[Setting], list[int]]:
+        numbers, settings, offsets = Numbers(self._shared), [], []
+        for group in groups:
+            offsets.append(len(numbers.values))
+            settings.append(self._setting(group, numbers))
+        return numbers, settings, offsets
+
+    def _describer(self, groups: Sequence[Group]) -> Describer:
+        _, settings, offsets = self._read(groups)
+        for setting in settings:
+            for name in GROUP_OPTIONS:
+                check_choice(name, getattr(setting, name))
+        wide = any(PLAIN_FORMATS.get(member.param.dtype) is FP64 for member in members(groups))
+        return Describer(settings, offsets, self._config.clipping(wide), self._config.ema_decay is not None)
+
+    # The step.
+
+    @overload
+    def step(self, closure: None = None, *, grad_scale: float | Tensor | None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], _Loss], *, grad_scale: float | Tensor | None = None) -> _Loss: ...
+
+    def step(self, closure: Callable[[], Any] | None = None, *, grad_scale: float | Tensor | None = None) -> Any:
+        """Updates every parameter that has a gradient, and returns what `closure` returned.
+
+        Gradients count as divided by `grad_scale`, a number or a device scalar. They are never written to.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update(grad_scale, getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+        return loss
+
+    @compat.opaque_to_compile
+    def _update(self, grad_scale: object, amp_scale: object, found_inf: object) -> None:
+        if self._own_weights is not None:
+            raise RuntimeError("step() inside ema_weights() would train the averages: leave the `with` block first")
+        groups, params = self.param_groups, self._params()
+        grads = list(map(_gradient_of, params))
+        numbers, settings, _ = self._read(groups)
+        numbers.set_scales(grad_scale, amp_scale, found_inf)
+        if capturing := is_capturing():
+            check_capturable(groups, [setting.rule for setting in settings], grad_scale)
+        if not isinstance(self.state, dict):
+            self.state = StateStore(self.state)
+        if not self.state and checkpoint.is_state_probe(groups, params, grads, self._config.norm_group):
+            self.init_state()
+            return
+
+        created: list[Tensor] = []
+        key = (settings, [len(group["params"]) for group in groups])
+        work = Work(
+            params,
+            grads,
+            self.state,
+            key,
+            numbers,
+            entry=lambda index: self.state[params[index]],
+            name=lambda index: list(members(groups))[index].name,
+            describe=lambda grads: self._describe(grads, created),
+        )
+        try:
+            with torch.no_grad():
+                had_gradients = self._engine.step(work, capturing)
+        except Exception:
+            for param in created:
+                self.state.pop(param, None)
+            raise
+        if not had_gradients and not self._warned_of_no_gradients:
+            self._warned_of_no_gradients = True
+            warnings.warn(
+                "fusestep: step() found no parameter with a gradient. Either backward() has not run, or the model's "
+                "parameters were replaced after the optimizer was made (by fully_shard, say): make it afterwards",
+                stacklevel=2,
+            )
+
+    def _describe(self, grads: Sequence[Tensor | None], created: list[Tensor]) -> Description:
+        listed = list(members(self.param_groups))
+        describer = self._describer(self.param_groups)
+        description, unready = describer.describe(listed, grads, self.state, self._ignores_zero_gradients)
+        description.norm_group = self._config.norm_group
+        for slot in description.slots:
+            slot.gathers &= self._config.backend in ("auto", "torch")
+        self._arrange(description, listed)
+        for member, slot in unready:
+            if member.param not in self.state:
+                created.append(member.param)
+            make_ready(member, slot, self.state)
+        return description
+
+    def init_state(self) -> None:
+        """Creates all state now, at step 0. Otherwise a parameter's state appears with its first gradient."""
+        describer = self._describer(self.param_groups)
+        trained = [m for m in members(self.param_groups) if m.param.requires_grad or m.param.grad is not None]
+        slots = [describer.checked_slot(member, self.state.get(member.param) or {}) for member in trained]
+        with torch.inference_mode(False), torch.no_grad():
+            for member, slot in zip(trained, slots, strict=True):
+                if not is_ready(self.state.get(member.param) or {}, slot.spec, slot.layout):
+                    make_ready(member, slot, self.state)
+
+    def share_memory(self) -> None:
+        """Creates all state and moves it to shared memory, for training in several processes."""
+        self.init_state()
+        for entry in self.state.values():
+            for tensor in entry.values():
+                if isinstance(tensor, Tensor):
+                    tensor.share_memory_()
+
+    # What users can look at.
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last global norm, unscaled and before any clip: a float64 scalar on the device.
+
+        None unless `max_grad_norm` or `skip_nonfinite` is set.
+        """
+        if not self._config.clipping(wide=False).reports:
+            return None
+        if (plan := self._engine.plan) is None:
+            return torch.zeros((), dtype=torch.float64, device=home_device(self._params()))
+        return plan.norms.grad_norm()
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """How many steps have been skipped since construction: an int64 scalar on the device."""
+        if (skipped := self._engine.skipped) is None:
+            return torch.zeros((), dtype=torch.int64, device=home_device(self._params()))
+        return skipped.clone()
+
+    @torch.no_grad()
+    def master_weight(self, p: Tensor) -> Tensor:
+        """A copy of the value that the optimizer holds for `p`, with any hidden bits, in fp32 (or `p`'s wider dtype)."""
+        if p not in self.state and not any(p is param for param in self._params()):
+            raise ValueError("master_weight() needs one of this optimizer's parameters: pass the Parameter itself")
+        return master_weight((self._own_weights or {}).get(p, p), self.state.get(p) or {})
+
+    @contextmanager
+    def ema_weights(self, model: torch.nn.Module | None = None) -> Iterator[None]:
+        """Inside, the parameters hold their averages; afterwards, their own values again, bit for bit.
+
+        Pass an FSDP2 model, so that it is resharded on the way in and out.
+        """
+        if self._config.ema_decay is None:
+            raise RuntimeError("ema_weights() needs an average: pass ema_decay to the optimizer's constructor")
+        if self._own_weights is not None:
+            raise RuntimeError("the parameters already hold their averages: ema_weights() cannot be nested")
+        try:
+            with averages_in_place(self.state, model) as self._own_weights:
+                yield
+        finally:
+            self._own_weights = None
+
+    def explain(self) -> str:
+        """The back ends, buckets, launches, bytes held and moved for each parameter, and the generated kernels."""
+        listed, describer = list(members(self.param_groups)), self._describer(self.param_groups)
+        trained = {id(m.param): m for m in reversed(listed) if m.param.requires_grad or m.param.grad is not None}
+        slots = [describer.checked_slot(member, {}, member.param.grad) for member in reversed(trained.values())]
+        wider = [
+            listed[slot.index].name
+            for slot in slots
+            if listed[slot.index].group.get("state_format", self._config.state_format) == "int8"
+            and any(isinstance(stored_as, Rounded) for stored_as in slot.spec.states)
+        ]
+        description = Description(slots, describer.clipping)
+        self._arrange(description, listed)
+        return explain(type(self).__name__, description, self._engine.selector, self._engine.plan, wider)
+
+    # Checkpoints.
+
+    def _pack(self, convert: Callable[[Member, Mapping[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+        indices: dict[int, int] = {}
+        state = {}
+        for member in members(self.param_groups):
+            if indices.setdefault(id(member.param), member.ordinal) == member.ordinal:
+                entry = self.state.get(member.param)
+                state |= {member.ordinal: converted} if entry and (converted := convert(member, entry)) else {}
+        groups = []
+        for group in self.param_groups:
+            options = {*GROUP_OPTIONS} - {*self._rule_for(group).keywords}
+            groups.append({key: value for key, value in group.items() if key not in options and key != "params"})
+            groups[-1]["params"] = [indices[id(param)] for param in group["params"]]
+        extras = {key: value for key, value in self.state.items() if not isinstance(key, Tensor)}
+        return {"state": state | extras, "param_groups": groups}
+
+    @compat.opaque_to_compile
+    def state_dict(self) -> dict[str, Any]:
+        """The state as it is stored. As in torch, the tensors are the live ones, not copies."""
+        for hook in compat.hooks(self, "state_dict_pre"):
+            hook(self)
+        describer = self._describer(self.param_groups)
+
+        def convert(member: Member, entry: Mapping[str, Any]) -> dict[str, Any]:
+            drops_count = (
+                STEP in entry and not self._saves_count(member.group) and not describer.slot(member).spec.noisy
+            )
+            return {key: value for key, value in entry.items() if not (drops_count and key == STEP)}
+
+        result = self._pack(convert)
+        for hook in compat.hooks(self, "state_dict_post"):
+            result = replaced if (replaced := hook(self, result)) is not None else result
+        return result
+
+    @torch.no_grad()
+    def torch_state_dict(self) -> dict[str, Any]:
+        """Decoded state under the plain keys, which the `torch.optim` class of the same name loads."""
+        return self._pack(
+            lambda member, entry: checkpoint.plain_entry(
+                entry, self._rule_for(member.group), self._has_count(member.group)
+            )
+        )
+
+    def _has_count(self, group: Group) -> bool:
+        """Whether the algorithm itself, whatever the options, has a count in its state."""
+        return self._keeps_count
+
+    @compat.opaque_to_compile
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies a checkpoint of this algorithm, in any format or from torch.optim, into this optimizer's formats."""
+        state_dict = dict(state_dict)
+        for hook in compat.hooks(self, "load_state_dict_pre"):
+            state_dict = replaced if (replaced := hook(self, state_dict)) is not None else state_dict
+        checkpoint.check_outline(state_dict, self.param_groups)
+        pairs = zip(self.param_groups, state_dict["param_groups"], strict=True)
+        merged = [self._normalised(self._merged_group(ours, saved)) for ours, saved in pairs]
+        loader = checkpoint.Loader(state_dict, merged, self._describer(merged), list(map(self._has_count, merged)))
+        in_place = bool(self._engine.captured)
+        if in_place and not loader.covers(self.state):
+            raise checkpoint.refusal("it lacks state that a captured CUDA graph uses: load it into a new optimizer")
+        with torch.inference_mode(False), torch.no_grad():
+            loader.commit(self.state, in_place)
+            for group, values in zip(self.param_groups, merged, strict=True):
+                checkpoint.commit_group(group, values, self._rule_for(values))
+        for hook in compat.hooks(self, "load_state_dict_post"):
+            hook(self)
+
+    def _merged_group(self, ours: Group, saved: Group) -> Group:
+        return checkpoint.merged_group(ours, saved, self._rule_for(ours), {*FLAGS, *Options.__annotations__})
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = ("defaults", "state", "param_groups", "_config", "_rule", "_step_supports_amp_scaling")
+        return {name: self.__dict__[name] for name in names if name in self.__dict__} | {
+            "skipped": self._engine.skipped
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        skipped, defaults = state.pop("skipped", None), dict(state.get("defaults") or self.defaults)
+        super().__setstate__(state)
+        self.defaults = defaults  # torch adds a flag of its own
+        self._start()
+        self._engine.skipped = None if skipped is None else skipped.clone()
