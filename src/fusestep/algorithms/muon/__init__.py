@@ -1,0 +1,1 @@
+"""Muon: elementwise passes on the engine, and between them an orthogonalisation of whole matrices."""
