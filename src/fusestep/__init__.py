@@ -10,8 +10,11 @@ from fusestep.algorithms.adamw_tf import AdamWTF
 from fusestep.algorithms.adan import Adan
 from fusestep.algorithms.fused import Fused
 from fusestep.algorithms.lion import Lion
+from fusestep.algorithms.muon.groups import muon_groups
+from fusestep.algorithms.muon.optimizer import Muon
 from fusestep.algorithms.rmsprop import RMSprop
 from fusestep.algorithms.sgd import SGD
+from fusestep.distributed.zero import Zero
 from fusestep.language.rule import State, rule
 
 __all__ = [
@@ -23,9 +26,12 @@ __all__ = [
     "Adan",
     "Fused",
     "Lion",
+    "Muon",
     "RMSprop",
     "State",
+    "Zero",
     "functional",
+    "muon_groups",
     "ops",
     "rule",
 ]

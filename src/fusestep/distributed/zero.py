@@ -1,0 +1,258 @@
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep.backends import compat
+from fusestep.distributed.gather import gather_weights
+from fusestep.distributed.parts import Part, identity
+from fusestep.distributed.reducer import Reducer
+from fusestep.optimizer import FusedOptimizer, Group
+from fusestep.runtime import checkpoint
+from fusestep.runtime.describe import members
+from fusestep.runtime.store import StateStore
+
+_REDUCE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class Zero(torch.optim.Optimizer):
+    """Gives each of N ranks 1/N of a fusestep optimizer's state. `kwargs` go to `optimizer_class`.
+
+    Stage 1 goes with DistributedDataParallel: each rank updates its part of the weights and gathers the rest.
+
+    Stage 2 takes an unwrapped model. It makes the ranks' weights equal at the start, averages gradients by
+    reduce-scatter during backward, in `reduce_dtype`, frees `.grad`, and accumulates its part until `step()` or
+    `zero_grad()`.
+
+    The state is DTensors, which torch.distributed.checkpoint saves and reshards. All ranks call every method together.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        optimizer_class: type[torch.optim.Optimizer],
+        *,
+        stage: int = 1,
+        process_group: Any = None,
+        reduce_dtype: torch.dtype = torch.float32,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(optimizer_class, type) or not issubclass(optimizer_class, FusedOptimizer):
+            name = (
+                f"{getattr(optimizer_class, '__module__', '')}.{getattr(optimizer_class, '__name__', optimizer_class)}"
+            )
+            raise TypeError(
+                f"Zero cannot shard {name}: each rank would give it a fragment of each tensor, and only fusestep's "
+                "classes are known to be right on one. Pass one of those, or fusestep.Fused with rule=..."
+            )
+        if inspect.unwrap(optimizer_class.step) is not FusedOptimizer.step:
+            raise TypeError(f"Zero cannot shard {optimizer_class.__name__}: its own step() may need whole tensors")
+        if type(stage) is not int or stage not in (1, 2):
+            raise ValueError(f"Invalid stage: {stage!r}. Use 1 or 2; to shard the weights too, use FSDP2's fully_shard")
+        if reduce_dtype not in _REDUCE_DTYPES:
+            raise ValueError(f"Invalid reduce_dtype: {reduce_dtype!r}. Use one of {_REDUCE_DTYPES}")
+        if not dist.is_available() or not dist.is_initialized():
+            raise RuntimeError("Zero needs ranks: call torch.distributed.init_process_group() first")
+        self._inner: FusedOptimizer = optimizer_class(params, **kwargs)  # type: ignore[call-arg]
+        self._stage, self._process_group, self._reduce_dtype = stage, process_group, reduce_dtype
+        groups, self._inner.param_groups = self._inner.param_groups, []
+        self._start()
+        super().__init__(groups, self._inner.defaults)
+        self.state = StateStore()  # type: ignore[assignment]
+
+    def _start(self) -> None:
+        self._group = dist.group.WORLD if self._process_group is None else self._process_group
+        self._meshes: dict[str, Any] = {}
+        self._parts: dict[int, Part] = {}
+        self._reducer = Reducer(self._group, self._reduce_dtype) if self._stage == 2 else None
+        self._hooks = ExitStack()
+        weakref.finalize(self, self._hooks.close)
+        # GradScaler looks for overflows in `.grad`, which stage 2 frees.
+        if self._stage == 1 and getattr(self._inner, "_step_supports_amp_scaling", False):
+            self._step_supports_amp_scaling = True
+
+    def add_param_group(self, param_group: Group) -> None:
+        self._inner.param_groups = self.param_groups
+        self._inner.add_param_group(param_group)
+        for member in members([param_group]):
+            if not compat.is_plain(member.param):
+                self.param_groups.pop()
+                raise TypeError(
+                    f"Zero cannot shard {member.name}: it is no plain tensor. If FSDP2 or tensor parallelism has "
+                    "sharded it, the state is sharded already: use the optimizer class by itself"
+                )
+        if self._reducer is not None:
+            for param in param_group["params"]:
+                whole = param.detach().contiguous()
+                dist.broadcast(whole, group=self._group, group_src=0)
+                param.detach().copy_(whole)
+            self._hook_up()
+
+    def _hook_up(self) -> None:
+        if self._reducer is None:
+            return
+        self._hooks.close()
+        self._tracked = list(members(self.param_groups))
+        self._reducer.track([member.param for member in self._tracked])
+        on_gradient = weakref.WeakMethod(self._on_gradient)
+        for member in self._tracked:
+            if member.param.requires_grad:
+                hook = lambda _, index=member.ordinal: (method := on_gradient()) and method(index)  # noqa: E731
+                self._hooks.callback(member.param.register_post_accumulate_grad_hook(hook).remove)
+
+    def _on_gradient(self, index: int) -> None:
+        assert self._reducer is not None
+        self._reducer.on_gradient(index, self._part_at)
+
+    def _part_at(self, index: int) -> Part:
+        return self._part(self._tracked[index].param, self._tracked[index].group)
+
+    def _part(self, param: Tensor, group: Group) -> Part:
+        part = self._parts.get(id(param))
+        if part is None or part.identity != identity(param):
+            kind = param.device.type
+            if kind not in self._meshes:
+                self._meshes[kind] = torch.distributed.device_mesh.DeviceMesh.from_group(self._group, kind)
+            keep_blocks = group.get("state_format", self._inner._config.state_format) == "int8"
+            part = self._parts[id(param)] = Part(param, self._meshes[kind], keep_blocks)
+        return part
+
+    @contextmanager
+    def _on_parts(self) -> Iterator[list[Part]]:
+        """Inside, the inner optimizer has our groups and state, with each parameter replaced by this rank's part."""
+        inner = self._inner
+        by_group = [[self._part(param, group) for param in group["params"]] for group in self.param_groups]
+        parts = [part for group in by_group for part in group]
+        self._parts = {id(part.param): part for part in parts}
+        pairs = zip(self.param_groups, by_group, strict=True)
+        inner.param_groups = [group | {"params": [part.shard for part in own]} for group, own in pairs]
+        entries = ((part.shard, self.state.pop(part.param, None)) for part in parts)
+        inner.state = StateStore({shard: entry for shard, entry in entries if entry})  # type: ignore[assignment]
+        try:
+            yield parts
+        finally:
+            self.state.update({part.param: inner.state[part.shard] for part in parts if part.shard in inner.state})
+            inner.state.clear()
+
+    def step(self, closure: Callable[[], Any] | None = None, *, grad_scale: float | Tensor | None = None) -> Any:  # type: ignore[override]
+        """Updates this rank's part of the weights, and gathers the other ranks'."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update(grad_scale)
+        return loss
+
+    @compat.opaque_to_compile
+    @torch.no_grad()
+    def _update(self, grad_scale: float | Tensor | None) -> None:
+        reducer = self._reducer
+        if reducer is not None:
+            if [id(m.param) for m in self._tracked] != [id(p) for group in self.param_groups for p in group["params"]]:
+                self._hook_up()
+            reducer.finish(self._part_at)
+        with self._on_parts() as parts:
+            if reducer is None:
+                own = [None if (g := part.param.grad) is None else part.of(g.to_dense()) for part in parts]
+            else:
+                own = [reducer.gradients.get(index) for index in range(len(parts))]
+            grads = [None if g is None else part.lend_gradient(g) for part, g in zip(parts, own, strict=True)]
+            try:
+                amp = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+                self._inner._update(grad_scale, *amp, grads)
+            finally:
+                for part in parts:
+                    part.drop_gradient()
+        if reducer is not None:
+            reducer.clear()
+        gather_weights(
+            [p for p, g in zip(parts, own, strict=True) if p.param.requires_grad or g is not None], self._group
+        )
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self._reducer is not None:
+            self._reducer.clear()
+
+    def init_state(self) -> None:
+        """Creates all state now, at step 0."""
+        with self._on_parts():
+            self._inner.init_state()
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last global norm, as the wrapped class gives it."""
+        return self._inner.grad_norm
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        return self._inner.skipped_steps
+
+    def master_weight(self, p: Tensor) -> Tensor:
+        """The whole fp32 value that the ranks hold for `p`."""
+        with self._on_parts():
+            return _whole(self._inner.master_weight(self._parts[id(p)].shard if id(p) in self._parts else p))
+
+    @contextmanager
+    def ema_weights(self, model: torch.nn.Module | None = None) -> Iterator[None]:
+        """Inside, the parameters hold their averages; afterwards, their own values again, bit for bit."""
+        with ExitStack() as stack:
+            with self._on_parts() as parts:
+                averaged = [part for part in parts if part.param.requires_grad or part.shard in self._inner.state]
+                stack.callback(gather_weights, averaged, self._group)
+                stack.enter_context(self._inner.ema_weights())
+            gather_weights(averaged, self._group)
+            yield
+
+    def explain(self) -> str:
+        with self._on_parts():
+            return f"Zero at stage {self._stage} over {self._group.size()} rank(s), around {self._inner.explain()}"
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's shards, as DTensors."""
+        return checkpoint.save_with_hooks(self, self._save)
+
+    def _save(self) -> dict[str, Any]:
+        with self._on_parts():
+            return self._inner.state_dict()
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        """The whole state on every rank, decoded, which the `torch.optim` class loads."""
+        with self._on_parts():
+            result = self._inner.torch_state_dict()
+        state = {
+            index: {key: _whole(value) for key, value in entry.items()} for index, entry in result["state"].items()
+        }
+        return result | {"state": state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes this rank's shards, or whole tensors, of which it keeps its part."""
+        checkpoint.load_with_hooks(self, self._load, state_dict)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        with self._on_parts():
+            self._inner.load_state_dict(state_dict)
+            for group, loaded in zip(self.param_groups, self._inner.param_groups, strict=True):
+                group.update(loaded, params=group["params"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._inner.param_groups = self.param_groups
+        names = ("_inner", "_stage", "_process_group", "_reduce_dtype")
+        return super().__getstate__() | {name: getattr(self, name) for name in names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start()
+        self._hook_up()
+
+
+def _whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if compat.is_dtensor(tensor) else tensor
