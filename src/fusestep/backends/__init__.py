@@ -29,6 +29,10 @@ def _build(backend: str, program: Program, device: _torch.device) -> Kernel | Ex
             from fusestep.backends.cpu import CpuKernel
 
             return CpuKernel(program)
+        if backend == "metal" and device.type != "cuda":
+            from fusestep.backends.metal import MetalKernel
+
+            return MetalKernel(program, device)
         if backend == "torch":
             return TorchKernel(program)
         return UnavailableError(f"it has no kernels for {device.type} tensors")
