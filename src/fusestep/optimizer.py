@@ -51,7 +51,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     """A subclass names its rule and passes its defaults. It may override the hooks below to say more."""
 
     _rule: Rule
-    _keeps_count: ClassVar[bool] = True  # whether `step` is always part of the state
+    _keeps_count: ClassVar[bool] = True
+    _beta_count: ClassVar[int] = 2
 
     def __init__(self, params: ParamsT, defaults: Group, options: Mapping[str, Any]) -> None:
         self._config = Config.parse(type(self).__name__, options, defaults)
@@ -59,7 +60,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         check_flags(flags)
         if flags.get("fused"):
             self._step_supports_amp_scaling = True
-        self.defaults = defaults
         self._start()
         super().__init__(params, self._normalised(defaults))
         self.state = StateStore()  # type: ignore[assignment]
@@ -79,12 +79,16 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Refuses bad hyperparameters. Unless a subclass knows better, numbers are at least 0."""
         for name in self._rule_for(group).keywords:
             if name == "betas":
-                check_betas(group[name], len(self.defaults.get(name) or group[name]))
+                check_betas(group[name], self._beta_count)
             elif name in group and name not in self._rule_for(group).switches:
                 check_range(name, group[name])
 
-    def _needs_count(self, group: Group) -> bool:
+    def _has_count(self, group: Group) -> bool:
+        """Whether `step` is part of the algorithm's state whatever the options."""
         return self._keeps_count
+
+    def _needs_count(self, group: Group) -> bool:
+        return self._has_count(group)
 
     def _saves_count(self, group: Group) -> bool:
         """Whether a checkpoint has the count even with no rounding noise to key."""
@@ -181,11 +185,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         return loss
 
     @compat.opaque_to_compile
-    def _update(self, grad_scale: object, amp_scale: object, found_inf: object) -> None:
+    def _update(
+        self, grad_scale: object, amp_scale: object, found_inf: object, grads: list[Tensor | None] | None = None
+    ) -> None:
         if self._own_weights is not None:
             raise RuntimeError("step() inside ema_weights() would train the averages: leave the `with` block first")
         groups, params = self.param_groups, self._params()
-        grads = list(map(_gradient_of, params))
+        grads = list(map(_gradient_of, params)) if grads is None else grads
         numbers, settings, _ = self._read(groups)
         numbers.set_scales(grad_scale, amp_scale, found_inf)
         if capturing := is_capturing():
@@ -334,8 +340,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     @compat.opaque_to_compile
     def state_dict(self) -> dict[str, Any]:
         """The state as it is stored. As in torch, the tensors are the live ones, not copies."""
-        for hook in compat.hooks(self, "state_dict_pre"):
-            hook(self)
+        return checkpoint.save_with_hooks(self, self._save)
+
+    def _save(self) -> dict[str, Any]:
         describer = self._describer(self.param_groups)
 
         def convert(member: Member, entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -344,10 +351,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
             return {key: value for key, value in entry.items() if not (drops_count and key == STEP)}
 
-        result = self._pack(convert)
-        for hook in compat.hooks(self, "state_dict_post"):
-            result = replaced if (replaced := hook(self, result)) is not None else result
-        return result
+        return self._pack(convert)
 
     @torch.no_grad()
     def torch_state_dict(self) -> dict[str, Any]:
@@ -358,16 +362,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         )
 
-    def _has_count(self, group: Group) -> bool:
-        """Whether the algorithm itself, whatever the options, has a count in its state."""
-        return self._keeps_count
-
     @compat.opaque_to_compile
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint of this algorithm, in any format or from torch.optim, into this optimizer's formats."""
-        state_dict = dict(state_dict)
-        for hook in compat.hooks(self, "load_state_dict_pre"):
-            state_dict = replaced if (replaced := hook(self, state_dict)) is not None else state_dict
+        checkpoint.load_with_hooks(self, self._load, state_dict)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
         checkpoint.check_outline(state_dict, self.param_groups)
         pairs = zip(self.param_groups, state_dict["param_groups"], strict=True)
         merged = [self._normalised(self._merged_group(ours, saved)) for ours, saved in pairs]
@@ -379,8 +379,6 @@ class FusedOptimizer(torch.optim.Optimizer):
             loader.commit(self.state, in_place)
             for group, values in zip(self.param_groups, merged, strict=True):
                 checkpoint.commit_group(group, values, self._rule_for(values))
-        for hook in compat.hooks(self, "load_state_dict_post"):
-            hook(self)
 
     def _merged_group(self, ours: Group, saved: Group) -> Group:
         return checkpoint.merged_group(ours, saved, self._rule_for(ours), {*FLAGS, *Options.__annotations__})

@@ -53,6 +53,7 @@ class Adan(FusedOptimizer):
     """
 
     _rule = adan
+    _beta_count = 3
 
     def __init__(
         self,

@@ -32,8 +32,6 @@ class Fused(FusedOptimizer):
     def _has_count(self, group: Group) -> bool:
         return self._rule.uses_step
 
-    _needs_count = _has_count
-
     def _check_group(self, group: Group) -> None:
         if "lr" in group:
             check_range("lr", group["lr"])

@@ -131,3 +131,19 @@ def version(tensor: Tensor) -> int:
 
 def add_to_each(targets: list[Tensor], amounts: Any) -> None:
     torch._foreach_add_(targets, amounts)
+
+
+def box_at(shape: tuple[int, ...], mesh: Any, placements: Any, coordinate: list[int]) -> tuple[Any, Any]:
+    """`local_box` for any rank of the mesh."""
+    from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
+
+    return _compute_local_shape_and_global_offset(shape, mesh.shape, coordinate, placements)
+
+
+def replace_local(dtensor: Tensor, shard: Tensor | None) -> None:
+    """Reuses a DTensor for another shard of the same shape, which costs a hundredth of making one."""
+    setattr(dtensor, LOCAL_TENSOR, shard)
+
+
+def cpu_has_fast_bf16() -> bool:
+    return bool(torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import linecache
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from fusestep.backends.interface import TableKernel, Tables, UnavailableError
 from fusestep.backends.triton_source import PREPARE_ROWS, generate, tiling
 from fusestep.language.program import BLOCK, Program
 
-_WARPS = {"prepare": PREPARE_ROWS // 32, "fold": 4}
+_THREADS = {"prepare": PREPARE_ROWS, "fold": 128}
 
 
 def interpreting() -> bool:
@@ -38,17 +39,26 @@ def load_functions(source: str) -> dict[str, Any]:
 
 def compile_function(program: Program, name: str, function: Any, target: Any) -> Any:
     # Neither fused multiply-adds nor flushed subnormals: the back ends are to agree on every bit.
-    options = {"num_warps": _WARPS.get(name, tiling(program).warps), "enable_fp_fusion": False}
+    options = {"enable_fp_fusion": False}
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False
+    options["num_warps"] = _THREADS.get(name, tiling(program).threads) // target.warp_size
+    if target.backend == "cuda" and name == "elements" and tiling(program).registers:
+        options["maxnreg"] = tiling(program).registers
     return triton.compile(ASTSource(function, dict.fromkeys(Tables._fields, "i64")), target=target, options=options)
 
 
+_is_writable = functools.cache(cache.is_writable)
+
+
 @contextmanager
-def _usable_cache() -> Iterator[None]:
+def usable_cache() -> Iterator[None]:
+    """Lends Triton our folder if it cannot write to its own, as in a read-only home."""
+    if _is_writable(Path(triton.knobs.cache.dir)):
+        yield
+        return
     with triton.knobs.cache.scope():
-        if not cache.is_writable(Path(triton.knobs.cache.dir)):
-            triton.knobs.cache.dir = str(cache.directory() / "triton")
+        triton.knobs.cache.dir = str(cache.directory() / "triton")
         yield
 
 
@@ -85,7 +95,7 @@ class TritonKernel(TableKernel):
         self._device = device
         self._functions = load_functions(source)
         if not interpreting():
-            with torch.cuda.device(device), _usable_cache():
+            with torch.cuda.device(device), usable_cache():
                 target = triton.runtime.driver.active.get_current_target()
                 for name, function in self._functions.items():
                     self._functions[name] = compile_checked(program, name, function, target)

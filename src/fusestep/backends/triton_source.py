@@ -45,12 +45,9 @@ _EXACT_FLOAT32 = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 
 
 class Tiling(NamedTuple):
-    warps: int
+    threads: int
     per_thread: int
-
-    @property
-    def threads(self) -> int:
-        return 32 * self.warps
+    registers: int | None = None
 
     @property
     def elements(self) -> int:
@@ -59,9 +56,9 @@ class Tiling(NamedTuple):
 
 def tiling(program: Program) -> Tiling:
     if program.sums:
-        return Tiling(4, 32)
+        return Tiling(128, 32)
     widest = max(buffer.storage.size for buffer in program.buffers)
-    return Tiling(4, 8) if widest <= 2 else Tiling(8, 4)
+    return Tiling(128, 8) if widest <= 2 else Tiling(256, 4)
 
 
 def _pointer(address: str, dtype: str) -> str:
@@ -175,6 +172,8 @@ def _body(program: Program, prefix: str, index: str, access: Callable[[int], tup
         return f"{node.op}{which}"
 
     lines, results = _emit(program.elements, program.work, prefix, read)
+    # All loads first: the compiler does not move them up past a division's branch, and their waits must overlap.
+    lines.sort(key=lambda line: "tl.load" not in line)
     for which, result in zip(program.stores, results, strict=True):
         pointers, mask = access(which)
         lines.append(f"tl.store({pointers}, {result}.to(tl.{program.buffers[which].storage.dtype}){mask})")

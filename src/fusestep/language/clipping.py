@@ -119,7 +119,8 @@ class Clipping:
 
     def keep(self) -> Expr:
         """False if the step is to change nothing."""
-        keep = Shared.FOUND_INF.expr == 0
+        # A grad_scale on the device cannot be checked beforehand, and a batch may have no tokens.
+        keep = (Shared.FOUND_INF.expr == 0) & (abs(unscale()) < math.inf)
         return keep & (self._norm("shared", clamped=False).size < math.inf) if self.skips else keep
 
     def _clamp(self, g: Expr) -> Expr:

@@ -6,13 +6,12 @@ The bit layouts are described in docs/formats.md. Checkpoints hold them, so a ch
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from fusestep.language.bits import (
     FRACTION_BITS,
     INFINITY,
     MAGNITUDE,
-    QUIET_NAN,
     SIGN,
     block_max,
     from_bits,
@@ -20,9 +19,12 @@ from fusestep.language.bits import (
     smaller,
     to_bits,
 )
-from fusestep.language.expr import Expr, Kind, constant, select
+from fusestep.language.expr import Expr, select
 from fusestep.language.halves import Half
 from fusestep.language.program import Storage
+
+_COARSE_SHIFT = FRACTION_BITS - 2
+_LOWEST_NORMAL_CODE = 4
 
 
 class Part(NamedTuple):
@@ -127,15 +129,13 @@ class Split(Format):
 class Int8(Format):
     """One byte for each element and one exponent for each block.
 
-    A code counts steps down from the power of two above the block's largest value: fine steps for four octaves, then
-    four steps to an octave. The scale is a power of two, so a change of scale moves no value off the grid; with any
-    other, each step would round every element anew, and a slow average would drown in the noise.
+    A code is a tiny float, relative to the block's power of two: its upper half has fine steps over the top four
+    octaves, and its lower half has four steps to an octave, down to zero. Because the scale is a power of two, a change
+    of scale moves almost no value off the grid. With any other, each step would round every element anew, and a slow
+    average would drown in the noise.
     """
 
     nonnegative: bool
-
-    FINE_RANGE: ClassVar[int] = 4 << FRACTION_BITS
-    COARSE_STEP_BITS: ClassVar[int] = FRACTION_BITS - 2
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -146,39 +146,35 @@ class Int8(Format):
         return True
 
     @property
-    def _top_code(self) -> int:
-        return 255 if self.nonnegative else 127
-
-    @property
-    def _step_bits(self) -> int:
-        return FRACTION_BITS - (5 if self.nonnegative else 4)
+    def _grid(self) -> tuple[int, int, int, float]:
+        """The number of codes; the shift and offset that make a fine code a float32; and what scales those to [0, 2)."""
+        codes, fine_shift = (256, FRACTION_BITS - 5) if self.nonnegative else (128, FRACTION_BITS - 4)
+        offset = (codes // 2 << _COARSE_SHIFT) - (codes // 2 << fine_shift)
+        return codes, fine_shift, offset, 2.0 ** (128 - (offset + (codes << fine_shift) >> FRACTION_BITS))
 
     def decode(self, *stored: Expr) -> Expr:
         byte, exponent = stored
+        _, fine_shift, offset, gain = self._grid
         code = byte if self.nonnegative else byte & 127
-        stretch = self.COARSE_STEP_BITS - self._step_bits
-        fine = (self._top_code - code) << self._step_bits
-        depth = larger(fine, (fine << stretch) - self.FINE_RANGE * (2**stretch - 1))
-        size = smaller(larger(_ceiling(exponent) - depth, 0), INFINITY - 1)
-        size = select(code == 0, 0, size) | select(exponent == 255, constant(QUIET_NAN, Kind.INT), 0)
-        return from_bits(size if self.nonnegative else size | ((byte << 24) & SIGN))
+        bits = smaller(code << _COARSE_SHIFT, (code << fine_shift) + offset)
+        if not self.nonnegative:
+            bits = bits | ((byte << 24) & SIGN)
+        return from_bits(bits) * gain * from_bits(exponent << FRACTION_BITS)
 
     def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
-        bits = to_bits(x)
-        size = bits & MAGNITUDE
-        exponent = block_max(size) >> FRACTION_BITS
-        stretch = self.COARSE_STEP_BITS - self._step_bits
-        depth = _ceiling(exponent) - size
-        fine = smaller(depth, (depth >> stretch) + (self.FINE_RANGE - (self.FINE_RANGE >> stretch)))
-        code = self._top_code - ((fine + (noise >> (32 - self._step_bits))) >> self._step_bits)
+        codes, fine_shift, offset, gain = self._grid
+        size = to_bits(x) & MAGNITUDE
+        largest = block_max(size)
+        # Large enough that nothing rounds up past the last code. An inf or a NaN makes the whole block non-finite.
+        roomy = (largest + ((1 << fine_shift) - 1)) >> FRACTION_BITS
+        exponent = select(largest < INFINITY, larger(smaller(roomy, 254), 1), 255)
+        bits = to_bits(x * from_bits((255 - exponent) << FRACTION_BITS) * (0.5 / gain)) & MAGNITUDE
+        steps = smaller(larger(bits >> (_COARSE_SHIFT - fine_shift), bits - offset), (codes - 1) << fine_shift)
+        code = (steps + (noise >> (32 - fine_shift))) >> fine_shift
         if self.nonnegative:
-            # What is too small for the block rounds up: this may be a denominator.
-            return select(size == 0, 0, larger(code, 1)), exponent
-        return select(size == 0, 0, larger(code, 0)) | ((bits >> 24) & 128), exponent
-
-
-def _ceiling(exponent: Expr) -> Expr:
-    return (exponent + 1) << FRACTION_BITS
+            # What is too small for the block rounds up, never to zero: this may be a denominator.
+            return larger(code, smaller(size, _LOWEST_NORMAL_CODE)), exponent
+        return code | ((to_bits(x) >> 24) & 128), exponent
 
 
 FP32 = Plain(Storage.FLOAT32)

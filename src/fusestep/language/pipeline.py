@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 from fusestep.language import ops
 from fusestep.language.clipping import Clipping, Shared
-from fusestep.language.expr import Expr, Kind, constant
+from fusestep.language.expr import Expr, Kind, Level
 from fusestep.language.formats import FP64, Format, Plain
 from fusestep.language.noise import Noise, global_position
 from fusestep.language.program import Buffer, Builder, Program, Source, Storage, number
 from fusestep.language.rule import Rule
+
+_HALF_A_STEP = Expr("const", Kind.INT, Level.ELEMENT, value=-(2**31))  # as noise, it rounds to nearest
 
 EMA = "ema"
 NUMBER = ...
@@ -66,8 +68,7 @@ class _Pass(Builder):
     def read(self, value: Source | str, stored_as: Format) -> Expr:
         return stored_as.decode(*map(self.load, self._buffers_of(value, stored_as)))
 
-    def write(self, value: Source | str, stored_as: Format, x: Expr, noise: Expr | None = None) -> None:
-        noise = constant(2**31, Kind.INT) if noise is None else noise  # half a step: to nearest
+    def write(self, value: Source | str, stored_as: Format, x: Expr, noise: Expr = _HALF_A_STEP) -> None:
         for buffer, encoded in zip(self._buffers_of(value, stored_as), stored_as.encode(x, noise), strict=True):
             self.store(buffer, encoded)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,25 @@ Group = dict[str, Any]
 
 def refusal(cause: str) -> ValueError:
     return ValueError(f"cannot load this state dict: {cause}. The optimizer is unchanged")
+
+
+def save_with_hooks(optimizer: torch.optim.Optimizer, save: Callable[[], Group]) -> Group:
+    for hook in compat.hooks(optimizer, "state_dict_pre"):
+        hook(optimizer)
+    return _through_hooks(optimizer, "state_dict_post", save())
+
+
+def load_with_hooks(optimizer: torch.optim.Optimizer, load: Callable[[Group], None], state_dict: Group) -> None:
+    load(_through_hooks(optimizer, "load_state_dict_pre", dict(state_dict)))
+    for hook in compat.hooks(optimizer, "load_state_dict_post"):
+        hook(optimizer)
+
+
+def _through_hooks(optimizer: torch.optim.Optimizer, name: str, state_dict: Group) -> Group:
+    for hook in compat.hooks(optimizer, name):
+        if (replaced := hook(optimizer, state_dict)) is not None:
+            state_dict = replaced
+    return state_dict
 
 
 def check_outline(state_dict: Mapping[str, Any], groups: Sequence[Group]) -> None:

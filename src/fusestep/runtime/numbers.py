@@ -59,7 +59,9 @@ class Numbers:
     def set_scales(self, grad_scale: object, amp_scale: object, found_inf: object) -> None:
         if grad_scale is not None:
             self.set(Shared.GRAD_SCALE, "grad_scale", grad_scale)
-            if not isinstance(grad_scale, Tensor) and not 0 < self.values[Shared.GRAD_SCALE] < math.inf:
+            if isinstance(grad_scale, Tensor):
+                self.may_overflow = True
+            elif not 0 < self.values[Shared.GRAD_SCALE] < math.inf:
                 raise ValueError(f"grad_scale is {grad_scale}, but gradients are divided by it: pass a positive number")
         if amp_scale is not None:
             self.set(Shared.AMP_SCALE, "GradScaler's scale", amp_scale)

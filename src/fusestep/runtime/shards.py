@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -43,6 +44,23 @@ class Sharding(NamedTuple):
         """The local shape and the global offset of this rank's part of a tensor of this shape."""
         sizes, offsets = compat.local_box(shape, *self)
         return tuple(sizes), tuple(offsets) or (0,) * len(sizes)
+
+    def boxes(self, shape: Shape) -> dict[int, tuple[Shape, Shape]]:
+        """`box` for every rank of the mesh."""
+        coordinates = itertools.product(*map(range, self.mesh.shape))
+        ranks = self.mesh.mesh.flatten().tolist()
+        return {rank: compat.box_at(shape, *self, list(at)) for rank, at in zip(ranks, coordinates, strict=True)}
+
+    def is_boxes(self) -> bool:
+        """A strided shard is one run of rows only if later mesh dimensions make the other cuts, as in FSDP2."""
+        dims = list(map(compat.sharded_dim, self.placements))
+        for index, placement in enumerate(self.placements):
+            later = [
+                size for size, dim in list(zip(self.mesh.shape, dims, strict=True))[index + 1 :] if dim == dims[index]
+            ]
+            if getattr(placement, "split_factor", 1) not in (1, math.prod(later)):
+                return False
+        return True
 
     def part_of(self, whole: Tensor) -> Tensor:
         sizes, offsets = self.box(tuple(whole.shape))
