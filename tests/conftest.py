@@ -1,0 +1,53 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+from hypothesis import HealthCheck, settings
+
+from tests import metal_shim
+from tests.table import NATIVE, TARGETS
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Workers inherit the controller's folder, and so share their kernels.
+    if "FUSESTEP_CACHE_DIR" not in os.environ:
+        os.environ["FUSESTEP_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="fusestep-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    if not torch.backends.mps.is_available():
+        torch.mps.compile_shader = metal_shim.Library
+    torch.set_num_threads(1)  # workers would spin against each other; the tests of threads ask for more
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def target(request):
+    """Every back end that can run here."""
+    return request.param
+
+
+@pytest.fixture(params=NATIVE, ids=str)
+def native(request):
+    """The back ends that run at full speed here, for long tests."""
+    return request.param
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)

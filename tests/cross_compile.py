@@ -1,0 +1,33 @@
+"""Compiles kernels for a GPU that need not be present. Triton cannot do that in a process that interprets."""
+
+import re
+import sys
+
+import torch
+from triton.backends.compiler import GPUTarget
+
+from fusestep.backends.triton import compile_function, load_functions
+from fusestep.backends.triton_source import generate
+from tests.table import ALGORITHMS, BY_NAME, FORMATS, Formats, make_params, train
+
+TARGET = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}[sys.argv[1]]
+WIDE = {
+    "ptx": (r"ld\.global\S*\.v(4\.b32|2\.b64)", r"st\.global\S*\.v(4\.b32|2\.b64)"),
+    "amdgcn": ("(global|buffer)_load_dwordx4", "(global|buffer)_store_dwordx4"),
+}
+EVERYTHING = {"max_grad_norm": 1, "max_grad_value": 1, "skip_nonfinite": True, "ema_decay": 0.9}
+
+cases = [(algorithm, FORMATS[0], {}) for algorithm in ALGORITHMS]
+cases += [(BY_NAME["adamw"], formats, {}) for formats in FORMATS[1:4]]
+cases += [(BY_NAME["adamw"], formats, EVERYTHING) for formats in (FORMATS[5], Formats(torch.float64))]
+for algorithm, formats, options in cases:
+    optimizer = algorithm.build(
+        make_params([(4, 32)], dtype=formats.dtype), backend="torch", **formats.options, **options
+    )
+    train(optimizer, steps=1)
+    for bucket in (*optimizer._engine.plan.measures, *optimizer._engine.plan.updates):
+        for name, function in load_functions(generate(bucket.program)).items():
+            kernel = compile_function(bucket.program, name, function, TARGET)
+            (language,) = WIDE.keys() & kernel.asm.keys()
+            for pattern in WIDE[language][: 1 if bucket.program.sums else 2] if name == "elements" else ():
+                assert re.search(pattern, kernel.asm[language]), f"{algorithm} in {formats} has no {pattern}"

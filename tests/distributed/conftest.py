@@ -1,0 +1,88 @@
+"""Real processes on loopback. Each team is started once and runs many cases, because starting takes seconds."""
+
+import multiprocessing.connection
+import os
+import sys
+import traceback
+import warnings
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+_PATIENCE = 120
+
+
+def _serve(rank, size, backend, rendezvous, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    warnings.filterwarnings("error", "fusestep")
+    dist.init_process_group(backend, f"file://{rendezvous}", timedelta(seconds=_PATIENCE), size, rank)
+    while True:
+        function, args = pipe.recv()
+        torch.manual_seed(0)
+        try:
+            function(*args)
+            pipe.send(None)
+        except BaseException:
+            pipe.send(f"rank {rank}: {traceback.format_exc()}")
+
+
+class Team:
+    def __init__(self, size, backend, rendezvous):
+        context = multiprocessing.get_context("spawn")
+        self.pipes, theirs = zip(*(context.Pipe() for _ in range(size)), strict=True)
+        self.processes = [
+            context.Process(target=_serve, args=(rank, size, backend, rendezvous, pipe), daemon=True)
+            for rank, pipe in enumerate(theirs)
+        ]
+        for process, pipe in zip(self.processes, theirs, strict=True):
+            process.start()
+            pipe.close()
+
+    def run(self, function, args):
+        """Returns the first failure."""
+        for pipe in self.pipes:
+            pipe.send((function, args))
+        waiting = list(self.pipes)
+        while waiting:
+            if not (ready := multiprocessing.connection.wait(waiting, _PATIENCE)):
+                return "the ranks hang"
+            for pipe in ready:
+                waiting.remove(pipe)
+                try:
+                    if failure := pipe.recv():
+                        return failure
+                except EOFError:
+                    return "a rank has died"
+        return None
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+@pytest.fixture(scope="session")
+def on_ranks(tmp_path_factory):
+    """`on_ranks(size, function, *args)` runs the function on each of `size` ranks."""
+    teams = {}
+
+    def run(size, function, *args, backend="gloo"):
+        if (size, backend) not in teams:
+            teams[size, backend] = Team(size, backend, tmp_path_factory.mktemp("ranks") / "rendezvous")
+        if failure := teams[size, backend].run(function, args):
+            teams.pop((size, backend)).stop()  # the others may be stuck in a collective
+            pytest.fail(failure, pytrace=False)
+
+    yield run
+    for team in teams.values():
+        team.stop()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "on_ranks" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("ranks"))

@@ -1,0 +1,95 @@
+"""One small model under each kind of sharding."""
+
+from functools import cache
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import fusestep
+from tests.table import give_gradients, params_of, twins
+
+
+class Model(nn.Module):
+    """Its shards are uneven, and some of the head's are empty."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.up, self.down, self.head = (
+            nn.Linear(20, 37),
+            nn.Linear(37, 64),
+            nn.Linear(64, 37),
+            nn.Linear(37, 1),
+        )
+
+    def forward(self, x):
+        return self.head(self.down(self.up(self.first(x).tanh()).tanh())).square().mean()
+
+
+def make_model(dtype=torch.float32, device="cpu", seed=0):
+    torch.manual_seed(seed)
+    return Model().to(device, dtype)
+
+
+@cache
+def mesh(device, *shape):
+    return init_device_mesh(device, shape or (dist.get_world_size(),), mesh_dim_names=("dp", "tp")[: len(shape) or 1])
+
+
+def shard(model, layout, device="cpu"):
+    plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+    if layout in ("fsdp", "offload"):
+        fully_shard(
+            model,
+            mesh=mesh(device),
+            **({"offload_policy": CPUOffloadPolicy(device != "cpu")} if layout == "offload" else {}),
+        )
+    elif layout == "hsdp":
+        fully_shard(model, mesh=mesh(device, 2, 2))
+    elif layout == "tp":
+        parallelize_module(model, mesh(device), plan)
+    elif layout == "fsdp+tp":
+        parallelize_module(model, mesh(device, 2, 2)["tp"], plan)
+        fully_shard(model, mesh=mesh(device, 2, 2)["dp"])
+    return model
+
+
+def build(model, layout, optimizer_class, **options):
+    """`layout` is one of `shard`'s, "zero1", "zero2" or "single"."""
+    params = fusestep.muon_groups(model) if optimizer_class is fusestep.Muon else model.parameters()
+    if layout.startswith("zero"):
+        return fusestep.Zero(params, optimizer_class, stage=int(layout[-1]), **options)
+    return optimizer_class(params, **options)
+
+
+def whole(tensor):
+    if not isinstance(tensor, DTensor):
+        return tensor.detach().cpu()
+    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor().cpu()
+
+
+def like(param, tensor):
+    """This rank's share of a tensor that all ranks have."""
+    tensor = tensor.to(param.device, param.dtype)
+    if not isinstance(param, DTensor):
+        return tensor.clone()
+    sharded = torch.distributed.tensor.distribute_tensor(
+        tensor, param.device_mesh, param.placements, src_data_rank=None
+    )
+    return sharded.to(param.device)
+
+
+def step_together(*optimizers, steps=3, start=0):
+    """With the same gradients, so that the results can be compared bit for bit."""
+    stand_ins = twins([torch.zeros(p.shape, dtype=p.dtype) for p in params_of(optimizers[0])])
+    for step in range(start, start + steps):
+        give_gradients(step, stand_ins)
+        for optimizer in optimizers:
+            for param, stand_in in zip(params_of(optimizer), stand_ins, strict=True):
+                param.grad = like(param, stand_in.grad)
+            optimizer.step()
+            optimizer.zero_grad()

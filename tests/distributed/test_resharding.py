@@ -1,0 +1,95 @@
+"""torch.distributed.checkpoint, across numbers of ranks and kinds of sharding."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.tensor import DTensor
+
+import fusestep
+from tests.distributed.setups import build, make_model, shard, step_together, whole
+from tests.table import FORMATS, assert_close, assert_same_bits, every_format, params_of, snapshot
+
+
+def leg(layout, formats, folder, number):
+    """Resumes the leg before, takes two steps, saves, and compares with a run that never stopped."""
+    options = {"lr": 0.01, "ema_decay": 0.9, **formats.options}
+    model = shard(make_model(formats.dtype, seed=number), layout)
+    ours = build(model, layout, fusestep.AdamW, **options)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        if number:
+            state = dict(zip(("model", "optimizer"), get_state_dict(model, ours), strict=True))
+            dcp.load(state, checkpoint_id=folder / str(number - 1))
+            set_state_dict(model, ours, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        step_together(ours, steps=2, start=2 * number)
+        dcp.save(
+            dict(zip(("model", "optimizer"), get_state_dict(model, ours), strict=True)),
+            checkpoint_id=folder / str(number),
+        )
+    steady = build(make_model(formats.dtype), "single", fusestep.AdamW, **options)
+    step_together(steady, steps=2 * number + 2)
+    assert_same_bits(snapshot(ours), snapshot(steady))
+
+
+@every_format
+def test_a_run_moves_between_ranks_and_layouts_bit_for_bit(formats, on_ranks, tmp_path):
+    for number, (size, layout) in enumerate(
+        [(2, "fsdp"), (3, "fsdp"), (1, "single"), (3, "zero1"), (4, "fsdp+tp"), (2, "zero2")]
+    ):
+        leg(layout, formats, tmp_path, number) if size == 1 else on_ranks(size, leg, layout, formats, tmp_path, number)
+
+
+def whole_state_dicts(layout):
+    models = [shard(make_model(torch.bfloat16), layout) for _ in range(2)]
+    first, second = (build(model, layout, fusestep.AdamW, state_format="int8") for model in models)
+    step_together(first)
+    options = StateDictOptions(full_state_dict=True)
+    weights, state = get_state_dict(models[0], first, options=options)
+    set_state_dict(models[1], second, model_state_dict=weights, optim_state_dict=state, options=options)
+    assert_same_bits(snapshot(second), snapshot(first))
+
+    single = build(make_model(torch.bfloat16), "single", fusestep.AdamW, **FORMATS[2].options)
+    step_together(single, steps=1)
+    second.load_state_dict(single.state_dict())
+    found, wanted = (each.torch_state_dict()["state"][2]["exp_avg"] for each in (second, single))
+    assert torch.equal(whole(found), wanted)
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "zero1"])
+def test_whole_state_dicts_load_into_shards(layout, on_ranks):
+    on_ranks(3, whole_state_dicts, layout)
+
+
+def wrong_shards():
+    ours = build(shard(make_model(), "fsdp"), "fsdp", fusestep.AdamW)
+    step_together(ours, steps=1)
+    before, right = snapshot(ours), ours.state[params_of(ours)[2]]["exp_avg"]
+    short = DTensor.from_local(
+        right.to_local()[1:], right.device_mesh, right.placements, shape=right.shape, stride=right.stride()
+    )
+    for wrong, message in ((short, "has a shard of shape"), (right.to_local(), "another model or shard")):
+        saved = ours.state_dict()
+        saved["state"][0]["step"], saved["state"][2]["exp_avg"] = 9, wrong
+        with pytest.raises(ValueError, match=f"parameter 2 of group 0.*{message}"):
+            ours.load_state_dict(saved)
+        assert_same_bits(snapshot(ours), before)
+
+
+def test_a_shard_of_the_wrong_size_is_refused(on_ranks):
+    on_ranks(2, wrong_shards)
+
+
+def warm_up():
+    ours = build(shard(make_model(), "fsdp"), "fsdp", fusestep.AdamW, lr=0)
+    for param in params_of(ours):
+        param.grad = torch.zeros_like(param)
+    params_of(ours)[0].grad.to_local().fill_(dist.get_rank())
+    ours.step()
+    assert_close([ours.state[param]["step"] for param in params_of(ours)], torch.ones(8))
+
+
+def test_a_rank_with_zero_gradients_does_not_mistake_warm_up_for_the_probe(on_ranks):
+    on_ranks(2, warm_up)

@@ -1,0 +1,31 @@
+"""Runs torch's own optimizer inputs and error cases against our classes, and prints how many there were."""
+
+import copy
+import unittest
+import warnings
+
+import torch
+from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
+
+import fusestep
+from tests.table import assert_close, make_params, train, twins
+
+check, cases = unittest.TestCase(), 0
+for info in optim_db:
+    if (ours := getattr(fusestep, info.optim_cls.__name__, None)) is None:
+        continue
+    for case in info.optim_inputs_func(device="cpu", dtype=torch.float32):
+        params = make_params([(7, 19), (19, 7)])
+        exact = twins(params)
+        train(ours(params, **copy.deepcopy(case.kwargs)), info.optim_cls(exact, **copy.deepcopy(case.kwargs)), steps=5)
+        assert_close(params, exact, 3e-2 if ours is fusestep.Muon else 1e-5)  # torch's Muon works in bf16
+        cases += 1
+    for case in info.optim_error_inputs_func(device="cpu", dtype=torch.float32):
+        given = case.optimizer_error_input
+        with warnings.catch_warnings(action="error"):
+            on_step = case.error_on == OptimizerErrorEnum.STEP_ERROR
+            optimizer = ours(given.params, **given.kwargs) if on_step else None
+            with check.assertRaisesRegex(case.error_type, case.error_regex):
+                optimizer.step() if on_step else ours(given.params, **given.kwargs)
+        cases += 1
+print(cases)

@@ -1,0 +1,82 @@
+"""The algorithms that torch lacks, transcribed from their equations. Tests run them on float64 parameters."""
+
+import torch
+
+
+class Transcription(torch.optim.Optimizer):
+    def __init__(self, params, maximize=False, **options):
+        super().__init__(params, self.DEFAULTS | options | {"maximize": maximize})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                state = self.state[p]
+                state["t"] = state.get("t", 0) + 1
+
+                def average(name, beta, x, state=state):
+                    state[name] = beta * state.get(name, 0) + (1 - beta) * x
+                    return state[name]
+
+                p.copy_(self.update(p, -p.grad if group["maximize"] else p.grad.clone(), state, average, **group))
+
+
+class AdamWTF(Transcription):
+    DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "use_nesterov": False}  # noqa: RUF012
+
+    def update(self, p, g, state, average, lr, betas, eps, weight_decay, use_nesterov, **_):
+        m, v = average("exp_avg", betas[0], g), average("exp_avg_sq", betas[1], g**2)
+        c1, c2 = (1 - beta ** state["t"] for beta in betas)
+        u = betas[0] * m + (1 - betas[0]) * g if use_nesterov else m
+        return p * (1 - weight_decay) - lr * (c2**0.5 / c1) * u / (v.sqrt() + eps)
+
+
+class Adan(Transcription):
+    DEFAULTS = {"betas": (0.98, 0.92, 0.99), "eps": 1e-8, "no_prox": False}  # noqa: RUF012
+
+    def update(self, p, g, state, average, lr, betas, eps, weight_decay, no_prox, **_):
+        d = g + state.get("neg_pre_grad", -g)
+        state["neg_pre_grad"] = -g
+        m, v = average("exp_avg", betas[0], g), average("exp_avg_diff", betas[1], d)
+        n = average("exp_avg_sq", betas[2], (g + betas[1] * d) ** 2)
+        c1, c2, c3 = (1 - beta ** state["t"] for beta in betas)
+        u = (m / c1 + betas[1] * v / c2) / (n.sqrt() / c3**0.5 + eps)
+        return p * (1 - lr * weight_decay) - lr * u if no_prox else (p - lr * u) / (1 + lr * weight_decay)
+
+
+class Lion(Transcription):
+    DEFAULTS = {"betas": (0.9, 0.99)}  # noqa: RUF012
+
+    def update(self, p, g, state, average, lr, betas, weight_decay, **_):
+        direction = torch.sign(betas[0] * state.get("exp_avg", 0) + (1 - betas[0]) * g)
+        average("exp_avg", betas[1], g)
+        return p * (1 - lr * weight_decay) - lr * direction
+
+
+def newton_schulz(matrix, coefficients=((3.4445, -4.7750, 2.0315),) * 5, eps=1e-7):
+    x = matrix.double() / matrix.double().norm().clamp(min=eps)
+    u, s, vt = torch.linalg.svd(x, full_matrices=False)
+    for a, b, c in coefficients:
+        s = a * s + b * s**3 + c * s**5
+    return u * s @ vt
+
+
+class Muon(Transcription):
+    DEFAULTS = {"momentum": 0.95, "nesterov": True, "adjust_lr_fn": None, "weight_decay": 0.1}  # noqa: RUF012
+
+    def update(self, p, g, state, average, lr, weight_decay, momentum, nesterov, adjust_lr_fn, **_):
+        buffer = average("momentum_buffer", momentum, g)
+        direction = momentum * buffer + (1 - momentum) * g if nesterov else buffer
+        rows, columns = p.shape
+        gain = 0.2 * max(p.shape) ** 0.5 if adjust_lr_fn == "match_rms_adamw" else max(1, rows / columns) ** 0.5
+        return p * (1 - lr * weight_decay) - lr * gain * newton_schulz(direction)
+
+
+def clip(params, max_grad_value=None, max_tensor_grad_norm=None, max_grad_norm=None):
+    """With torch's own functions, in the documented order."""
+    if max_grad_value:
+        torch.nn.utils.clip_grad_value_(params, max_grad_value)
+    for param in params if max_tensor_grad_norm else ():
+        torch.nn.utils.clip_grad_norm_([param], max_tensor_grad_norm)
+    if max_grad_norm:
+        torch.nn.utils.clip_grad_norm_(params, max_grad_norm)

@@ -1,0 +1,125 @@
+"""CUDA graphs, torch.compile, and never waiting for the GPU."""
+
+import math
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+import fusestep
+from tests.table import (
+    ALGORITHMS,
+    FORMATS,
+    Algorithm,
+    assert_close,
+    assert_same_bits,
+    give_gradients,
+    make_params,
+    needs_gpu,
+    params_of,
+    snapshot,
+    train,
+)
+
+MUON = Algorithm("muon", fusestep.Muon, None, {"lr": 0.01})
+EVERYTHING = {"max_grad_norm": 1, "max_tensor_grad_norm": 9, "skip_nonfinite": True, "ema_decay": 0.9}
+MATRICES = [(7, 37), (35, 32), (5, 133)]
+
+
+def on_gpu(algorithm, dtype=torch.float32, **options):
+    params = make_params(MATRICES, "cuda", dtype)
+    params[2].data = params[2].data.repeat(1, 2)[:, :133]
+    return algorithm.build(params, lr=torch.tensor(0.01, device="cuda"), **options)
+
+
+def capture(optimizer):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    return graph
+
+
+@needs_gpu
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, MUON], ids=str)
+def test_replays_are_steps_with_a_schedule_a_skip_and_a_load(algorithm):
+    replayed, eager = (on_gpu(algorithm, torch.bfloat16, **EVERYTHING, **FORMATS[2].options) for _ in range(2))
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in (replayed, eager)]
+    train(replayed, eager, steps=1)
+    graph = capture(replayed)
+    for step in range(1, 6):
+        give_gradients(step, params_of(eager))
+        params_of(eager)[0].grad[0, 0] = math.inf if step == 2 else 1
+        for mine, theirs in zip(params_of(replayed), params_of(eager), strict=True):
+            mine.grad.copy_(theirs.grad)
+        replayed.step() if step == 3 else graph.replay()
+        eager.step()
+        for scheduler in schedulers:
+            scheduler.step()
+        if step == 3:
+            replayed.load_state_dict(eager.state_dict())
+    assert_same_bits(snapshot(replayed), snapshot(eager))
+    assert replayed.skipped_steps == 1 and replayed.grad_norm == eager.grad_norm
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize(
+    ("prepare", "message"),
+    [
+        (lambda o: o.param_groups[0].update(lr=0.1), "would freeze lr"),
+        (lambda o: o.param_groups[0].update(eps=torch.tensor(0.1)), "would freeze eps"),
+        (lambda o: torch.optim.lr_scheduler.OneCycleLR(o, 0.1, 10), "would freeze betas"),
+        (lambda o: o.state.clear(), "one ordinary step first"),
+    ],
+)
+def test_what_would_freeze_is_refused(prepare, message):
+    ours = on_gpu(ALGORITHMS[2])
+    train(ours, steps=1)
+    prepare(ours)
+    with pytest.raises(RuntimeError, match=message):
+        capture(ours)
+
+
+@needs_gpu
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, MUON], ids=str)
+def test_no_step_waits_for_the_gpu(algorithm, backend):
+    ours = on_gpu(algorithm, torch.bfloat16, **EVERYTHING, **FORMATS[2].options, fused=True, backend=backend)
+    scale = torch.tensor(3, device="cuda")
+    ours.grad_scale, ours.found_inf = torch.ones((), device="cuda"), torch.zeros((), device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(3):
+            for param in params_of(ours):
+                param.grad = torch.ones_like(param)
+            ours.step(grad_scale=scale)
+            norm, skipped = ours.grad_norm, ours.skipped_steps
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert norm.item() == pytest.approx(sum(map(math.prod, MATRICES)) ** 0.5 / 3) and skipped == 0
+
+
+@pytest.mark.parametrize("tensor_lr", [False, True])
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_torch_compile_does_not_recompile_as_the_schedule_moves(whole_step, tensor_lr, native):
+    results = []
+    for compiles in (False, True):
+        torch._dynamo.reset()
+        (param,) = make_params([(133,)], native.device)
+        ours = fusestep.AdamW([param], torch.tensor(0.1, device=native.device) if tensor_lr else 0.1, max_grad_norm=1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(ours, 0.5)
+        wrap = (lambda f: torch.compile(f, backend=CompileCounter())) if compiles else (lambda f: f)
+        step = ours.step if whole_step else wrap(ours.step)
+
+        def train_step(param=param, step=step, ours=ours):
+            param.sin().sum().backward()
+            step()
+            ours.zero_grad()
+
+        run = wrap(train_step) if whole_step else train_step
+        for index in range(6):
+            with torch._dynamo.config.patch(error_on_recompile=index > 1):
+                run()
+            scheduler.step()
+        results.append(param)
+    assert_close(results[:1], results[1:])
