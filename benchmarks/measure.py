@@ -1,0 +1,119 @@
+"""Clocks, memory gauges and the machine's ceilings."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_PACKAGES = (
+    "torch",
+    "triton",
+    "llvmlite",
+    "torch-optimi",
+    "flashoptim",
+    "bitsandbytes",
+    "torchao",
+    "gram-newton-schulz",
+)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+
+
+def machine(device: torch.device) -> dict[str, object]:
+    processor = platform.processor()
+    with suppress(OSError, TypeError):
+        processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+    facts = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type}
+    facts |= {"processor": processor, "threads": torch.get_num_threads(), "python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            facts[package] = importlib.metadata.version(package)
+    return facts
+
+
+def time_steps(
+    step: Callable[[], object],
+    device: torch.device,
+    between: Callable[[], object] = lambda: None,
+    seconds: float = 0.25,
+) -> dict[str, float]:
+    """Median milliseconds. `between` runs before each step, off the clock.
+
+    wall: with steps following each other as in training, so that the host may run ahead of the GPU.
+    alone: from an idle device until it is idle again. host: until `step` returns, on an idle device.
+    """
+
+    def alone() -> tuple[float, float]:
+        between()
+        synchronize(device)
+        start = time.perf_counter()
+        step()
+        returned = time.perf_counter()
+        synchronize(device)
+        return 1e3 * (returned - start), 1e3 * (time.perf_counter() - start)
+
+    repeats = min(max(int(1e3 * seconds / alone()[1]), 5), 200)
+    host, whole = map(statistics.median, zip(*(alone() for _ in range(repeats)), strict=True))
+    if device.type != "cuda":
+        return {"wall_ms": whole, "alone_ms": whole, "host_ms": host}
+    pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    for start, end in pairs:
+        between()
+        start.record()
+        step()
+        end.record()
+    synchronize(device)
+    return {"wall_ms": statistics.median(a.elapsed_time(b) for a, b in pairs), "alone_ms": whole, "host_ms": host}
+
+
+def bandwidth(device: torch.device) -> float:
+    """Bytes a second: of a large copy on a GPU, and of a large in-place add on a CPU."""
+    a, b = (torch.rand(2**29 if device.type == "cuda" else 2**27, device=device) for _ in range(2))
+    move, streams = (a.add_, 3) if device.type == "cpu" else (a.copy_, 2)
+    return streams * a.nbytes / (1e-3 * time_steps(lambda: move(b), device)["wall_ms"])
+
+
+def matmul_rate(device: torch.device) -> float:
+    """Operations a second of a large bf16 product."""
+    a, b = (torch.randn(8192, 8192, device=device, dtype=torch.bfloat16) for _ in range(2))
+    return 2 * 8192**3 / (1e-3 * time_steps(lambda: a @ b, device, seconds=0.05)["wall_ms"])
+
+
+class Memory:
+    """Bytes in use: the allocator's on a GPU, and the resident set on a CPU under Linux."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    @staticmethod
+    def _status(field: str) -> int:
+        with suppress(OSError):
+            return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+        return 0
+
+    def now(self) -> int:
+        if self._device.type == "mps":
+            return torch.mps.current_allocated_memory()
+        return torch.cuda.memory_allocated() if self._device.type == "cuda" else self._status("VmRSS")
+
+    def reset_peak(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def peak(self) -> int:
+        if self._device.type == "mps":
+            return self.now()
+        return torch.cuda.max_memory_allocated() if self._device.type == "cuda" else self._status("VmHWM")

@@ -1,0 +1,127 @@
+"""What is compared with what. Each peer gets the fastest settings that it offers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import import_module
+
+import torch
+
+import fusestep
+
+ALL = ("gpt2", "llama1b", "resnet50", "lora", "tiny")
+Step = Callable[[], object]
+
+
+@dataclass
+class Contender:
+    name: str
+    make: Callable[[list], Step]
+    bytes_moved: float | None = None  # for each weight, at the least
+    gpu_only: bool = False
+
+
+@dataclass
+class Race:
+    name: str
+    contenders: list[Contender]
+    workloads: tuple[str, ...] = ALL
+    dtype: torch.dtype = torch.float32
+    hidden_only: bool = False
+
+
+def ours(algorithm: str, bytes_moved: float | None, name: str = "fusestep", **options: object) -> Contender:
+    return Contender(name, lambda params: getattr(fusestep, algorithm)(params, **options).step, bytes_moved)
+
+
+def peer(name: str, path: str, gpu_only: bool = False, **options: object) -> Contender:
+    module, _, attribute = path.rpartition(".")
+    return Contender(
+        name, lambda params: getattr(import_module(module), attribute)(params, **options).step, None, gpu_only
+    )
+
+
+def torch_ways(algorithm: str, **options: object) -> list[Contender]:
+    path = f"torch.optim.{algorithm}"
+    ways = [peer("torch foreach", path, foreach=True, **options), peer("torch loop", path, foreach=False, **options)]
+    return ways if algorithm == "RMSprop" else [peer("torch fused", path, fused=True, **options), *ways]
+
+
+def _compiled(params: list) -> Step:
+    return torch.compile(torch.optim.AdamW(params).step)
+
+
+def _clip_then_step(params: list) -> Step:
+    optimizer = torch.optim.AdamW(params, fused=True)
+    return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
+
+
+def _grouped(contender: Contender) -> Contender:
+    def make(params: list) -> Step:
+        return contender.make([{"params": [p], "lr": 1e-3 * 0.99**index} for index, p in enumerate(params)])
+
+    return Contender(contender.name, make, contender.bytes_moved, contender.gpu_only)
+
+
+def _replayed(optimizer_class: type, **options: object) -> Callable[[list], Step]:
+    def make(params: list) -> Step:
+        optimizer = optimizer_class(params, lr=torch.tensor(1e-3, device="cuda"), **options)
+        optimizer.step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            optimizer.step()
+        return lambda alive=optimizer: graph.replay()
+
+    return make
+
+
+def _sharded(contender: Contender) -> Contender:
+    return Contender(f"{contender.name}, DTensors", contender.make, contender.bytes_moved)
+
+
+def races() -> Iterator[Race]:
+    optimi = peer("optimi", "optimi.AdamW", lr=1e-3)
+    adamw = [ours("AdamW", 28), *torch_ways("AdamW"), optimi]
+    yield Race("adamw", [*adamw, Contender("torch compiled", _compiled)])
+
+    some = ("gpt2", "llama1b", "lora")
+    sgd = {"lr": 1e-3, "momentum": 0.9}
+    yield Race("sgd", [ours("SGD", 20, **sgd), *torch_ways("SGD", **sgd), peer("optimi", "optimi.SGD", **sgd)], some)
+    yield Race("adam", [ours("Adam", 28), *torch_ways("Adam"), peer("optimi", "optimi.Adam", lr=1e-3)], some)
+    yield Race("adamw_tf", [ours("AdamWTF", 28), torch_ways("AdamW")[0], optimi], some)
+    yield Race("adagrad", [ours("Adagrad", 20), *torch_ways("Adagrad")], some)
+    yield Race("rmsprop", [ours("RMSprop", 20), *torch_ways("RMSprop")], some)
+    yield Race("adan", [ours("Adan", 44), peer("optimi", "optimi.Adan", lr=1e-3)], some)
+    yield Race("lion", [ours("Lion", 20), peer("optimi", "optimi.Lion", lr=1e-4)], some)
+
+    clipped = [ours("AdamW", 32, max_grad_norm=1.0), Contender("torch clip + fused", _clip_then_step)]
+    everything = ours("AdamW", 40, "fusestep + skip + average", max_grad_norm=1.0, skip_nonfinite=True, ema_decay=0.999)
+    yield Race("clipped", [*clipped, everything])
+    yield Race("sharded", [clipped[0], *map(_sharded, clipped)], ("lora",))
+    yield Race("groups", [_grouped(contender) for contender in adamw], ("gpt2", "lora"))
+    replays = [
+        Contender("fusestep", _replayed(fusestep.AdamW), 28, gpu_only=True),
+        Contender("torch fused", _replayed(torch.optim.AdamW, fused=True, capturable=True), gpu_only=True),
+    ]
+    yield Race("graph", replays, ("tiny",))
+
+    formats = [
+        ours("AdamW", 26, "fusestep master, fp32"),
+        ours("AdamW", 14, "fusestep stochastic, bf16", weight_format="stochastic", state_format="bf16"),
+        ours("AdamW", 12.25, "fusestep master24, int8", weight_format="master24", state_format="int8"),
+        torch_ways("AdamW")[0],
+        peer("optimi Kahan", "optimi.AdamW", lr=1e-3),
+        peer("flashoptim", "flashoptim.FlashAdamW", gpu_only=True),
+        peer("bitsandbytes 8-bit", "bitsandbytes.optim.AdamW8bit", gpu_only=True),
+        peer("torchao 8-bit", "torchao.optim.AdamW8bit", gpu_only=True, bf16_stochastic_round=True),
+    ]
+    yield Race("bf16", formats, dtype=torch.bfloat16)
+
+    muons = [
+        ours("Muon", None),
+        peer("torch", "torch.optim.Muon"),
+        peer("dion", "dion.Muon", gpu_only=True),
+        peer("Gram Newton-Schulz", "gram_newton_schulz.Muon", gpu_only=True, ns_use_kernels=False),
+    ]
+    yield Race("muon", muons, ("gpt2", "llama1b"), hidden_only=True)

@@ -1,0 +1,117 @@
+"""Tokens a second and peak memory of whole training steps on a GPU. It needs transformers and peft.
+
+The models have random weights, and every set-up clips by the global norm and loses no small updates.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
+
+import fusestep
+from benchmarks import measure
+
+LLAMA = LlamaConfig(
+    vocab_size=128256,
+    hidden_size=2048,
+    intermediate_size=8192,
+    num_hidden_layers=16,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    tie_word_embeddings=True,
+)
+
+
+def torch_fused(params: list) -> Callable[[], object]:
+    optimizer = torch.optim.AdamW(params, 1e-5, fused=True)
+    return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
+
+
+def torch_with_master_copies(params: list) -> Callable[[], object]:
+    masters = [param.detach().float() for param in params]
+    update = torch_fused(masters)
+
+    @torch.no_grad()
+    def step() -> None:
+        for param, master in zip(params, masters, strict=True):
+            master.grad, param.grad = param.grad.float(), None
+        update()
+        torch._foreach_copy_(params, masters)
+        for master in masters:
+            master.grad = None
+
+    return step
+
+
+def ours(params: list, **options: str) -> Callable[[], object]:
+    return fusestep.AdamW(params, 1e-5, max_grad_norm=1.0, **options).step
+
+
+def build(task: str, dtype: torch.dtype) -> torch.nn.Module:
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(GPT2Config() if task == "gpt2" else LLAMA, dtype=dtype)
+        return get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")) if task == "lora" else model
+
+
+SET_UPS = [
+    ("gpt2", "torch, fp32 weights with autocast", torch.float32, torch_fused),
+    ("gpt2", "fusestep, fp32 weights with autocast", torch.float32, ours),
+    ("llama1b", "torch, fp32 weights with autocast", torch.float32, torch_fused),
+    ("llama1b", "torch, bf16 with fp32 master copies", torch.bfloat16, torch_with_master_copies),
+    ("llama1b", "fusestep, bf16: master, fp32", torch.bfloat16, ours),
+    (
+        "llama1b",
+        "fusestep, bf16: master24, int8",
+        torch.bfloat16,
+        partial(ours, weight_format="master24", state_format="int8"),
+    ),
+    ("lora", "torch, fp32 adapters", torch.bfloat16, torch_fused),
+    ("lora", "fusestep, fp32 adapters", torch.bfloat16, ours),
+]
+BATCHES = {"gpt2": (16, 1024), "llama1b": (4, 1024), "lora": (4, 1024)}
+
+
+def run(task: str, dtype: torch.dtype, make_step: Callable[[list], Callable[[], object]]) -> dict[str, float]:
+    model = build(task, dtype).train()
+    update = make_step([param for param in model.parameters() if param.requires_grad])
+    tokens = torch.randint(50_000, BATCHES[task], device="cuda")
+
+    def step() -> None:
+        with torch.autocast("cuda", torch.bfloat16, enabled=dtype is torch.float32):
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        update()
+        model.zero_grad()
+
+    step(), step()
+    torch.cuda.reset_peak_memory_stats()
+    milliseconds = measure.time_steps(step, tokens.device, seconds=0.6)["wall_ms"]
+    return {
+        "tokens_per_second": round(1e3 * tokens.numel() / milliseconds),
+        "peak_gb": round(torch.cuda.max_memory_allocated() / 1e9, 2),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, default=Path("out/training.json"))
+    path = parser.parse_args().json
+    results = []
+    for task, name, dtype, make_step in SET_UPS:
+        results.append({"task": task, "set_up": name, **run(task, dtype, make_step)})
+        print(results[-1], flush=True)
+        gc.collect()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"machine": measure.machine(torch.device("cuda")), "results": results}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Small, complete programs. Run each from the repository's root with `python -m examples.NAME`."""
