@@ -1,5 +1,6 @@
 """Real processes on loopback. Each team is started once and runs many cases, because starting takes seconds."""
 
+import faulthandler
 import multiprocessing.connection
 import os
 import sys
@@ -16,6 +17,7 @@ _PATIENCE = 120
 
 def _serve(rank, size, backend, rendezvous, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    faulthandler.enable()
     torch.set_num_threads(1)
     warnings.filterwarnings("error", "fusestep")
     dist.init_process_group(backend, f"file://{rendezvous}", timedelta(seconds=_PATIENCE), size, rank)

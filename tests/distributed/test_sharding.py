@@ -97,6 +97,19 @@ def test_one_ranks_nan_makes_all_skip_in_one_all_reduce(size, layout, on_ranks):
     on_ranks(size, skips_together, layout)
 
 
+def offloaded_from_its_mesh():
+    """As under CPUOffloadPolicy on a GPU, the shard is not on the mesh's kind of device."""
+    param = nn.Parameter(distribute_tensor(torch.ones(6, 20), mesh("cpu"), [Shard(0)]))
+    param.grad = torch.ones_like(param)
+    with mock.patch.object(type(mesh("cpu")), "device_type", "meta"):
+        fusestep.SGD([param], lr=0.25, momentum=0.5).step()
+    assert_close([whole(param)], [torch.full((6, 20), 0.75)])
+
+
+def test_state_goes_where_the_shard_is(on_ranks):
+    on_ranks(2, offloaded_from_its_mesh)
+
+
 def odd_placements():
     values = torch.arange(35.0).view(5, 7)
     params = [

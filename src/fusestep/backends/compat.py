@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ LOCAL_TENSOR, SPEC = "_local_tensor", "_spec"
 BUMP_VERSION_SYMBOL = "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"
 
 
-@cache
+@functools.cache
 def torch_library() -> ctypes.CDLL | None:
     for name in ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll"):
         try:
@@ -38,8 +38,12 @@ def raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
-def implementation_address(tensor: Tensor) -> int:
-    return tensor._cdata
+def implementation_address(tensor_or_storage: Any) -> int:
+    return tensor_or_storage._cdata
+
+
+def lazy_clone(tensor: Tensor) -> Tensor:
+    return tensor._lazy_clone()
 
 
 def dispatch_keys(tensor: Tensor) -> int:
@@ -53,9 +57,10 @@ def _key_bits(*names: str) -> int:
     return bits
 
 
-DEVICE_KEYS = _key_bits("CPU", "CUDA", "MPS")
 VERSIONED_KEY = _key_bits("ADInplaceOrView")
-PLAIN_KEYS = DEVICE_KEYS | VERSIONED_KEY | _key_bits("AutogradCPU", "AutocastCPU", "AutocastCUDA", "AutocastMPS")
+PLAIN_KEYS = VERSIONED_KEY | _key_bits(
+    "CPU", "CUDA", "MPS", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "AutocastMPS"
+)
 _LAZY_SIGN_KEYS = _key_bits("Negative", "Conjugate")
 
 
@@ -84,6 +89,14 @@ def local(tensor: Tensor) -> Tensor:
         return tensor
     shard = getattr(tensor, LOCAL_TENSOR)
     return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard
+
+
+def make_dtensor(shard: Tensor, mesh: Any, placements: Any, shape: Any, strides: Any) -> Tensor:
+    """`DTensor.from_local` would move an offloaded shard to the mesh's device."""
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(mesh, placements, tensor_meta=TensorMeta(torch.Size(shape), strides, shard.dtype))
+    return dtensor_type()(shard, spec, requires_grad=False)
 
 
 def local_box(shape: tuple[int, ...], mesh: Any, placements: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -147,3 +160,22 @@ def replace_local(dtensor: Tensor, shard: Tensor | None) -> None:
 
 def cpu_has_fast_bf16() -> bool:
     return bool(torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported())
+
+
+def unless_unobserved(observed_step: Callable[..., Any], plain_step: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's wrapper runs hooks and opens a profiler range. With neither in use, it is a third of a small step."""
+    hooks_for_all = sys.modules["torch.optim.optimizer"]
+
+    @functools.wraps(plain_step)
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        observed = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or hooks_for_all._global_optimizer_pre_hooks
+            or hooks_for_all._global_optimizer_post_hooks
+            or torch.compiler.is_compiling()
+            or torch.autograd._profiler_enabled()
+        )
+        return (observed_step if observed else plain_step)(self, *args, **kwargs)
+
+    return step

@@ -10,7 +10,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusestep.backends import compat
@@ -54,8 +53,7 @@ class Part:
         self._gradient: Tensor | None = None
 
     def _wrap(self, local: Tensor) -> Tensor:
-        with torch.no_grad():
-            return self._sharding.wrap(local, tuple(self.param.shape))
+        return self._sharding.wrap(local, tuple(self.param.shape))
 
     def of(self, whole: Tensor, rank: int | None = None) -> Tensor:
         if self.dim is None:

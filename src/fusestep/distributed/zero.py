@@ -69,7 +69,7 @@ class Zero(torch.optim.Optimizer):
         self.state = StateStore()  # type: ignore[assignment]
 
     def _start(self) -> None:
-        self._group = dist.group.WORLD if self._process_group is None else self._process_group
+        self._group: Any = dist.group.WORLD if self._process_group is None else self._process_group
         self._meshes: dict[str, Any] = {}
         self._parts: dict[int, Part] = {}
         self._reducer = Reducer(self._group, self._reduce_dtype) if self._stage == 2 else None

@@ -57,10 +57,21 @@ def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(dtype)
 
 
+def _require(tensor: Tensor, device: torch.device, nbytes: int, work: Work, slot: Slot) -> Tensor:
+    """The last gate before an address is handed out. The earlier checks should make it unreachable."""
+    if tensor.device != device or tensor.numel() * tensor.itemsize != nbytes:
+        raise RuntimeError(
+            f"{work.name(slot.index)}: its kernel needs {nbytes} bytes on {device}, but would get {tensor.nbytes} on "
+            f"{tensor.device}. This is a fault in fusestep: please report it"
+        )
+    return tensor
+
+
 class Bucket(ABC):
     def __init__(self, members: Members, board: Board, work: Work, first_sum: int, sums: int) -> None:
         self.slots, self.program = members.slots, members.program
         self.board = board
+        self.kept: Tensor | None = None  # after a launch, 0 if it was skipped
         self._rows = board.claim([slot.index for slot in self.slots], row_width(self.program))
         rows = self._rows.host
         rows[:, Field.NUMEL] = [slot.layout.numel for slot in self.slots]
@@ -81,6 +92,10 @@ class Bucket(ABC):
         addresses = []
         for row, slot in enumerate(self.slots):
             tensor, layout = compat.local(held_tensor(work, slot, buffer.key)), slot.layout
+            elements = (
+                layout.numel // layout.segment * -(-layout.segment // BLOCK) if buffer.per_block else layout.numel
+            )
+            _require(tensor, layout.device, elements * buffer.storage.size, work, slot)
             # Encoded buffers have shapes of their own, and are always made in order.
             plain = tensor.is_floating_point() or tensor.is_complex()
             if plain and not layout.opaque and not layout.in_order(tensor):
@@ -105,10 +120,12 @@ class TableBucket(Bucket):
         items = np.maximum(-(-blocks // members.kernel.span), 1)
         rows[:, Field.ITEMS], rows[:, Field.FIRST_ITEM] = items, np.cumsum(items) - items
         if program.counted:
-            rows[:, Field.COUNT] = [work.entry(slot.index)[STEP].data_ptr() for slot in self.slots]
+            counts = (_require(work.entry(slot.index)[STEP], device, 4, work, slot) for slot in self.slots)
+            rows[:, Field.COUNT] = [count.data_ptr() for count in counts]
         owners = upload(np.repeat(np.arange(len(rows), dtype=np.int32), items), device)
         uniforms = torch.zeros(len(rows) * len(program.uniforms) * UNIFORM_BYTES, dtype=torch.uint8, device=device)
         partials = torch.zeros(len(owners) * len(program.sums), dtype=torch.float64, device=device)
+        self.kept = uniforms.view(torch.int32)[0] if program.uniforms else None
         first = (self._rows.device.data_ptr(), self._rows.gradients, board.numbers.data_ptr())
         tables = Tables(*first, board.keep(owners), board.keep(uniforms), board.keep(partials), len(rows), len(owners))
         self._launch = members.kernel.bind(tables, int(numel.sum()))
@@ -166,6 +183,7 @@ class TensorBucket(Bucket):
         present = [row for row, slot in enumerate(self.slots) if step.addresses[slot.index]]
         counts = [step.work.entry(slot.index)[STEP] for slot in self.slots] if self.program.counted else []
         uniforms = self._uniforms(counts)
+        self.kept = uniforms[0][0] if uniforms else None
         copies: list[tuple[Tensor, Tensor, tuple[Tensor, ...] | None]] = []
         operands = [self._operands(step, row, copies) for row in present]
         sums = self._kernel.run(operands, uniforms) if operands else None

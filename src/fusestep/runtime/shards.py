@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -67,9 +66,7 @@ class Sharding(NamedTuple):
         return whole[tuple(slice(offset, offset + size) for size, offset in zip(sizes, offsets, strict=True))]
 
     def wrap(self, shard: Tensor, shape: Shape) -> Tensor:
-        return compat.dtensor_type().from_local(
-            shard, self.mesh, self.placements, shape=torch.Size(shape), stride=contiguous_strides(shape)
-        )
+        return compat.make_dtensor(shard, *self, shape, contiguous_strides(shape))
 
     def position(self, shape: Shape) -> Shape:
         """The integers that `global_position` reads."""
