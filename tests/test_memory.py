@@ -208,6 +208,11 @@ def widen(optimizer, params):
             optimizer.state[param][key] = optimizer.state[param][key].double()
 
 
+def seven_dimensions(optimizer, params):
+    for tensor in (params[0], *(optimizer.state[params[0]][key] for key in ("exp_avg", "exp_avg_sq"))):
+        tensor.data = tensor.data.view(2, 2, 3, 2, 2, 3, 1)
+
+
 def replace_state(optimizer, params):
     optimizer.state[params[0]]["exp_avg"] = torch.ones_like(params[0])
 
@@ -242,7 +247,7 @@ def regroup(optimizer, params):
 
 
 CHANGES = [replace_data, transpose_in_place, widen, replace_state, repoint_state, offload_state, swap_states]
-CHANGES += [clear_state, set_count, swap_parameter, regroup]
+CHANGES += [seven_dimensions, clear_state, set_count, swap_parameter, regroup]
 
 
 @pytest.mark.usefixtures("either_watch")
@@ -253,6 +258,17 @@ def test_the_next_step_uses_what_is_there_now(change, native):
     train(ours, oracle, steps=2)
     change(ours, params), change(oracle, exact)
     train(ours, oracle, steps=2, start=2)
+    assert_close(params, exact)
+
+
+@pytest.mark.usefixtures("either_watch")
+def test_a_lazy_clone_keeps_its_values(native):
+    params = make_params([(133,)], native.device)
+    ours, oracle, exact = pair(params, native)
+    train(ours, oracle, steps=2)
+    lazy, before = params[0].detach()._lazy_clone(), params[0].detach().clone()
+    train(ours, oracle, steps=1)
+    assert torch.equal(lazy, before)
     assert_close(params, exact)
 
 

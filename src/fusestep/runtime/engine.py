@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,7 +40,7 @@ def check_capturable(groups: Sequence[Mapping[str, Any]], rules: Sequence[Rule],
             if on_host or (name == "lr" and not isinstance(value, Tensor)):
                 raise RuntimeError(
                     f"a CUDA graph would freeze {name} of group {index} at {value}. Pass a tensor on the GPU, as in "
-                    f"{name}=torch.tensor(..., device='cuda'): schedulers, and your own fill_(), then reach every replay"
+                    f"{name}=torch.tensor(..., device='cuda'): schedulers and fill_() then reach every replay"
                 )
     if isinstance(grad_scale, Tensor) and grad_scale.is_cpu:
         raise RuntimeError("a CUDA graph would freeze grad_scale, a CPU tensor: keep it on the GPU")
@@ -81,8 +82,8 @@ class Engine:
         plan.run(work, *found, capturing)
         if plan.description.clipping.skips or work.numbers.may_overflow:
             assert self.skipped is not None
-            self.skipped.add_(plan.norms.skipped())
-        return bool(found[0].any())
+            self.skipped.add_(plan.skipped())
+        return bool(np.count_nonzero(found[0]))
 
     def _replan(self, work: Work, capturing: bool) -> Plan:
         if capturing:

@@ -8,6 +8,7 @@ from fusestep.language.formats import Format, Int8, Rounded, Split
 from fusestep.language.pipeline import Stage, update_program
 from fusestep.language.program import BLOCK
 from fusestep.runtime.buckets import Members
+from fusestep.runtime.native_watch import native_functions
 from fusestep.runtime.plan import Plan, measuring_passes, sort_into_buckets
 from fusestep.runtime.state import needed_parts
 from fusestep.runtime.work import Description, Slot
@@ -74,4 +75,6 @@ def explain(title: str, description: Description, selector: Selector, last: Plan
         )
     if last is not None and (copied := sum(len(bucket.staged) for bucket in last.updates)):
         lines.append(f"{copied} tensor(s) go through a copy on each step, because of their strides")
+    if native_functions() is None:
+        lines.append("tensors are checked from Python on each step, which is slow: the native check cannot run here")
     return "\n".join(lines)

@@ -71,7 +71,7 @@ class Numbers:
 
     def read(self, rule: Rule, group: Mapping[str, Any]) -> tuple[Any, ...]:
         """Appends the rule's numbers, and returns what specialises it: one item for each keyword."""
-        shapes = []
+        shapes: list[Any] = []
         for name in rule.keywords:
             value = group.get(name, _MISSING)
             if type(value) is float and value == value:

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +21,7 @@ from fusestep.runtime.layout import scalar_device
 from fusestep.runtime.native_watch import make_watch
 from fusestep.runtime.norms import Norms
 from fusestep.runtime.overlap import SelfOverlapError, waves
-from fusestep.runtime.watch import AWKWARD, EMPTY, Addresses
+from fusestep.runtime.watch import EMPTY, Addresses
 from fusestep.runtime.work import STEP, Description, Slot, Work
 
 
@@ -126,11 +125,11 @@ class Plan:
 
     def inspect(self, work: Work) -> tuple[Addresses, list[int]] | None:
         """The gradients' addresses and which of them are awkward; or None if this plan does not fit the work."""
-        addresses = self._watch.scan(work) if work.key == self.key else None
-        if addresses is None:
+        found = self._watch.scan(work) if work.key == self.key else None
+        if found is None:
             return None
         awkward = []
-        for index in np.flatnonzero(addresses == AWKWARD).tolist() if addresses.min(initial=0) < 0 else ():
+        for index in found[1]:
             slot, grad = self._slots.get(index), work.grads[index]
             if slot is None and index in self.description.repeats:
                 continue
@@ -139,7 +138,7 @@ class Plan:
             if (grad.dtype, gradients.is_sparse(grad)) != (slot.grad_dtype, slot.sparse):
                 return None
             awkward.append(index)
-        return addresses, awkward
+        return found[0], awkward
 
     def run(self, work: Work, addresses: Addresses, awkward: Sequence[int], capturing: bool) -> None:
         for index in awkward:
@@ -166,6 +165,11 @@ class Plan:
             if interlude := self.description.interludes.get(phase):
                 interlude.run(scratch[interlude.device].view(interlude.dtype)[: interlude.numel])
         self._watch.mark_written(work, addresses)
+
+    def skipped(self) -> Tensor:
+        """Whether the last step was skipped. Any kernel of the home device has worked that out already."""
+        kept = next((bucket.kept for bucket in self.updates if bucket.board is self.boards[0]), None)
+        return self.norms.skipped() if kept is None else kept == 0
 
 
 def _device(members: Members) -> torch.device:

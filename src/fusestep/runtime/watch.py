@@ -81,11 +81,12 @@ class Watch:
         items = (*work.params, *_contents(work.held))
         return [fingerprint(item) if isinstance(item, Tensor) else item for item in items]
 
-    def scan(self, work: Work) -> Addresses | None:
-        """Each gradient's address, ABSENT or AWKWARD; or None if any other tensor has changed."""
+    def scan(self, work: Work) -> tuple[Addresses, list[int]] | None:
+        """The gradients' addresses, and which are AWKWARD; or None if any other tensor has changed."""
         if len(work.params) != len(self._expected) or self._look(work) != self._known:
             return None
-        return np.array(list(map(gradient_address, work.params, work.grads, self._expected)), dtype=np.int64)
+        addresses = np.array(list(map(gradient_address, work.params, work.grads, self._expected)), dtype=np.int64)
+        return addresses, np.flatnonzero(addresses == AWKWARD).tolist()
 
     def mark_written(self, work: Work, addresses: Addresses) -> None:
         """Bumps version counters, so that autograd notices a tensor that changed under it."""
