@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler, swa_utils
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fusestep
 from tests.table import (
@@ -129,6 +130,15 @@ def test_no_gradients_at_all_is_worth_one_warning():
     with pytest.warns(UserWarning, match="no parameter with a gradient") as caught:
         ours.step(), ours.step()
     assert len(caught) == 1
+
+
+def test_global_hooks_and_the_profiler_see_the_step():
+    ours, calls = fusestep.AdamW(make_params()), []
+    with register_optimizer_step_post_hook(lambda *_: calls.append(1)):
+        train(ours, steps=1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train(ours, steps=1)
+    assert calls == [1] and "Optimizer.step#AdamW.step" in {event.name for event in profile.events()}
 
 
 def test_the_closure_runs_first_and_hooks_fire_once():

@@ -127,7 +127,7 @@ class Call:
         for name, items in (("grads", grads), *used.items(), ("step", params if steps is None else steps)):
             if len(items) != len(params):
                 raise ValueError(f"{name} has {len(items)} items, but params has {len(params)}: pass one for each")
-        for name, items in (("params", params), ("step", steps or ())):
+        for name, items in (("params", params), ("step", steps or [])):
             for index, item in enumerate(items):
                 if not isinstance(item, Tensor) or (items is steps and (item.numel() != 1 or item.is_complex())):
                     raise TypeError(

@@ -166,6 +166,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     # The step.
 
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        return compat.unless_unobserved(torch.optim.Optimizer.profile_hook_step(func), func)
+
     @overload
     def step(self, closure: None = None, *, grad_scale: float | Tensor | None = None) -> None: ...
 
@@ -284,7 +288,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def master_weight(self, p: Tensor) -> Tensor:
-        """A copy of the value that the optimizer holds for `p`, with any hidden bits, in fp32 (or `p`'s wider dtype)."""
+        """A copy of the value that the optimizer holds for `p`, with any hidden bits, in fp32 or wider."""
         if p not in self.state and not any(p is param for param in self._params()):
             raise ValueError("master_weight() needs one of this optimizer's parameters: pass the Parameter itself")
         return master_weight((self._own_weights or {}).get(p, p), self.state.get(p) or {})
@@ -324,7 +328,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _pack(self, convert: Callable[[Member, Mapping[str, Any]], dict[str, Any]]) -> dict[str, Any]:
         indices: dict[int, int] = {}
-        state = {}
+        state: dict[Any, Any] = {}
         for member in members(self.param_groups):
             if indices.setdefault(id(member.param), member.ordinal) == member.ordinal:
                 entry = self.state.get(member.param)

@@ -51,7 +51,7 @@ def directory() -> Path:
 def fresh_directory() -> str:
     """A private folder that is removed when this process ends."""
     temporary, creator = tempfile.mkdtemp(prefix="fusestep-"), os.getpid()
-    atexit.register(lambda: os.getpid() == creator and shutil.rmtree(temporary, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(temporary, ignore_errors=True) if os.getpid() == creator else None)
     return temporary
 
 

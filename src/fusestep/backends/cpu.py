@@ -112,7 +112,7 @@ def _prepare(module: ir.Module, program: Program) -> None:
     code = Function(module, "prepare", 1, exported=True)
     (launch,) = code.args
     lanes = _Lanes(code, 1, F64)
-    with code.loop(0, launch[_ROW_COUNT]) as index, code.when(launch[_GRADIENTS][index]):
+    with code.loop(0, launch[_ROW_COUNT]) as index:
         row = launch[_ROWS] + index * (8 * row_width(program))
         step = code.builder.fadd(code.load(row[Field.COUNT], F32), F32(1)) if program.counted else None
 
@@ -129,7 +129,8 @@ def _prepare(module: ir.Module, program: Program) -> None:
         for slot, (result, storage) in enumerate(zip(results, program.uniforms, strict=True)):
             code.store(uniforms + slot * UNIFORM_BYTES, lanes.convert(result, _TYPES[storage.dtype], signed=False))
         if program.advances:
-            with code.builder.if_then(code.builder.extract_element(results[0], I32(0))):
+            keep = code.builder.extract_element(results[0], I32(0))
+            with code.when(launch[_GRADIENTS][index]), code.builder.if_then(keep):
                 code.store(row[Field.COUNT], step)
     code.give()
 

@@ -88,6 +88,12 @@ class Function:
     def store(self, address: Word, value: ir.Value) -> None:
         self.builder.store(value, self.pointer(address), align=1)
 
+    def prefetch(self, *addresses: Word) -> None:
+        """A hint, which is safe at any address."""
+        hint = self.declare("llvm.prefetch.p0", ir.VoidType(), POINTER, I32, I32, I32)
+        for address in addresses:
+            self.builder.call(hint, [self.pointer(address), I32(0), I32(3), I32(1)])
+
     def variable(self, first: ir.Value) -> ir.Value:
         """A local that `builder.load` and `builder.store` use, and that ends up in a register."""
         slot = self._entry.alloca(first.type)

@@ -145,7 +145,8 @@ def _measure(program: Program) -> list[str]:
         edges = [f"as_type<int>({_float(edge)})" for edge in (_SUM_EDGE, 1 / _SUM_EDGE)]
         body += [
             f"const int range{column} = {size} > {edges[0]} ? 0 : {size} < {edges[1]} ? 2 : 1;",
-            f"const float x{column} = v{output} * (range{column} == 0 ? {large} : range{column} == 2 ? {small} : 1.0f);",
+            f"const float scale{column} = range{column} == 0 ? {large} : range{column} == 2 ? {small} : 1.0f;",
+            f"const float x{column} = v{output} * scale{column};",
             f"totals[{3 * column} + range{column}] += x{column} * x{column};",
         ]
     return [

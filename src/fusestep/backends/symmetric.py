@@ -17,7 +17,11 @@ def _tiled_product(device: torch.device) -> Any:
         return None
     try:
         from fusestep.backends.triton_symmetric import tiled_product
-    except ImportError:
+
+        with torch.cuda.device(device):
+            trial = torch.zeros(1, _SMALLEST_TILED, _SMALLEST_TILED, dtype=torch.float16, device=device)
+            tiled_product(trial, trial.mT, 1.0, None)
+    except Exception:  # the elementwise kernels will have said what is wrong with Triton
         return None
     return tiled_product
 
@@ -36,6 +40,8 @@ def symmetric_product(
     """
     suits = a.shape[1] >= _SMALLEST_TILED and a.shape[1] * max(a.shape[1:]) < 2**31  # its offsets have 32 bits
     if use_triton and a.is_cuda and suits and (tiled := _tiled_product(a.device)):
+        if torch.cuda.current_device() == a.device.index:
+            return tiled(a, b, scale, addend)
         with torch.cuda.device(a.device):
             return tiled(a, b, scale, addend)
     product = torch.bmm(a, b) if addend is None else torch.baddbmm(addend[1], a, b, beta=addend[0], alpha=scale)

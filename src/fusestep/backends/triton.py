@@ -39,10 +39,10 @@ def load_functions(source: str) -> dict[str, Any]:
 
 def compile_function(program: Program, name: str, function: Any, target: Any) -> Any:
     # Neither fused multiply-adds nor flushed subnormals: the back ends are to agree on every bit.
-    options = {"enable_fp_fusion": False}
+    options: dict[str, Any] = {"enable_fp_fusion": False}
     if target.backend == "cuda":
         options["enable_reflect_ftz"] = False
-    options["num_warps"] = _THREADS.get(name, tiling(program).threads) // target.warp_size
+    options["num_warps"] = max(_THREADS.get(name, tiling(program).threads) // target.warp_size, 1)
     if target.backend == "cuda" and name == "elements" and tiling(program).registers:
         options["maxnreg"] = tiling(program).registers
     return triton.compile(ASTSource(function, dict.fromkeys(Tables._fields, "i64")), target=target, options=options)

@@ -46,19 +46,27 @@ _EXACT_FLOAT32 = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 
 class Tiling(NamedTuple):
     threads: int
-    per_thread: int
-    registers: int | None = None
+    per_thread: int  # in a tile
+    tiles: int = 1  # in a work item
+    registers: int | None = None  # a limit, on NVIDIA GPUs
+
+    @property
+    def tile(self) -> int:
+        return self.threads * self.per_thread
 
     @property
     def elements(self) -> int:
-        return self.threads * self.per_thread
+        return self.tile * self.tiles
 
 
 def tiling(program: Program) -> Tiling:
     if program.sums:
-        return Tiling(128, 32)
-    widest = max(buffer.storage.size for buffer in program.buffers)
-    return Tiling(128, 8) if widest <= 2 else Tiling(256, 4)
+        return Tiling(256, 32)
+    if program.blocked:
+        # Bound by arithmetic, not memory. One warp needs no barriers, and several tiles share one look-up of the row.
+        return Tiling(32, 8, tiles=8, registers=80)
+    narrowest = min(buffer.storage.size for buffer in program.buffers)
+    return Tiling(256, 4) if narrowest >= 4 else Tiling(128, 8)
 
 
 def _pointer(address: str, dtype: str) -> str:
@@ -119,7 +127,7 @@ def _prepare(program: Program) -> list[str]:
     body, results = _emit(program.scalars, Storage.FLOAT64, "s", read, f"[{PREPARE_ROWS}]")
     lines += body
     for slot, (result, storage) in enumerate(zip(results, program.uniforms, strict=True)):
-        lines.append(f"tl.store({_uniform(program, slot)}, {result}.to(tl.{storage.dtype}), mask=present)")
+        lines.append(f"tl.store({_uniform(program, slot)}, {result}.to(tl.{storage.dtype}), mask=lane < row_count)")
     if program.advances:
         lines.append(f"tl.store(count, step, mask=present & {results[0]})")
     return _function("prepare", lines)
@@ -151,10 +159,10 @@ def _preamble(program: Program, item: str) -> list[str]:
     return lines
 
 
-def _aligned(program: Program, which: int) -> str:
+def _aligned(program: Program, which: int, start: str = "start") -> str:
     """`multiple_of` is a promise, which `easy` has checked. Without it the accesses are not 16 bytes wide."""
     storage = program.buffers[which].storage
-    return f"tl.multiple_of({_pointer(f'address{which} + start * {storage.size}', storage.dtype)}, 16)"
+    return f"tl.multiple_of({_pointer(f'address{which} + {start} * {storage.size}', storage.dtype)}, 16)"
 
 
 def _body(program: Program, prefix: str, index: str, access: Callable[[int], tuple[str, str]], valid: str) -> list[str]:
@@ -182,7 +190,7 @@ def _body(program: Program, prefix: str, index: str, access: Callable[[int], tup
 
 def _easy_tile(program: Program) -> list[str]:
     """A full, aligned tile: no masks."""
-    size = tiling(program).elements
+    size = tiling(program).tile
     if program.blocked:
         lines = [f"tile_block = tl.arange(0, {size // BLOCK})[:, None]"]
         lines.append(f"offset = tile_block * {BLOCK} + tl.arange(0, {BLOCK})[None, :]")
@@ -192,10 +200,12 @@ def _easy_tile(program: Program) -> list[str]:
     def access(which: int) -> tuple[str, str]:
         buffer = program.buffers[which]
         if buffer.per_block:
-            return f"{_pointer(f'address{which}', buffer.storage.dtype)} + start // {BLOCK} + tile_block", ""
-        return f"{_aligned(program, which)} + offset", ""
+            return f"{_pointer(f'address{which}', buffer.storage.dtype)} + at // {BLOCK} + tile_block", ""
+        return f"{_aligned(program, which, 'at')} + offset", ""
 
-    return lines + _body(program, "e", "start.to(tl.int32) + offset", access, "offset >= 0")
+    body = _body(program, "e", "at.to(tl.int32) + offset", access, "offset >= 0")
+    loop = f"for tile in tl.range({tiling(program).tiles}, num_stages=1, loop_unroll_factor=1):"
+    return [*lines, loop, *_indent([f"at = start + tile * {size}", *body])]
 
 
 def _any_tile(program: Program) -> list[str]:
@@ -203,7 +213,7 @@ def _any_tile(program: Program) -> list[str]:
     shape = tiling(program)
     if program.blocked:
         lines = [
-            f"block = (start + part * {shape.threads}) // {BLOCK} + tl.arange(0, {shape.threads // BLOCK})[:, None]",
+            f"block = part // {BLOCK} + tl.arange(0, {shape.threads // BLOCK})[:, None]",
             f"per_segment = (segment + {BLOCK - 1}) // {BLOCK}",
             "which_segment = block // per_segment",
             f"column = (block - which_segment * per_segment) * {BLOCK} + tl.arange(0, {BLOCK})[None, :]",
@@ -212,7 +222,7 @@ def _any_tile(program: Program) -> list[str]:
             "valid = block_valid & (column < segment)",
         ]
     else:
-        lines = [f"element = start + part * {shape.threads} + tl.arange(0, {shape.threads})", "valid = element < numel"]
+        lines = [f"element = part + tl.arange(0, {shape.threads})", "valid = element < numel"]
 
     def access(which: int) -> tuple[str, str]:
         buffer = program.buffers[which]
@@ -220,7 +230,10 @@ def _any_tile(program: Program) -> list[str]:
         return (f"{base} + block", ", mask=block_valid") if buffer.per_block else (f"{base} + element", ", mask=valid")
 
     body = _body(program, "a", "element.to(tl.int32)", access, "valid")
-    return [f"for part in range({shape.per_thread}):", *_indent(lines + body)]
+    # Ragged segments are padded to whole blocks, so their items count more than their elements.
+    end = f"numel // segment * ((segment + {BLOCK - 1}) // {BLOCK} * {BLOCK})" if program.blocked else "numel"
+    loop = [f"end = tl.minimum({end}, start + {shape.elements})", "part = start", "while part < end:"]
+    return [*loop, *_indent([*lines, *body, f"part += {shape.threads}"])]
 
 
 def _update(program: Program) -> list[str]:

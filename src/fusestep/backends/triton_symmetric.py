@@ -7,9 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusestep.backends import compat
 from fusestep.backends.triton import usable_cache
 
 TILE, DEPTH, WARPS, STAGES = 128, 64, 4, 3
+
+_compiled: dict[object, Any] = {}
 
 
 @triton.jit
@@ -77,9 +80,14 @@ def tiled_product(a: Tensor, b: Tensor, scale: float, addend: tuple[float, Tenso
     out = torch.empty(count, size, size, dtype=a.dtype, device=a.device)
     weight, matrix = addend or (0.0, out)
     tiles = triton.cdiv(size, TILE)
-    launch: Any = _kernel[tiles * (tiles + 1) // 2, count]
-    shape = (size, inner, *a.stride()[1:], *b.stride()[1:])
-    choices = (addend is not None, size % TILE == 0 and inner % DEPTH == 0, TILE, DEPTH)
-    with usable_cache():
-        launch(a, b, matrix, out, float(scale), float(weight), *shape, *choices, num_warps=WARPS, num_stages=STAGES)
+    grid = (tiles * (tiles + 1) // 2, count, 1)
+    shape = (size, inner, *a.stride()[1:], *b.stride()[1:], addend is not None, size % TILE == inner % DEPTH == 0)
+    arguments = (a, b, matrix, out, float(scale), float(weight), *shape, TILE, DEPTH)
+    # Triton's own dispatch takes longer than a small product does.
+    key = (shape, a.dtype, a.device, a.data_ptr() % 16, b.data_ptr() % 16, matrix.data_ptr() % 16)
+    if (kernel := _compiled.get(key)) is None:
+        with usable_cache():
+            _compiled[key] = _kernel[grid](*arguments, num_warps=WARPS, num_stages=STAGES)
+    else:
+        kernel[grid](*arguments, stream=compat.raw_stream(a.device.index))
     return out

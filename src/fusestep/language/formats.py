@@ -139,7 +139,8 @@ class Int8(Format):
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        return Part("_int8_v1", Storage.UINT8, "uint8"), Part("_int8_scale_v1", Storage.UINT8, "uint8", per_block=True)
+        codes = Part("_int8_v1", Storage.UINT8 if self.nonnegative else Storage.INT8, "uint8")
+        return codes, Part("_int8_scale_v1", Storage.UINT8, "uint8", per_block=True)
 
     @property
     def noisy(self) -> bool:
@@ -147,7 +148,7 @@ class Int8(Format):
 
     @property
     def _grid(self) -> tuple[int, int, int, float]:
-        """The number of codes; the shift and offset that make a fine code a float32; and what scales those to [0, 2)."""
+        """The number of codes, the shift and offset that make a fine code a float32, and the gain to [0, 2)."""
         codes, fine_shift = (256, FRACTION_BITS - 5) if self.nonnegative else (128, FRACTION_BITS - 4)
         offset = (codes // 2 << _COARSE_SHIFT) - (codes // 2 << fine_shift)
         return codes, fine_shift, offset, 2.0 ** (128 - (offset + (codes << fine_shift) >> FRACTION_BITS))
@@ -158,7 +159,7 @@ class Int8(Format):
         code = byte if self.nonnegative else byte & 127
         bits = smaller(code << _COARSE_SHIFT, (code << fine_shift) + offset)
         if not self.nonnegative:
-            bits = bits | ((byte << 24) & SIGN)
+            bits = bits | (byte & SIGN)
         return from_bits(bits) * gain * from_bits(exponent << FRACTION_BITS)
 
     def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
@@ -168,7 +169,7 @@ class Int8(Format):
         # Large enough that nothing rounds up past the last code. An inf or a NaN makes the whole block non-finite.
         roomy = (largest + ((1 << fine_shift) - 1)) >> FRACTION_BITS
         exponent = select(largest < INFINITY, larger(smaller(roomy, 254), 1), 255)
-        bits = to_bits(x * from_bits((255 - exponent) << FRACTION_BITS) * (0.5 / gain)) & MAGNITUDE
+        bits = to_bits(abs(x) * from_bits(larger(255 - exponent, 1) << FRACTION_BITS) * (0.5 / gain))
         steps = smaller(larger(bits >> (_COARSE_SHIFT - fine_shift), bits - offset), (codes - 1) << fine_shift)
         code = (steps + (noise >> (32 - fine_shift))) >> fine_shift
         if self.nonnegative:

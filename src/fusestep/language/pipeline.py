@@ -95,7 +95,7 @@ def update_program(spec: Spec) -> Program:
         g = kernel.read(Source.SCRATCH, spec.scratch)
     p = kernel.read(Source.WEIGHT, spec.weight)
     held = list(zip(spec.rule.states, spec.states, strict=True))
-    states = [stored_as and kernel.read(state.name, stored_as) for state, stored_as in held]
+    states = [kernel.read(state.name, stored_as) if stored_as else None for state, stored_as in held]
 
     keywords = _bind(spec.keywords)
     step = number("step")

@@ -119,7 +119,8 @@ class Exchange:
         self._all_to_all(*ends(self._inward), scratch.dtype, device)
         for recipe, batch in batches.items():
             orthogonalise(batch, recipe, self._precision.work)
-        self._all_to_all(*reversed(ends(self._outward)), scratch.dtype, device)  # type: ignore[call-arg]
+        held, owned = ends(self._outward)
+        self._all_to_all(owned, held, scratch.dtype, device)
 
     def _all_to_all(
         self, sources: list[list[Tensor]], targets: list[list[Tensor]], dtype: torch.dtype, device: torch.device

@@ -100,8 +100,11 @@ class Muon(FusedOptimizer):
     def _check_group(self, group: Group) -> None:
         check_choice("algorithm", group.get("algorithm", "muon"), ("muon", "adamw"))
         super()._check_group(group)
-        if _is_adamw(group):
-            return
+        if not _is_adamw(group):
+            self._check_iteration(group)
+
+    @staticmethod
+    def _check_iteration(group: Group) -> None:
         check_range("eps", group["eps"])
         check_choice("matrices", group.get("matrices"), (None, "flatten", "stack"))
         if group["adjust_lr_fn"] not in _LR_ADJUSTMENTS:
@@ -130,6 +133,9 @@ class Muon(FusedOptimizer):
         return setting._replace(in_logical_order=True, extra=repr([group.get(key) for key in _ITERATION_KEYS]))
 
     def _arrange(self, description: Description, listed: Sequence[Member]) -> None:
+        for group in self.param_groups:
+            if not _is_adamw(group):
+                self._check_iteration(group)
         jobs = []
         for slot in description.slots:
             member = listed[slot.index]
@@ -142,7 +148,6 @@ class Muon(FusedOptimizer):
                 raise RuntimeError(
                     f"Muon cannot reassemble {member.name} from {slot.layout.sharding}: use plain shards"
                 )
-            self._check_group(member.group)
             rows, columns = _matrix_shape(member)
             if member.group["adjust_lr_fn"] == "match_rms_adamw":
                 gain = 0.2 * math.sqrt(max(rows, columns))
