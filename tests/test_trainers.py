@@ -1,0 +1,55 @@
+"""The trainers' examples, with the real libraries."""
+
+import importlib
+from unittest import mock
+
+import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import fusestep
+from tests.distributed.setups import whole
+from tests.table import assert_same_bits, params_of, snapshot
+
+
+def trains_clips_once_and_resumes(module, folder, checkpoint, options):
+    example, runs = importlib.import_module(f"examples.{module}"), []
+    # With so low a limit every step clips, and a gradient that had been clipped before would have exactly that norm.
+    with mock.patch.dict(example.OPTIONS, max_grad_norm=1e-3):
+        for name, resume in (("straight", None), ("resumed", folder / "straight" / checkpoint)):
+            norms, optimizers = [], []
+
+            def record(optimizer, *_, norms=norms, optimizers=optimizers):
+                if isinstance(optimizer, fusestep.AdamW) and any(whole(p.grad).any() for p in params_of(optimizer)):
+                    given = torch.cat([whole(p.grad).double().flatten() for p in params_of(optimizer)]).norm()
+                    assert given.item() == pytest.approx(optimizer.grad_norm.item())
+                    norms.append(given.item()), optimizers.append(optimizer)
+
+            with (
+                register_optimizer_step_post_hook(record),
+                mock.patch("torch.nn.utils.clip_grad_norm_", wraps=torch.nn.utils.clip_grad_norm_) as clip,
+            ):
+                example.train(folder / name, steps=6, resume=resume, **options)
+            assert all(call.args[1] == float("inf") for call in clip.call_args_list)
+            assert hasattr(params_of(optimizers[-1])[0], "placements") == ("fsdp" in options)
+            runs.append((norms, snapshot(optimizers[-1])))
+    (straight, final), (resumed, final_again) = runs
+    assert len(straight) == 6 and resumed == straight[3:] and min(straight) > 0.01
+    keys = {key for _, key in final}
+    assert "exp_avg_int8_v1" in keys and ("weight_master24_v1" in keys or options.get("lora"))
+    assert_same_bits(final_again, final)
+
+
+@pytest.mark.xdist_group("trainers")  # the libraries take long to import
+@pytest.mark.parametrize(
+    ("library", "checkpoint", "options"),
+    [
+        ("transformers", "checkpoint-3", {}),
+        ("transformers", "checkpoint-3", {"lora": True}),
+        ("accelerate", "3", {}),
+        ("lightning", "epoch=0.ckpt", {}),
+    ],
+)
+def test_each_trainer_trains_clips_once_and_resumes_exactly(library, checkpoint, options, tmp_path):
+    pytest.importorskip(library)
+    trains_clips_once_and_resumes(f"with_{library}", tmp_path, checkpoint, options)
