@@ -26,21 +26,24 @@ def shapes_for(race: Race, workload: str) -> list[tuple[int, ...]]:
     return [shape for shape in shapes[embeddings:] if len(shape) == 2]
 
 
-def as_shards(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def as_shards(data: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+    """As under FSDP2, a parameter's gradients share one description of their sharding."""
     from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
-    kind = tensors[0].device.type
+    kind = data[0][0].device.type
     if not dist.is_initialized():
         dist.init_process_group("nccl" if kind == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     mesh = DeviceMesh(kind, [0])
-    return [DTensor.from_local(tensor, mesh, [Shard(0)]) for tensor in tensors]
+    weights = [DTensor.from_local(tensor, mesh, [Shard(0)]) for tensor in data[0]]
+    return [
+        [DTensor(t, w._spec, requires_grad=False) for t, w in zip(tensors, weights, strict=True)] for tensors in data
+    ]
 
 
 def run(contender: Contender, data: list[list[torch.Tensor]], device: torch.device) -> dict[str, float]:
     """`data` has the weights, then two sets of gradients, which take turns so that their addresses move."""
     if "DTensors" in contender.name:
-        flat = iter(as_shards([tensor for tensors in data for tensor in tensors]))
-        data = [[next(flat) for _ in tensors] for tensors in data]
+        data = as_shards(data)
     params = [torch.nn.Parameter(weight.clone()) for weight in data[0]]
     turns = itertools.cycle(data[1:])
 
@@ -87,7 +90,7 @@ def main() -> None:
     print(f"{'':52}{'wall ms':>9}{'alone':>9}{'host':>9}{'ceiling':>8}{'vs ours':>8}{'peak MB':>9}{'step MB':>8}")
     args.json.parent.mkdir(parents=True, exist_ok=True)
 
-    for race, workload in ((race, name) for race in races() for name in race.workloads):
+    for race, workload in [(each, name) for each in races() for name in each.workloads]:
         if workload not in workloads or (args.races and race.name not in args.races):
             continue
         shapes, data, first = shapes_for(race, workload), [], None

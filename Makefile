@@ -1,0 +1,29 @@
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test benchmark
+
+# make demo ARGS="my.txt --steps 1000"
+demo: $(VENV)/ready-$(TORCH)
+	$(BIN)/python -m examples.demo $(ARGS)
+
+benchmark: $(VENV)/ready-$(TORCH)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test: $(VENV)/ready-$(TORCH)-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+$(VENV)/ready-$(TORCH): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --no-compile -q torch==$(TORCH) -e .
+	rm -f $(VENV)/ready-* && touch $@
+
+$(VENV)/ready-$(TORCH)-tests: $(VENV)/ready-$(TORCH)
+	$(BIN)/pip install --no-compile -q torch==$(TORCH) -e '.[test]'
+	touch $@

@@ -1,0 +1,146 @@
+"""Long and disorderly runs."""
+
+import copy
+import gc
+import math
+import os
+import tracemalloc
+import warnings
+import weakref
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import fusestep
+from fusestep.backends import cache
+from tests import oracles
+from tests.table import BY_NAME, NATIVE, assert_close, give_gradients, make_params, params_of, twins
+from tests.test_checkpoints import through_a_file
+
+shapes = st.lists(st.sampled_from([(133,), (5, 7), (), (0,), (40, 32), (2, 3, 4)]), min_size=1, max_size=3)
+dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float64])
+OPTIONS = {"max_grad_norm": 20, "skip_nonfinite": True}
+
+
+class Run(RuleBasedStateMachine):
+    """Ours, beside torch.optim or a transcription on float64 copies."""
+
+    @initialize(
+        name=st.sampled_from(["sgd", "adam", "adamw", "adagrad", "adan"]), place=st.sampled_from(NATIVE), shapes=shapes
+    )
+    def start(self, name, place, shapes):
+        self.algorithm, self.place, self.steps = BY_NAME[name], place, 0
+        params = make_params(shapes, place.device)
+        self.ours = self.algorithm.build(params, place, **OPTIONS)
+        self.oracle = self.algorithm.build_oracle(twins(params, torch.float64))
+
+    def choose(self, data):
+        return data.draw(st.sampled_from(range(len(params_of(self.ours)))))
+
+    @rule(
+        absent=st.sets(st.integers(0, 6), max_size=3), overflow=st.sampled_from([None, None, None, math.inf, math.nan])
+    )
+    def step(self, absent, overflow):
+        self.steps += 1
+        mine, exact = params_of(self.ours), params_of(self.oracle)
+        give_gradients(self.steps, mine, exact)
+        for index in absent & set(range(len(mine))):
+            mine[index].grad = exact[index].grad = None
+        grads = [param.grad for param in mine if param.grad is not None and param.numel()]
+        if overflow and grads:
+            grads[-1].fill_(overflow)
+        else:
+            oracles.clip(exact, max_grad_norm=20)
+            self.oracle.step()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*no parameter with a gradient")
+            self.ours.step()
+
+    @precondition(lambda self: self.algorithm.name != "adagrad")  # torch's cannot always add a group
+    @rule(shapes=shapes, dtype=dtypes, lr=st.floats(0.001, 0.05))
+    def add_group(self, shapes, dtype, lr):
+        params = make_params(shapes, self.place.device, dtype, seed=self.steps)
+        self.ours.add_param_group({"params": params, "lr": lr})
+        self.oracle.add_param_group({"params": twins(params, torch.float64), "lr": lr})
+
+    @rule(lr=st.floats(0.001, 0.05))
+    def schedule(self, lr):
+        self.ours.param_groups[-1]["lr"] = self.oracle.param_groups[-1]["lr"] = lr
+
+    @rule(data=st.data(), strided=st.booleans())
+    def replace_weights(self, data, strided):
+        param = params_of(self.ours)[self.choose(data)]
+        param.data = torch.stack([param.data] * 2, -1)[..., 1] if strided else param.data.clone()
+
+    @rule(data=st.data())
+    def offload_state(self, data):
+        entry = self.ours.state[params_of(self.ours)[self.choose(data)]]
+        entry.update({key: value.to("cpu", copy=True) for key, value in entry.items()})
+
+    @rule(fresh=st.booleans())
+    def save_and_load(self, fresh):
+        saved = through_a_file(self.ours.state_dict())
+        if fresh:
+            groups = [{"params": copy.copy(group["params"])} for group in self.ours.param_groups]
+            self.ours = self.algorithm.build(groups, self.place, **OPTIONS)
+        self.ours.load_state_dict(saved)
+
+    @invariant()
+    def weights_agree(self):
+        assert_close(map(self.ours.master_weight, params_of(self.ours)), params_of(self.oracle), 2e-5)
+
+
+TestRun = Run.TestCase
+TestRun.settings = settings(max_examples=40, stateful_step_count=25)
+
+
+def test_ten_thousand_steps_leave_memory_and_the_cache_flat(native, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "directory", lambda: tmp_path)
+    params = make_params([(133,), (8, 32), (5,)], native.device, torch.bfloat16)
+    ours = fusestep.AdamW(params, max_grad_norm=1, skip_nonfinite=True, ema_decay=0.9, state_format="int8")
+
+    def gauges_after(steps):
+        for step in range(steps):
+            for index, param in enumerate(params):
+                param.grad = torch.ones_like(param) if (step + index) % 5 else None
+            if step % 100 == 0:  # which forces a new plan
+                params[0].data = params[0].data.clone()
+            ours.param_groups[0]["lr"] = 1 / (1000 + step)
+            ours.step()
+        gc.collect()
+        exact = {
+            "kernels": len(os.listdir(tmp_path)),
+            "tensors": sum(type(item) is torch.Tensor for item in gc.get_objects()),
+        }
+        pinned = 0
+        if native.device == "cuda":
+            torch.cuda.synchronize()
+            exact["device"], pinned = (
+                torch.cuda.memory_allocated(),
+                torch.cuda.host_memory_stats()["allocated_bytes.current"],
+            )
+        return exact, tracemalloc.get_traced_memory()[0], pinned
+
+    tracemalloc.start()
+    try:
+        early, late = gauges_after(500), gauges_after(10_000)
+    finally:
+        tracemalloc.stop()
+    assert late[0] == early[0]
+    assert late[1] - early[1] < 100_000 and late[2] - early[2] < 100_000
+
+
+def test_deleting_an_optimizer_frees_its_state_at_once(native):
+    params = make_params(device=native.device)
+    ours = fusestep.AdamW(params, max_grad_norm=1, ema_decay=0.9)
+    give_gradients(0, params)
+    gc.disable()
+    try:
+        ours.step()
+        state = [weakref.ref(tensor) for entry in ours.state.values() for tensor in entry.values()]
+        del ours
+        assert len(state) == 20 and not any(ref() is not None for ref in state)
+    finally:
+        gc.enable()
