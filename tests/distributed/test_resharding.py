@@ -70,7 +70,10 @@ def wrong_shards():
     short = DTensor.from_local(
         right.to_local()[1:], right.device_mesh, right.placements, shape=right.shape, stride=right.stride()
     )
-    for wrong, message in ((short, "has a shard of shape"), (right.to_local(), "another model or shard")):
+    files = [None, None]
+    dist.all_gather_object(files, right)
+    cases = (short, "has a shard of shape"), (right.to_local(), "another model or shard")
+    for wrong, message in (*cases, (files[1 - dist.get_rank()], "another rank's shard")):
         saved = ours.state_dict()
         saved["state"][0]["step"], saved["state"][2]["exp_avg"] = 9, wrong
         with pytest.raises(ValueError, match=f"parameter 2 of group 0.*{message}"):
@@ -78,7 +81,7 @@ def wrong_shards():
         assert_same_bits(snapshot(ours), before)
 
 
-def test_a_shard_of_the_wrong_size_is_refused(on_ranks):
+def test_a_shard_of_the_wrong_size_or_rank_is_refused(on_ranks):
     on_ranks(2, wrong_shards)
 
 

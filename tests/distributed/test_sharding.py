@@ -211,3 +211,20 @@ def sharing_a_gpu():
 @needs_gpu
 def test_two_ranks_over_gloo_on_one_gpu(on_ranks):
     on_ranks(2, sharing_a_gpu)
+
+
+def muon_with_a_gradient_missing_on_one_rank():
+    _, (ours, _) = pair("fsdp", fusestep.Muon)
+    step_together(ours, steps=1)
+    for param in params_of(ours):
+        param.grad = None if dist.get_rank() and param is params_of(ours)[0] else torch.ones_like(param)
+    torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
+    try:
+        ours.step()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(whole(param).isfinite().all() for param in params_of(ours))
+
+
+def test_muon_never_reads_scratch_that_nothing_wrote(on_ranks):
+    on_ranks(2, muon_with_a_gradient_missing_on_one_rank)

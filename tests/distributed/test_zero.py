@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.utils.checkpoint import checkpoint
 
 import fusestep
@@ -116,6 +117,9 @@ def refusals():
     for wrong in (torch.optim.LBFGS, torch.optim.Muon, torch.optim.Adafactor, Normalising):
         with pytest.raises(TypeError, match=f"Zero cannot shard .*{wrong.__name__}"):
             fusestep.Zero(make_params(), wrong)
+    square = torch.ones(4, 4)
+    with pytest.raises(ValueError, match="shares memory with another"):
+        fusestep.Zero([nn.Parameter(square), nn.Parameter(square.t())], fusestep.SGD).step()
     with pytest.raises(ValueError, match="stage: 3"):
         fusestep.Zero(make_params(), fusestep.SGD, stage=3)
     with pytest.raises(TypeError, match="sharded already"):
@@ -124,3 +128,57 @@ def refusals():
 
 def test_what_would_be_wrong_on_a_fragment_is_refused_by_name(on_ranks):
     on_ranks(2, refusals)
+
+
+def two_optimizers():
+    params = [nn.Parameter(torch.zeros(8, 8)) for _ in range(3)]
+    stale = fusestep.Zero(params, fusestep.SGD, stage=2, lr=100)
+    optimizers = [fusestep.Zero([param], fusestep.SGD, stage=2, lr=1) for param in params]
+    order = (0, 1, 2) if dist.get_rank() else (1, 0)
+    sum(10**index * params[index].sum() for index in order).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    assert [param.unique().tolist() for param in params] == [[-1], [-10], [-50]]
+    with pytest.raises(RuntimeError, match="newer Zero"):
+        stale.step()
+
+
+def test_several_stage_2_optimizers_keep_their_gradients_apart(on_ranks):
+    on_ranks(2, two_optimizers)
+
+
+def probed_after_backward():
+    models = [make_model() for _ in range(2)]
+    models[0].head.requires_grad_(False)
+    ours = fusestep.Zero(models[0].parameters(), fusestep.AdamWTF, stage=2, process_group=dist.new_group())
+    models[0].head.requires_grad_(True)
+    single, batch = fusestep.AdamWTF(models[1].parameters()), torch.randn(4, 20)
+    for step in range(2):
+        for model in models:
+            model(batch).backward()
+        assert (models[0].head.weight.grad is None) == (step == 1)
+        if step == 0:
+            single.zero_grad(), ours.zero_grad()
+        else:
+            get_optimizer_state_dict(models[0], ours)
+    ours.step(), single.step()
+    assert_same_bits(snapshot(copy.deepcopy(ours)), snapshot(single))
+
+
+def test_a_checkpoint_between_backward_and_the_first_step_changes_nothing(on_ranks):
+    on_ranks(2, probed_after_backward)
+
+
+def other_formats():
+    first = fusestep.Zero(make_params([(37, 64)]), fusestep.Adan)
+    second = fusestep.Zero(make_params([(37, 64)]), fusestep.Adan, state_format="int8")
+    step_together(first)
+    second.load_state_dict(first.state_dict())
+    wanted, found = (each.torch_state_dict()["state"][0]["exp_avg"] for each in (first, second))
+    assert (found - wanted).norm() < 0.03 * wanted.norm()
+    second.restart_opt()
+    assert not second.torch_state_dict()["state"][0]["exp_avg"].any()
+
+
+def test_a_format_that_cuts_elsewhere_still_loads(on_ranks):
+    on_ranks(2, other_formats)

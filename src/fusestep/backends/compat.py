@@ -179,3 +179,7 @@ def unless_unobserved(observed_step: Callable[..., Any], plain_step: Callable[..
         return (observed_step if observed else plain_step)(self, *args, **kwargs)
 
     return step
+
+
+def is_alive(group: Any) -> bool:
+    return group in dist.distributed_c10d._world.pg_map

@@ -7,17 +7,19 @@ checkpoints then treat `Zero` like any other sharding.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusestep.backends import compat
+from fusestep.runtime.describe import members
 from fusestep.runtime.layout import first_block_dim
+from fusestep.runtime.overlap import waves
 from fusestep.runtime.shards import Shape, Sharding
 
 _TOLERATED_IMBALANCE = 0.02
-_SMALL = 2**16
 
 
 def cut_dimension(shape: Shape, ranks: int, keep_blocks: bool) -> int | None:
@@ -25,15 +27,13 @@ def cut_dimension(shape: Shape, ranks: int, keep_blocks: bool) -> int | None:
     if not shape:
         return None
     excess = [-size % ranks / max(size, 1) for size in shape]
-    block_dim = first_block_dim(shape) if keep_blocks else None
-    # Cutting a block costs int8 state, which doubles it: only a worse imbalance than that is worth it.
-    if block_dim is not None and (min(excess[:block_dim]) <= 1 or math.prod(shape) < _SMALL):
-        excess = excess[:block_dim]
+    if keep_blocks:  # cutting one would cost the int8 state, and change a checkpoint's keys
+        excess = excess[: first_block_dim(shape)]
     even = (dim for dim, value in enumerate(excess) if value * (ranks - 1) <= _TOLERATED_IMBALANCE)
     return next(even, excess.index(min(excess)))
 
 
-def identity(param: Tensor) -> tuple[Any, ...]:
+def _identity(param: Tensor) -> tuple[Any, ...]:
     return (id(param), param.data_ptr(), param.shape, param.stride(), param.dtype, param.device, param.requires_grad)
 
 
@@ -41,7 +41,7 @@ class Part:
     def __init__(self, param: Tensor, mesh: Any, keep_blocks: bool) -> None:
         from torch.distributed.tensor import Replicate, Shard
 
-        self.param, self.identity = param, identity(param)
+        self.param, self.identity = param, _identity(param)
         self.rank, self.ranks = mesh.get_local_rank(), mesh.size()
         shape = tuple(param.shape)
         self.dim = cut_dimension(shape, self.ranks, keep_blocks)
@@ -73,6 +73,18 @@ class Part:
         if self._gradient is not None:
             compat.replace_local(self._gradient, None)
 
+    def loadable(self, entry: Any) -> Any:
+        """Gathers state that these ranks saved under another cut, as another format may have."""
+
+        def convert(value: Any) -> Any:
+            theirs, ours = Sharding.of(value), self._sharding
+            same_ranks = (
+                theirs and theirs.mesh == ours.mesh and theirs.mesh.get_coordinate() == ours.mesh.get_coordinate()
+            )
+            return value.full_tensor() if same_ranks and theirs != ours else value
+
+        return {key: convert(value) for key, value in entry.items()} if isinstance(entry, Mapping) else entry
+
     def on_wire(self, row: Tensor) -> Tensor:
         """This rank's part, in a flat buffer of `width` elements."""
         if self.dim is None:
@@ -90,3 +102,41 @@ class Part:
             yield rows[: full * self._rows].unflatten(0, (full, self._rows)), table[:full]
             if rest:
                 yield rows[full * self._rows :], table[full, :rest]
+
+
+class Cutter:
+    """Keeps a part for each parameter, and makes a new one when the parameter has moved."""
+
+    def __init__(self, group: Any, state_format: str) -> None:
+        self._group, self._state_format = group, state_format
+        self._meshes: dict[str, Any] = {}
+        self._parts: dict[int, Part] = {}
+        self._checked = False
+
+    def part(self, param: Tensor, group: Mapping[str, Any]) -> Part:
+        part = self._parts.get(id(param))
+        if part is None or part.identity != _identity(param):
+            kind = param.device.type
+            if kind not in self._meshes:
+                self._meshes[kind] = torch.distributed.device_mesh.DeviceMesh.from_group(self._group, kind)
+            keep_blocks = group.get("state_format", self._state_format) == "int8"
+            part = self._parts[id(param)] = Part(param, self._meshes[kind], keep_blocks)
+            self._checked = False
+        return part
+
+    def cut(self, groups: Sequence[dict[str, Any]]) -> list[list[Part]]:
+        by_group = [[self.part(param, group) for param in group["params"]] for group in groups]
+        self._parts = {id(part.param): part for parts in by_group for part in parts}
+        if not self._checked:
+            # Equal views are cut alike. Others would have two ranks update one element, and one update would be lost.
+            views = list(
+                {(*_identity(m.param)[1:-1], self._parts[id(m.param)].dim): m for m in members(groups)}.values()
+            )
+            for member, wave in zip(views, waves([[member.param] for member in views]), strict=True):
+                if wave:
+                    raise ValueError(
+                        f"Zero cannot shard {member.name}: it shares memory with another parameter that is laid out "
+                        "differently. Use one Parameter for both, or clone() it"
+                    )
+            self._checked = True
+        return by_group

@@ -4,7 +4,8 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,14 +14,21 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep.backends import compat
 from fusestep.distributed.gather import gather_weights
-from fusestep.distributed.parts import Part, identity
-from fusestep.distributed.reducer import Reducer
+from fusestep.distributed.parts import Cutter, Part
+from fusestep.distributed.reducer import Account, reducer_for
 from fusestep.optimizer import FusedOptimizer, Group
 from fusestep.runtime import checkpoint
 from fusestep.runtime.describe import members
 from fusestep.runtime.store import StateStore
 
 _REDUCE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class _Ranks(NamedTuple):
+    group: Any
+
+    def __deepcopy__(self, _: object) -> _Ranks:
+        return self  # a process group cannot be copied
 
 
 class Zero(torch.optim.Optimizer):
@@ -30,7 +38,8 @@ class Zero(torch.optim.Optimizer):
 
     Stage 2 takes an unwrapped model. It makes the ranks' weights equal at the start, averages gradients by
     reduce-scatter during backward, in `reduce_dtype`, frees `.grad`, and accumulates its part until `step()` or
-    `zero_grad()`.
+    `zero_grad()`. `clip_grad_norm_` and `GradScaler` then see no gradients: use `max_grad_norm`, `skip_nonfinite` and
+    `step(grad_scale=...)`.
 
     The state is DTensors, which torch.distributed.checkpoint saves and reshards. All ranks call every method together.
     """
@@ -62,19 +71,20 @@ class Zero(torch.optim.Optimizer):
         if not dist.is_available() or not dist.is_initialized():
             raise RuntimeError("Zero needs ranks: call torch.distributed.init_process_group() first")
         self._inner: FusedOptimizer = optimizer_class(params, **kwargs)  # type: ignore[call-arg]
-        self._stage, self._process_group, self._reduce_dtype = stage, process_group, reduce_dtype
+        self._stage, self._ranks, self._reduce_dtype = stage, _Ranks(process_group), reduce_dtype
         groups, self._inner.param_groups = self._inner.param_groups, []
         self._start()
         super().__init__(groups, self._inner.defaults)
         self.state = StateStore()  # type: ignore[assignment]
 
     def _start(self) -> None:
-        self._group: Any = dist.group.WORLD if self._process_group is None else self._process_group
-        self._meshes: dict[str, Any] = {}
-        self._parts: dict[int, Part] = {}
-        self._reducer = Reducer(self._group, self._reduce_dtype) if self._stage == 2 else None
-        self._hooks = ExitStack()
-        weakref.finalize(self, self._hooks.close)
+        self._group: Any = dist.group.WORLD if self._ranks.group is None else self._ranks.group
+        self._cutter = Cutter(self._group, self._inner._config.state_format)
+        self._reducer = reducer_for(self._group) if self._stage == 2 else None
+        self._accounts: dict[int, Account] = {}  # by the parameter's id
+        self._probed = False
+        if self._reducer is not None:
+            weakref.finalize(self, self._reducer.close, self._accounts.values())
         # GradScaler looks for overflows in `.grad`, which stage 2 frees.
         if self._stage == 1 and getattr(self._inner, "_step_supports_amp_scaling", False):
             self._step_supports_amp_scaling = True
@@ -97,41 +107,24 @@ class Zero(torch.optim.Optimizer):
             self._hook_up()
 
     def _hook_up(self) -> None:
-        if self._reducer is None:
+        """Follows the groups: parameters may have been added, swapped or unfrozen."""
+        if (reducer := self._reducer) is None:
             return
-        self._hooks.close()
-        self._tracked = list(members(self.param_groups))
-        self._reducer.track([member.param for member in self._tracked])
-        on_gradient = weakref.WeakMethod(self._on_gradient)
-        for member in self._tracked:
-            if member.param.requires_grad:
-                hook = lambda _, index=member.ordinal: (method := on_gradient()) and method(index)  # noqa: E731
-                self._hooks.callback(member.param.register_post_accumulate_grad_hook(hook).remove)
-
-    def _on_gradient(self, index: int) -> None:
-        assert self._reducer is not None
-        self._reducer.on_gradient(index, self._part_at)
-
-    def _part_at(self, index: int) -> Part:
-        return self._part(self._tracked[index].param, self._tracked[index].group)
-
-    def _part(self, param: Tensor, group: Group) -> Part:
-        part = self._parts.get(id(param))
-        if part is None or part.identity != identity(param):
-            kind = param.device.type
-            if kind not in self._meshes:
-                self._meshes[kind] = torch.distributed.device_mesh.DeviceMesh.from_group(self._group, kind)
-            keep_blocks = group.get("state_format", self._inner._config.state_format) == "int8"
-            part = self._parts[id(param)] = Part(param, self._meshes[kind], keep_blocks)
-        return part
+        listed = {id(param): (param, group) for group in self.param_groups for param in group["params"]}
+        reducer.close([self._accounts.pop(key) for key in self._accounts.keys() - listed.keys()])
+        for key, (param, group) in listed.items():
+            if key not in self._accounts:
+                self._accounts[key] = reducer.open(param, partial(self._cutter.part, param, group), self._reduce_dtype)
+            elif not reducer.is_open(self._accounts[key]):
+                raise RuntimeError("a newer Zero at stage 2 has taken over this one's parameters: step that one")
+            reducer.listen(self._accounts[key])
 
     @contextmanager
     def _on_parts(self) -> Iterator[list[Part]]:
         """Inside, the inner optimizer has our groups and state, with each parameter replaced by this rank's part."""
         inner = self._inner
-        by_group = [[self._part(param, group) for param in group["params"]] for group in self.param_groups]
+        by_group = self._cutter.cut(self.param_groups)
         parts = [part for group in by_group for part in group]
-        self._parts = {id(part.param): part for part in parts}
         pairs = zip(self.param_groups, by_group, strict=True)
         inner.param_groups = [group | {"params": [part.shard for part in own]} for group, own in pairs]
         entries = ((part.shard, self.state.pop(part.param, None)) for part in parts)
@@ -156,14 +149,20 @@ class Zero(torch.optim.Optimizer):
     def _update(self, grad_scale: float | Tensor | None) -> None:
         reducer = self._reducer
         if reducer is not None:
-            if [id(m.param) for m in self._tracked] != [id(p) for group in self.param_groups for p in group["params"]]:
-                self._hook_up()
-            reducer.finish(self._part_at)
+            self._hook_up()
+            # The probe must be told from `.grad` alone: gradients that are already reduced would hide it.
+            params = [account.param for account in self._accounts.values()]
+            grads = [param.grad for param in params]
+            self._probed = not self.state and checkpoint.is_state_probe(self.param_groups, params, grads, self._group)
+            if self._probed:
+                self.init_state()
+                return
+            reducer.finish(self._accounts.values())
         with self._on_parts() as parts:
             if reducer is None:
                 own = [None if (g := part.param.grad) is None else part.of(g.to_dense()) for part in parts]
             else:
-                own = [reducer.gradients.get(index) for index in range(len(parts))]
+                own = [self._accounts[id(part.param)].reduced for part in parts]
             grads = [None if g is None else part.lend_gradient(g) for part, g in zip(parts, own, strict=True)]
             try:
                 amp = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -172,15 +171,24 @@ class Zero(torch.optim.Optimizer):
                 for part in parts:
                     part.drop_gradient()
         if reducer is not None:
-            reducer.clear()
+            reducer.clear(self._accounts.values())
         gather_weights(
             [p for p, g in zip(parts, own, strict=True) if p.param.requires_grad or g is not None], self._group
         )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        # After its probe, torch.distributed.checkpoint clears its own zeros. What backward gave must stay.
+        ends_probe = self._probed and any(account.param.grad is not None for account in self._accounts.values())
+        self._probed = False
         super().zero_grad(set_to_none)
-        if self._reducer is not None:
-            self._reducer.clear()
+        self._hook_up()
+        if self._reducer is not None and not ends_probe:
+            self._reducer.clear(self._accounts.values())
+
+    def restart_opt(self) -> None:
+        """Around `Adan`: returns it to t = 0."""
+        with self._on_parts():
+            self._inner.restart_opt()  # type: ignore[attr-defined]
 
     def init_state(self) -> None:
         """Creates all state now, at step 0."""
@@ -198,8 +206,8 @@ class Zero(torch.optim.Optimizer):
 
     def master_weight(self, p: Tensor) -> Tensor:
         """The whole fp32 value that the ranks hold for `p`."""
-        with self._on_parts():
-            return _whole(self._inner.master_weight(self._parts[id(p)].shard if id(p) in self._parts else p))
+        with self._on_parts() as parts:
+            return _whole(self._inner.master_weight(next((part.shard for part in parts if part.param is p), p)))
 
     @contextmanager
     def ema_weights(self, model: torch.nn.Module | None = None) -> Iterator[None]:
@@ -238,14 +246,18 @@ class Zero(torch.optim.Optimizer):
         checkpoint.load_with_hooks(self, self._load, state_dict)
 
     def _load(self, state_dict: dict[str, Any]) -> None:
-        with self._on_parts():
-            self._inner.load_state_dict(state_dict)
+        with self._on_parts() as parts:
+            checkpoint.check_outline(state_dict, self.param_groups)
+            keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+            state = state_dict["state"]
+            recut = {key: part.loadable(state[key]) for key, part in zip(keys, parts, strict=True) if key in state}
+            self._inner.load_state_dict(state_dict | {"state": {**state, **recut}})
             for group, loaded in zip(self.param_groups, self._inner.param_groups, strict=True):
                 group.update(loaded, params=group["params"])
 
     def __getstate__(self) -> dict[str, Any]:
         self._inner.param_groups = self.param_groups
-        names = ("_inner", "_stage", "_process_group", "_reduce_dtype")
+        names = ("_inner", "_stage", "_ranks", "_reduce_dtype")
         return super().__getstate__() | {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -32,6 +32,12 @@ class Sharding(NamedTuple):
     def of(tensor: Any) -> Sharding | None:
         return Sharding(tensor.device_mesh, tuple(tensor.placements)) if compat.is_dtensor(tensor) else None
 
+    @property
+    def place(self) -> list[int]:
+        """Which shard this is. A mesh that was pickled still has its saver's coordinate."""
+        pairs = zip(self.mesh.get_coordinate() or (), self.placements, strict=False)
+        return [at for at, placement in pairs if compat.sharded_dim(placement) is not None]
+
     def pieces(self, dim: int | None = None) -> int:
         """How many different shards there are, along one dimension or in all."""
         dims = map(compat.sharded_dim, self.placements)
@@ -102,7 +108,7 @@ def _subgroup(world: Any, ranks: tuple[int, ...]) -> Any:
 
 def covering_groups(params: Iterable[Tensor]) -> list[Any]:
     """Process groups that reach every shard of these tensors. A mesh that lies inside another needs none."""
-    meshes = {id(s.mesh): s.mesh for s in map(Sharding.of, params) if s is not None}
+    meshes = {id(s.mesh): s.mesh for s in map(Sharding.of, params) if s and s.mesh.get_coordinate() is not None}
     by_ranks = {frozenset(ranks_of(mesh)): mesh for mesh in meshes.values()}
     return [group_of(mesh) for ranks, mesh in by_ranks.items() if not any(ranks < other for other in by_ranks)]
 

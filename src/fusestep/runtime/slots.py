@@ -13,6 +13,7 @@ from fusestep.language.halves import Half
 from fusestep.language.rule import Rule
 from fusestep.runtime import gradients
 from fusestep.runtime.layout import PLAIN_FORMATS, Layout, is_backed, repeats_elements
+from fusestep.runtime.shards import Sharding
 
 WeightFormat = Literal["master", "master24", "stochastic", "nearest"]
 StateFormat = Literal["fp32", "bf16", "int8"]
@@ -65,6 +66,8 @@ def check_writable(tensor: Tensor) -> str | None:
         return f"its layout is {tensor.layout}: make it dense with to_dense()"
     if compat.is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):  # type: ignore[attr-defined]
         return "its placement is Partial, so no rank holds its values: redistribute it to Shard or Replicate"
+    if (sharding := Sharding.of(tensor)) and sharding.mesh.get_coordinate() is None:
+        return "this rank is not in its mesh: leave it out of this rank's optimizer, and see the norm_group option"
     shard = compat.local(tensor)
     if compat.has_memory(shard) and not is_backed(shard):
         return "its storage has been freed or offloaded: restore it before step()"
