@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import fusestep
+from examples import gpt
 from fusestep.algorithms.muon import batches, newton_schulz
 from fusestep.backends import symmetric
 from tests import oracles
@@ -242,3 +243,52 @@ def test_muon_groups_asks_about_what_is_ambiguous():
         "stack": {"mystery"},
         "adamw": {"b.weight"},
     }
+
+
+def layers(**modules):
+    return nn.ModuleDict(modules)
+
+
+def linear():
+    return nn.Linear(4, 4, bias=False)
+
+
+@pytest.mark.parametrize(
+    ("model", "heads"),
+    [
+        (layers(body=linear(), head=nn.Conv2d(4, 2, 1, bias=False)), {"head"}),
+        (layers(body=linear(), fc=linear()), {"fc"}),
+        (
+            layers(policy_head=nn.Sequential(linear(), linear()), value_head=nn.Sequential(linear(), linear())),
+            {"policy_head.1", "value_head.1"},
+        ),
+        (layers(body=linear(), heads=nn.ModuleList([linear(), linear()])), {"heads.0", "heads.1"}),
+        (layers(table=nn.Embedding(4, 4), body=linear(), last=linear()), {"table", "last"}),
+        (layers(fc=linear(), middle=linear(), projection=linear()), None),
+        (layers(table=nn.Embedding(4, 4), output=linear(), blocks=nn.ModuleList([layers(down=linear())])), None),
+    ],
+)
+def test_muon_groups_finds_every_head_or_asks(model, heads):
+    if heads is None:
+        with pytest.raises(ValueError, match="which layer is the output head"):
+            split(model)
+    else:
+        assert split(model)["adamw"] == {f"{name}.weight" for name in heads}
+
+
+def test_the_demo_model_trains_as_with_torchs_muon_and_adamw():
+    def last_losses(make_optimizers):
+        torch.manual_seed(0)
+        model, text = gpt.GPT(width=32, layers=1).to(DEVICE), gpt.read_text()
+        optimizers, losses = make_optimizers(*fusestep.muon_groups(model)), []
+        for step in range(100):
+            losses.append(model(gpt.batch(text, step, 8, 32).to(DEVICE)))
+            losses[-1].backward()
+            for optimizer in optimizers:
+                optimizer.step(), optimizer.zero_grad()
+        return torch.stack(losses[-20:]).mean().item()
+
+    options = {"lr": 0.01, "weight_decay": 0.1}
+    ours = last_losses(lambda *groups: [fusestep.Muon(groups, **options)])
+    theirs = last_losses(lambda a, b: [torch.optim.Muon([a], **options), torch.optim.AdamW([b], **options)])
+    assert ours == pytest.approx(theirs, rel=0.005) and ours < 2.7

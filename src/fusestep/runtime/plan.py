@@ -160,10 +160,14 @@ class Plan:
                 bucket.run(step)
             self.norms.combine()
         for phase, buckets in self._phases.items():
+            interlude = self.description.interludes.get(phase)
+            memory = scratch[interlude.device].view(interlude.dtype)[: interlude.numel] if interlude else None
+            if memory is not None and not addresses.all():
+                memory.zero_()  # nothing writes the share of an absent gradient, and other ranks may read it
             for bucket in buckets:
                 bucket.run(step)
-            if interlude := self.description.interludes.get(phase):
-                interlude.run(scratch[interlude.device].view(interlude.dtype)[: interlude.numel])
+            if interlude and memory is not None:
+                interlude.run(memory)
         self._watch.mark_written(work, addresses)
 
     def skipped(self) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -14,6 +15,7 @@ from fusestep.options import check_choice
 Treatment = Literal["adamw", "flatten", "stack"]
 
 _HEAD_NAME = re.compile(r"(\w+_)?heads?|classifier|fc|output|out|score|logits|unembed|embed_out")
+_DOUBTFUL_NAME = re.compile(r"(^|\.)(fc|out|output)$")  # hidden layers have these too
 _NOT_A_MATRIX_NAME = re.compile(r"bias|embed|(^|_)(pos|position|emb|token|tokens)(_|$)")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -75,23 +77,27 @@ def _find_heads(model: nn.Module) -> list[nn.Module]:
     for module in model.modules():  # Hugging Face models say
         if callable(ask := getattr(module, "get_output_embeddings", None)) and (found := ask()) is not None:
             return [found]
-    layers = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, (nn.Linear, *_CONVOLUTIONS))}
     if not layers:
         return []
-    outside_blocks = [(name, layer) for name, layer in layers if not _in_a_block(name)]
-    by_name = [layer for name, layer in outside_blocks if any(map(_HEAD_NAME.fullmatch, name.split(".")[-2:]))]
-    last_name, last = layers[-1]
+    last = list(layers)[-1]
+    # The last layer under each module with a head's name, and every layer of a list of heads.
+    named: dict[str, str] = {}
+    for name in layers:
+        path = name.split(".")
+        for depth, part in enumerate(itertools.takewhile(lambda part: not part.isdigit(), path), start=1):
+            if _HEAD_NAME.fullmatch(part):
+                is_list = isinstance(model.get_submodule(".".join(path[:depth])), nn.ModuleList | nn.ModuleDict)
+                named[".".join(path[: depth + is_list])] = name
+                break
     vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, _EMBEDDINGS)}
-    if last in by_name or last.out_features in vocabularies or isinstance(model, nn.Sequential):
-        # Only the last counts, unless a name leaves no doubt.
-        return [last, *(layer for name, layer in outside_blocks if name.endswith("head"))]
-    if by_name:
-        return [by_name[-1]]
+    last_in_a_block = any(part.isdigit() for part in last.split("."))
+    certain = {name for owner, name in named.items() if not _DOUBTFUL_NAME.search(owner) or name == last}
+    if isinstance(model, nn.Sequential) or (not last_in_a_block and layers[last].weight.shape[0] in vocabularies):  # type: ignore[index]
+        certain.add(last)
+    if certain:
+        return [layers[name] for name in certain]
     raise ValueError(
         "muon_groups cannot tell which layer is the output head, which needs AdamW. "
-        f"Pass head=model.get_submodule({last_name!r}) if it is that last one, or head=() if there is none"
+        f"Pass head=model.get_submodule({last!r}) if it is that last one, or head=() if there is none"
     )
-
-
-def _in_a_block(name: str) -> bool:
-    return any(part.isdigit() for part in name.split(".")[:-1])

@@ -122,8 +122,8 @@ class Muon(FusedOptimizer):
             raise
 
     def _merged_group(self, ours: Group, saved: Group) -> Group:
-        if _is_adamw(ours) != ("betas" in saved):
-            raise refusal("a group that runs AdamW in one runs Muon in the other: make the same groups, in order")
+        if (needed := "betas" if _is_adamw(ours) else "ns_steps") not in saved:
+            raise refusal(f"a group has no {needed!r}, so another algorithm saved it: make the same groups, in order")
         return super()._merged_group(ours, saved)
 
     def _setting(self, group: Group, numbers: Numbers) -> Setting:
