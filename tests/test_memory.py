@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fusestep
-from fusestep.runtime import native_watch
+from fusestep.runtime import board, native_watch
 from tests.table import (
     ALGORITHMS,
     BY_NAME,
@@ -380,19 +380,22 @@ def test_a_side_stream_is_used():
 
 
 @needs_gpu
-def test_the_host_may_run_far_ahead_of_the_gpu():
+@pytest.mark.parametrize("inline_bytes", [0, board._INLINE_COPY_BYTES])
+def test_the_host_may_run_far_ahead_of_the_gpu(inline_bytes, monkeypatch):
+    monkeypatch.setattr(board, "_INLINE_COPY_BYTES", inline_bytes)
     params = make_params([(133,)] * 3, "cuda")
     ours, oracle, exact = pair(params, NATIVE[-1])
     train(ours, oracle, steps=1)
     grads = torch.randn(60, 3, 133)
     on_gpu = grads.cuda()
-    torch.cuda._sleep(5 * 10**8)
+    torch.cuda._sleep(3 * 10**9)
     for optimizer, tensors, source in ((ours, params, on_gpu), (oracle, exact, grads)):
         for step, rows in enumerate(source):
             optimizer.param_groups[0]["lr"] = 0.01 / (1 + step)
             for param, grad in zip(tensors, rows, strict=True):
                 param.grad = grad
             optimizer.step()
+        assert optimizer is oracle or not torch.cuda.current_stream().query()
     assert_close(params, exact, 1e-5)
 
 
@@ -460,12 +463,18 @@ def expand(param, state):
     param.data = param.new_zeros(1).expand(133)
 
 
+def drop_state(param, state):
+    del state["exp_avg_sq"]
+
+
 def alias_states(param, state):
     state["exp_avg"] = state["exp_avg_sq"]
 
 
 @pytest.mark.usefixtures("either_watch")
-@pytest.mark.parametrize("damage", [free_weights, free_gradient, free_state, grow, shrink_state, expand, alias_states])
+@pytest.mark.parametrize(
+    "damage", [free_weights, free_gradient, free_state, grow, shrink_state, expand, drop_state, alias_states]
+)
 def test_a_step_that_raises_has_changed_nothing(damage, native):
     old, bad, new = make_params([(133,)] * 3, native.device)
     ours = ADAMW.build([("old", old), ("new", new), ("bad", bad)], native)

@@ -141,7 +141,7 @@ class TorchKernel(TensorKernel):
         for which, result in zip(program.stores, results, strict=False):
             target = row.tensors[which]
             if program.buffers[which].per_block:
-                result = result.view(-1, segment)[:, ::BLOCK].reshape(-1)
+                result = result.reshape(-1, segment)[:, ::BLOCK].reshape(-1)
             result = result.to(target.dtype)
             updates.append((target, torch.where(uniforms[0] != 0, result, target) if uniforms else result))
         for target, result in updates:

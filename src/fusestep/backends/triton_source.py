@@ -61,10 +61,10 @@ class Tiling(NamedTuple):
 
 def tiling(program: Program) -> Tiling:
     if program.sums:
-        return Tiling(256, 32)
+        return Tiling(256, 64)
     if program.blocked:
         # Bound by arithmetic, not memory. One warp needs no barriers, and several tiles share one look-up of the row.
-        return Tiling(32, 8, tiles=8, registers=80)
+        return Tiling(32, 8, tiles=16, registers=72)
     narrowest = min(buffer.storage.size for buffer in program.buffers)
     return Tiling(256, 4) if narrowest >= 4 else Tiling(128, 8)
 

@@ -14,6 +14,9 @@ from fusestep.backends import compat
 from fusestep.runtime.numbers import Numbers
 from fusestep.runtime.watch import Addresses
 
+# CUDA takes a copy of up to 64 KB of ordinary memory along with the command, and returns without waiting.
+_INLINE_COPY_BYTES = 0 if torch.version.hip else 2**15
+
 
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
     """Copies to the device without waiting for it."""
@@ -41,7 +44,8 @@ class Board:
         self._on_gpu = device.type == "cuda"
         self._words = upload(self._host, device)
         self.numbers = self._words.view(torch.float64)
-        self._moving_words = self._words[: self._moving]
+        self._host_words = torch.from_numpy(self._host)
+        self._moving_words, self._host_moving_words = self._words[: self._moving], self._host_words[: self._moving]
         self._host_numbers = self._host[:numbers].view(np.float64)
         self._host_gradients = self._host[numbers : self._moving]
         self._indices = np.zeros(len(self._host_gradients), dtype=np.intp)
@@ -69,12 +73,13 @@ class Board:
         if self._on_gpu:
             self._note_stream()
             target = self._words[: self.first_sum] if self.rows_changed else self._moving_words
-            # torch's allocator hands a pinned block out again only once the copy from it has finished.
-            pinned = torch.empty(len(target), dtype=torch.int64, device="cpu", pin_memory=True)
-            pinned.numpy()[:] = self._host[: len(pinned)]
-            target.copy_(pinned, non_blocking=True)
+            source = self._host_words[: len(target)] if self.rows_changed else self._host_moving_words
+            if capturing or source.nbytes > _INLINE_COPY_BYTES:
+                # torch's allocator hands a pinned block out again only once the copy from it has finished.
+                source = torch.empty_like(source, pin_memory=True).copy_(source)
+            target.copy_(source, non_blocking=True)
             if capturing:
-                self._captured.append(pinned)  # each replay copies from it
+                self._captured.append(source)  # each replay copies from it
             else:
                 self.rows_changed = False
         if numbers.live:

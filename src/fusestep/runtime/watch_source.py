@@ -77,7 +77,7 @@ class Generator:
 
     def _define_enqueue(self) -> Function:
         """Objects are listed first and looked at afterwards, so that their memory can be fetched ahead."""
-        code = Function(self.module, "enqueue", 2, "noinline")
+        code = Function(self.module, "enqueue", 2, "alwaysinline")
         context, item = code.args
         code.call(self._put, context, item)
         context[At.QUEUE][code.minimum(context[At.QUEUED], context[At.CAPACITY])] = item
@@ -209,10 +209,10 @@ class Generator:
         code = Function(self.module, "bump", 3, exported=True)
         written, count, addresses = code.args
         with code.loop(0, count) as index, code.when(addresses[written[index * 2]]):
-            far, near = (written[code.minimum(index + ahead, count - 1) * 2 + 1] for ahead in (12, 6))
-            code.prefetch(
-                far + 8 * self._at.handle, near[self._at.handle] + 32, near[self._at.handle] + 8 * self._at.keys
-            )
+            far, near = (written[code.minimum(index + ahead, count - 1) * 2 + 1] for ahead in (16, 8))
+            code.prefetch(far[self._at.handle] + 32, far[self._at.handle] + 8 * self._at.keys)
+            # The counter is an object of its own. Its pointer is one of the words before `dim`.
+            code.prefetch(*(near[self._at.handle][self._at.dim - back] + 16 for back in (2, 3)))
             handle = written[index * 2 + 1] + 8 * self._at.handle
             with code.when(handle[0][self._at.keys] & compat.VERSIONED_KEY):  # it would throw for an inference tensor
                 code.call(compat.BUMP_VERSION_SYMBOL, handle)
