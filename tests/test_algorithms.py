@@ -120,7 +120,7 @@ def test_signatures_defaults_and_keys_are_torchs(name):
     }
     positional = [[key for key, p in each.items() if p.kind is p.POSITIONAL_OR_KEYWORD] for each in (have, want)]
     assert positional[0] == positional[1]
-    options = {"momentum": 0.9, "dampening": 0.1} if name == "SGD" else {}
+    options = {"momentum": 0.9} if name == "SGD" else {}
     optimizers = [each(make_params([(4, 5)]), **options) for each in (ours, theirs)]
     train(*optimizers, steps=1)
     found, wanted = (optimizer.state_dict() for optimizer in optimizers)

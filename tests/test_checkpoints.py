@@ -59,21 +59,50 @@ def test_resuming_is_bit_identical_in_every_format(formats, native):
     assert_resumes_exactly(ADAMW, formats, native)
 
 
-@pytest.mark.parametrize("algorithm", [a for a in ALGORITHMS if a.name != "sgd"], ids=str)
+@every_algorithm
 @pytest.mark.parametrize("formats", [FORMATS[0], FORMATS[2]], ids=str)
 def test_resuming_is_bit_identical_for_every_algorithm(algorithm, formats, native):
     assert_resumes_exactly(algorithm, formats, native)
 
 
-@pytest.mark.parametrize("formats", FORMATS[:4], ids=str)
-def test_sgd_resumes_though_it_saves_a_count_only_for_noise(formats):
-    first = BY_NAME["sgd"].build(make_params(dtype=formats.dtype), **formats.options)
-    train(first)
-    second = BY_NAME["sgd"].build(clones(first), **formats.options)
-    second.load_state_dict(saved := through_a_file(first.state_dict()))
-    train(first, second, start=3)
-    assert all(map(torch.equal, params_of(first), params_of(second)))
-    assert ("step" in saved["state"][0]) == (formats.weight_format != "master")
+@pytest.mark.parametrize("how", ["round trip", "to torch", "reset"])
+def test_dampened_sgd_knows_when_its_first_step_is_still_to_come(how):
+    ours, oracle = BY_NAME["sgd"].build(make_params()), BY_NAME["sgd"].build_oracle(make_params())
+    ours.init_state()
+    if how == "reset":
+        train(ours, oracle)
+        for entry in (*ours.state.values(), *oracle.state.values()):
+            entry["momentum_buffer"] = None
+    elif how == "to torch":
+        oracle.load_state_dict(ours.torch_state_dict())
+    else:
+        ours.load_state_dict(through_a_file(ours.state_dict()))
+    train(ours, oracle)
+    assert_close(params_of(ours), params_of(oracle))
+
+
+def test_groups_that_share_an_lr_tensor_get_their_own_saved_values():
+    theirs = torch.optim.AdamW([{"params": make_params(), "lr": lr} for lr in (0.5, 0.25)])
+    for lr in (torch.tensor(1.0), torch.tensor(1)):
+        ours = fusestep.AdamW([{"params": make_params()} for _ in range(2)], lr=lr)
+        ours.load_state_dict(theirs.state_dict())
+        assert [group["lr"].item() for group in ours.param_groups] == [0.5, 0.25]
+
+
+def test_momentum_may_have_left_zero_since_the_last_step():
+    ours = fusestep.RMSprop(make_params())
+    train(ours)
+    ours.param_groups[0]["momentum"] = 0.1
+    ours.load_state_dict(ours.state_dict())
+    assert not ours.state[params_of(ours)[0]]["momentum_buffer"].any()
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(torch.optim.SGD, fusestep.Muon), (torch.optim.NAdam, fusestep.AdamW)])
+def test_a_lookalikes_checkpoint_is_refused(theirs, ours):
+    source = theirs(make_params([(4, 4)]))
+    train(source)
+    with pytest.raises(ValueError, match="another algorithm"):
+        ours(make_params([(4, 4)])).load_state_dict(source.state_dict())
 
 
 @namesakes

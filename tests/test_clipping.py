@@ -180,11 +180,12 @@ def test_a_bad_grad_scale_is_refused(scale):
     assert not ours.state
 
 
-def test_a_grad_scale_tensor_of_zero_skips_the_step(target):
+@pytest.mark.parametrize("scale", [0, -1, math.inf])
+def test_an_unusable_grad_scale_tensor_skips_the_step(scale, target):
     ours = fusestep.AdamW(make_params(device=target.device), backend=target.backend)
     train(ours, steps=1)
     before = snapshot(ours)
-    ours.step(grad_scale=torch.tensor(0, device=target.device))
+    ours.step(grad_scale=torch.tensor(scale, device=target.device))
     assert_same_bits(snapshot(ours), before)
     assert ours.skipped_steps == 1
 

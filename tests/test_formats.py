@@ -280,3 +280,20 @@ def test_a_group_overrides_the_formats_and_float64_keeps_its_state():
         {"step": "float32", "exp_avg_int8_v1": "uint8", "exp_avg_int8_scale_v1": "uint8", "weight_master_v1": "uint8"},
         {"exp_avg": "float64"},
     ]
+
+
+def test_state_that_is_assigned_or_outdated_leaves_one_form():
+    (param,) = make_params([(4, 32)], dtype=torch.bfloat16)
+    ours = fusestep.Lion([param], betas=(0.5, 0.5), state_format="int8")
+    train(ours)
+    ours.state[param]["exp_avg"], ours.param_groups[0]["weight_format"] = torch.full((4, 32), 4.0), "nearest"
+    param.grad.zero_()
+    ours.step()
+    assert ours.state[param].keys() == {"step", "exp_avg_int8_v1", "exp_avg_int8_scale_v1"}
+    assert ours.torch_state_dict()["state"][0]["exp_avg"].unique().tolist() == [2]
+
+
+def test_int8_state_that_is_the_same_for_every_element(target):
+    uniform = fusestep.rule(["a", "b"])(lambda p, g, a, b, *, lr: (p, 0.5, lr))
+    _, ours = stored(torch.ones(40, 128), torch.float32, target, uniform, state_format="int8")
+    assert [ours.torch_state_dict()["state"][0][key].unique().tolist() for key in "ab"] == [[0.5], [1]]

@@ -65,6 +65,13 @@ def test_counts_of_any_dtype_on_any_device(dtype, native):
     assert_close(params, exact)
 
 
+def test_a_grad_scale_of_zero_is_not_counted():
+    param, count, buffers = torch.ones(5), torch.zeros(()), [None]
+    functional.adamw([param], [param + 1], [param * 0], [param * 0], [], [count], **ADAMW, grad_scale=torch.zeros(()))
+    functional.sgd([param], [param + 1], buffers, lr=1, momentum=0.5, dampening=0.5, grad_scale=torch.zeros(()))
+    assert (param.tolist(), count, buffers) == ([1] * 5, 0, [None])
+
+
 def test_narrow_and_strided_tensors_are_updated_in_place_to_nearest(target):
     p, g, m = (torch.randn(9, 15).bfloat16() for _ in range(3))
     param, buffer = p.to(target.device, copy=True), m.t().contiguous().to(target.device).t()
@@ -92,6 +99,7 @@ def test_sgd_creates_buffers_and_needs_none_without_momentum():
         (lambda a: a["grads"].reverse(), r"params\[0\].*its gradient's is"),
         (lambda a: a["exp_avgs"].__setitem__(1, None), r"exp_avgs\[1\].*not a tensor"),
         (lambda a: a.update(exp_avgs=a["exp_avg_sqs"]), "share memory"),
+        (lambda a: a.update(step=[a["step"][0], torch.tensor(-1.0)]), "counts start at 0"),
         (lambda a: a.update(step=0), "starts at 1"),
         (lambda a: a.update(beta2=1.5), "beta2"),
         (lambda a: a.update(backend="gpu"), "Invalid backend"),

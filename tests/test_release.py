@@ -1,5 +1,6 @@
 """The package as users get it, and the manual's code."""
 
+import json
 import os
 import re
 import subprocess
@@ -72,12 +73,17 @@ def test_the_demo_agrees_with_torch(monkeypatch, capsys):
 
 
 def test_the_benchmark_saves_its_figures(monkeypatch, tmp_path):
-    import json
-
     from benchmarks import __main__ as benchmark
 
     monkeypatch.setattr(benchmark.measure, "bandwidth", lambda device: 1e10)
-    arguments = ["--only", "adamw/tiny/(fusestep|torch fused)", "--json", str(tmp_path / "figures.json")]
+    arguments = [
+        "--only",
+        "adamw/tiny/(fusestep|torch fused)",
+        "--rounds",
+        "1",
+        "--json",
+        str(tmp_path / "figures.json"),
+    ]
     monkeypatch.setattr(sys, "argv", ["benchmarks", *arguments])
     benchmark.main()
     report = json.loads((tmp_path / "figures.json").read_text())

@@ -93,6 +93,18 @@ def test_states_keywords_and_the_step(target):
     assert_close([ours.state[params[1]][key] for key in ("total", "old")], [torch.full((20,), 8.0), start[1]])
 
 
+def test_a_rules_keyword_wins_over_a_format_option():
+    params = make_params([(5,)])
+    wanted = params[0] - 0.5
+    train(
+        fusestep.Fused(
+            params, fusestep.rule()(lambda p, g, *, lr, state_format: p - state_format), lr=1, state_format=0.5
+        ),
+        steps=1,
+    )
+    assert_close(params, [wanted])
+
+
 def test_numbers_never_recompile_and_bools_do():
     traces = []
 

@@ -56,6 +56,8 @@ class _Caller:
             if len({(step.device, step.shape) for step in chosen}) > 1:
                 chosen = [step.reshape(()).to(flat.device) for step in chosen]
             values = torch.stack(chosen).view(-1)
+            if values.is_cpu and not (values >= 0).all():
+                raise ValueError(f"step has the count {values.min().item()}: counts start at 0")
             flat.copy_(values.pin_memory() if flat.is_cuda and values.is_cpu else values, non_blocking=flat.is_cuda)
 
 
@@ -85,18 +87,27 @@ class Call:
                 if not isinstance(number, Tensor) or number.is_cpu:  # looking at the others would wait for their device
                     check_range(label, number, below=1 if name == "betas" else float("inf"))
 
+    def _skips(self) -> bool:
+        """Waits for the device."""
+        bad_scale = isinstance(self.grad_scale, Tensor) and not 0 < self.grad_scale.item() < float("inf")
+        return bad_scale or bool(self.found_inf is not None and self.found_inf != 0)
+
     def run_creating(
         self, params: Sequence[Tensor], grads: Sequence[Any], lists: Mapping[str, Any], first_step_differs: object
     ) -> None:
         """For a rule with one state and no count. Where that state is None, it is created, and this is step 1."""
         ((name, given),) = lists.items()
-        if not states_in_use(self.rule, self.values)[0] or not len(given) == len(params) == len(grads):
+        in_use = states_in_use(self.rule, self.values)[0]
+        if (
+            not in_use
+            or len({len(_as_list(*pair)) for pair in ((name, given), ("params", params), ("grads", grads))}) > 1
+        ):
             self.run(params, grads, lists, 2)
             return
         new = {index for index, item in enumerate(given) if item is None and grads[index] is not None}
         if new and not isinstance(given, list):
             raise TypeError(f"{name} has a None, so it must be a list, into which the new tensor can be written")
-        if new and is_on(first_step_differs) and self.found_inf is not None and self.found_inf != 0:
+        if new and is_on(first_step_differs) and self._skips():
             return  # leaving them None is the only record that the next step is still the first
         buffers = list(given)
         for index in new:
@@ -127,12 +138,19 @@ class Call:
         for name, items in (("grads", grads), *used.items(), ("step", params if steps is None else steps)):
             if len(items) != len(params):
                 raise ValueError(f"{name} has {len(items)} items, but params has {len(params)}: pass one for each")
-        for name, items in (("params", params), ("step", steps or [])):
-            for index, item in enumerate(items):
-                if not isinstance(item, Tensor) or (items is steps and (item.numel() != 1 or item.is_complex())):
-                    raise TypeError(
-                        f"{name}[{index}] must be a tensor{' with one number' * (items is steps)}, not {item!r}"
-                    )
+        for index, param in enumerate(params):
+            if not isinstance(param, Tensor):
+                raise TypeError(f"params[{index}] must be a tensor, not {param!r}")
+        for index, count in enumerate(steps or ()):
+            is_number = isinstance(count, Tensor) and count.numel() == 1 and not count.is_complex()
+            if (
+                not is_number
+                or count.dtype is torch.bool
+                or (count.is_inference() and not torch.is_inference_mode_enabled())
+            ):
+                raise TypeError(
+                    f"step[{index}] must be a tensor with one number, which can be advanced in place, not {count!r}"
+                )
         if not params:
             return
 
@@ -167,22 +185,20 @@ class Call:
             )
             caller.engine.step(work)
             if steps is not None:
-                self._advance([count for count, on in zip(steps, present, strict=True) if on])
+                skipped = caller.engine.plan.skipped() if numbers.may_overflow and caller.engine.plan else None
+                self._advance([count for count, on in zip(steps, present, strict=True) if on], skipped)
         with _lock:
             _callers[key] = caller
             if len(_callers) > _REMEMBERED_CALLERS:
                 _callers.popitem(last=False)
 
-    def _advance(self, steps: list[Tensor]) -> None:
-        if not isinstance(self.found_inf, Tensor):
-            if steps and not self.found_inf:
-                compat.add_to_each(steps, 1)
-            return
-        kept, by_kind = self.found_inf.reshape(()) == 0, defaultdict(list)
+    @staticmethod
+    def _advance(steps: list[Tensor], skipped: Tensor | None) -> None:
+        by_kind = defaultdict(list)
         for count in steps:
             by_kind[count.device, count.dtype].append(count)
         for (device, dtype), counts in by_kind.items():
-            compat.add_to_each(counts, [kept.to(device, dtype)] * len(counts))
+            compat.add_to_each(counts, 1 if skipped is None else [(~skipped).to(device, dtype)] * len(counts))
 
     def _describe(
         self,

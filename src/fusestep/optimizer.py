@@ -40,7 +40,7 @@ from fusestep.runtime.plan import home_device
 from fusestep.runtime.slots import Setting
 from fusestep.runtime.state import is_ready, master_weight
 from fusestep.runtime.store import StateStore
-from fusestep.runtime.work import STEP, Description, Work
+from fusestep.runtime.work import Description, Work
 
 Group = dict[str, Any]
 _Loss = TypeVar("_Loss")
@@ -90,10 +90,6 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _needs_count(self, group: Group) -> bool:
         return self._has_count(group)
 
-    def _saves_count(self, group: Group) -> bool:
-        """Whether a checkpoint has the count even with no rounding noise to key."""
-        return self._needs_count(group)
-
     def _ignores_zero_gradients(self, member: Member) -> bool:
         """Asked when a gradient is sparse: may the rows that it leaves out be left alone?"""
         raise RuntimeError(
@@ -108,8 +104,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             numbers.read(rule, group),
             states_in_use(rule, group),
             bool(group.get("maximize")) and "maximize" not in rule.keywords,
-            group.get("weight_format", config.weight_format),
-            group.get("state_format", config.state_format),
+            config.weight_format
+            if "weight_format" in rule.keywords
+            else group.get("weight_format", config.weight_format),
+            config.state_format if "state_format" in rule.keywords else group.get("state_format", config.state_format),
             self._needs_count(group),
         )
 
@@ -347,19 +345,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         return checkpoint.save_with_hooks(self, self._save)
 
     def _save(self) -> dict[str, Any]:
-        describer = self._describer(self.param_groups)
-
-        def convert(member: Member, entry: Mapping[str, Any]) -> dict[str, Any]:
-            drops_count = (
-                STEP in entry and not self._saves_count(member.group) and not describer.slot(member).spec.noisy
-            )
-            return {key: value for key, value in entry.items() if not (drops_count and key == STEP)}
-
-        return self._pack(convert)
+        return self._pack(lambda _, entry: dict(entry))
 
     @torch.no_grad()
     def torch_state_dict(self) -> dict[str, Any]:
-        """Decoded state under the plain keys, which the `torch.optim` class of the same name loads."""
+        """Decoded state under the plain keys, which the `torch.optim` class of the same name loads.
+
+        What needs no decoding is shared, as in `state_dict()`.
+        """
         return self._pack(
             lambda member, entry: checkpoint.plain_entry(
                 entry, self._rule_for(member.group), self._has_count(member.group)
@@ -380,9 +373,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         if in_place and not loader.covers(self.state):
             raise checkpoint.refusal("it lacks state that a captured CUDA graph uses: load it into a new optimizer")
         with torch.inference_mode(False), torch.no_grad():
+            rules = list(map(self._rule_for, merged))
+            fills = checkpoint.plan_hyperparameters(self.param_groups, merged, rules, in_place)
             loader.commit(self.state, in_place)
-            for group, values in zip(self.param_groups, merged, strict=True):
-                checkpoint.commit_group(group, values, self._rule_for(values))
+            for tensor, value in fills:
+                tensor.fill_(value)
+        for group, values in zip(self.param_groups, merged, strict=True):
+            group.update(values)
 
     def _merged_group(self, ours: Group, saved: Group) -> Group:
         return checkpoint.merged_group(ours, saved, self._rule_for(ours), {*FLAGS, *Options.__annotations__})

@@ -75,10 +75,6 @@ class SGD(FusedOptimizer):
         """Only dampening makes the first step differ from one on a buffer of zeros."""
         return is_on(group["momentum"]) and is_on(group["dampening"])
 
-    def _saves_count(self, group: Group) -> bool:
-        """Unless the first step can be skipped, having a buffer says that it is past, and the keys stay torch's."""
-        return self._needs_count(group) and bool(self._config.skip_nonfinite or group["fused"])
-
     def _ignores_zero_gradients(self, member: Member) -> bool:
         return not is_on(member.group["momentum"]) and not is_on(member.group["weight_decay"])
 

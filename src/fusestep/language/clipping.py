@@ -120,7 +120,7 @@ class Clipping:
     def keep(self) -> Expr:
         """False if the step is to change nothing."""
         # A grad_scale on the device cannot be checked beforehand, and a batch may have no tokens.
-        keep = (Shared.FOUND_INF.expr == 0) & (abs(unscale()) < math.inf)
+        keep = (Shared.FOUND_INF.expr == 0) & (unscale() > 0) & (unscale() < math.inf)
         return keep & (self._norm("shared", clamped=False).size < math.inf) if self.skips else keep
 
     def _clamp(self, g: Expr) -> Expr:

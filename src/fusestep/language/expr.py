@@ -150,6 +150,10 @@ Value: TypeAlias = Expr | float
 
 
 def constant(value: object, kind: Kind) -> Expr:
+    if value is None:
+        raise RuleError(
+            "a state that its `when` switches off is None, as a keyword may be: guard it with `is not None`"
+        )
     if not isinstance(value, numbers.Real):
         raise RuleError(
             f"expected a number or one of the rule's arguments, got {type(value).__name__}. "

@@ -45,7 +45,11 @@ class Rule:
         self.uses_step = "step" in named
         self.keywords = tuple(name for name in named if name != "step")
         self.defaults = {name: named[name] for name in self.keywords if named[name] is not inspect.Parameter.empty}
-        self.switches = {p.name for p in parameters if p.annotation in (bool, "bool") and p.name in named}
+        self.switches = {
+            p.name
+            for p in parameters
+            if p.name in named and (p.annotation in (bool, "bool") or type(p.default) is bool)
+        }
         self._check(parameters, len(parameters) - len(named))
 
     def _check(self, parameters: list[inspect.Parameter], positional: int) -> None:

@@ -80,17 +80,27 @@ def merged_group(ours: Group, saved: Group, rule: Rule, not_loaded: Collection[s
     return ours | {key: copy.deepcopy(value) for key, value in saved.items() if key not in skipped}
 
 
-def commit_group(group: Group, merged: Group, rule: Rule) -> None:
-    """Our tensors are filled in place: schedulers and CUDA graphs hold them."""
+def plan_hyperparameters(
+    groups: Sequence[Group], merged: Sequence[Group], rules: Sequence[Rule], in_place: bool
+) -> list[tuple[Tensor, float]]:
+    """Puts our tensors, which schedulers and CUDA graphs hold, in the merged groups. Returns what to fill in."""
+    fills: dict[int, tuple[Tensor, float]] = {}
 
     def keep_form(old: Any, new: Any) -> Any:
         if isinstance(old, tuple | list) and isinstance(new, tuple | list) and len(old) == len(new):
             return tuple(map(keep_form, old, new))
-        if isinstance(old, Tensor):
-            return old.fill_(float(new))
-        return float(new) if isinstance(new, Tensor) else new
+        if not isinstance(old, Tensor):
+            return float(new) if isinstance(new, Tensor) else new
+        # Groups share the constructor's tensor, but the saved values may differ.
+        if not old.is_floating_point() or fills.setdefault(id(old), (old, float(new)))[1] != float(new):
+            if in_place:
+                raise refusal("its groups differ in a value for which ours share a captured tensor: give each its own")
+            return torch.full_like(old, float(new), dtype=torch.promote_types(old.dtype, torch.float32))
+        return old
 
-    group.update(merged | {name: keep_form(group[name], merged[name]) for name in rule.keywords if name in group})
+    for group, values, rule in zip(groups, merged, rules, strict=True):
+        values.update({name: keep_form(group[name], values[name]) for name in rule.keywords if name in group})
+    return list(fills.values())
 
 
 class Loader:
@@ -155,10 +165,12 @@ def _check(entry: Entry, slot: Slot, counted: bool) -> str | None:
     for key in entry.keys() - known_parts(rule).keys() - {STEP}:
         if re.search(r"_v\d+$", str(key)) and not str(key).endswith("_v1"):
             return f"its state {key!r} is in a format that this version does not know: upgrade fusestep"
-        if isinstance(entry[key], Tensor) and (entry[key].shape == slot.layout.shape or str(key).endswith("_v1")):
+        if isinstance(entry[key], Tensor):
             return f"its state has {key!r}, which {rule.name} does not keep, so another algorithm saved it"
     for state, stored_as in zip(rule.states, slot.spec.states, strict=True):
-        if stored_as is not None and not has_state(entry, state):
+        # A number, such as momentum, may have left zero since the last step.
+        may_come_later = state.when is not None and state.when not in rule.switches
+        if stored_as is not None and not may_come_later and not has_state(entry, state):
             return f"its state has {sorted(map(str, entry))}, but {rule.name} needs {state.name!r}"
     if counted and STEP not in entry:
         return f"its state has no 'step', which {rule.name} needs"
@@ -167,6 +179,8 @@ def _check(entry: Entry, slot: Slot, counted: bool) -> str | None:
 
 def plain_entry(entry: Mapping[str, Any], rule: Rule, counted: bool) -> Entry:
     """The state as torch.optim keeps it."""
+    if not counted and entry.get(STEP) == 0:
+        return {}  # with no count, having no state is how torch knows that the first step is still to come
     result = {STEP: torch.as_tensor(entry[STEP]).to("cpu", copy=True)} if counted and STEP in entry else {}
     return result | {state.name: plain_value(entry, state) for state in rule.states if has_state(entry, state)}  # type: ignore[return-value]
 

@@ -56,7 +56,15 @@ def _is_count(value: object, layout: Layout) -> bool:
 def is_ready(entry: Mapping[str, Any], spec: Spec, layout: Layout) -> bool:
     if spec.counted and not _is_count(entry.get(STEP), layout):
         return False
-    return all(layout.holds(entry.get(key), part) for key, part in needed_parts(spec))
+    needed = dict(needed_parts(spec))
+    if len(entry) > len(needed) + spec.counted:  # another form of the same value would go stale
+        in_use = [state.name for state, stored_as in zip(spec.rule.states, spec.states, strict=True) if stored_as]
+        forms = {name + part.suffix for name in in_use for part in (_PLAIN, *Int8(False).parts)} | {
+            *HIDDEN_KEYS.values()
+        }
+        if not forms.isdisjoint(entry.keys() - needed.keys()):
+            return False
+    return all(layout.holds(entry.get(key), part) for key, part in needed.items())
 
 
 def has_state(entry: Mapping[str, Any], state: State) -> bool:
@@ -72,6 +80,9 @@ def check_entry(entry: Mapping[str, Any], rule: Rule, layout: Layout) -> str | N
         keys = [state.name + part.suffix for part in Int8(False).parts]
         if (keys[0] in entry) != (keys[1] in entry):
             return f"its state must have both {keys[0]!r} and {keys[1]!r}, but has only one"
+    present = {state.name: has_state(entry, state) for state in rule.states if state.when is None}
+    if any(present.values()) and not all(present.values()):
+        return f"its state lacks {min(present, key=present.__getitem__)!r}, without which the rest is wrong"
     count = entry.get(STEP, 0)
     if isinstance(count, Tensor) and count.numel() == 1 and not count.is_complex():
         count = count.item() if count.is_cpu and compat.is_plain(count) else 0
@@ -95,8 +106,12 @@ def _check_tensor(tensor: object, part: Part, layout: Layout) -> str | None:
         if sharding != layout.sharding:
             wanted = layout.sharding or "not sharded"
             return f"is {sharding}, but the parameter is {wanted}: reshard it with torch.distributed.checkpoint"
+        if layout.sharding is not None and sharding.place != layout.sharding.place:
+            return "is another rank's shard: save and load with torch.distributed.checkpoint, or one file for each rank"
         if shard.shape != (wanted_shape := sharding.box(shape)[0]):
             return f"has a shard of shape {tuple(shard.shape)}, but this rank's is {wanted_shape}"
+    elif layout.sharding is not None and not layout.sharding.is_boxes():
+        return f"is whole, and the shards of {layout.sharding} are interleaved: shard it with distribute_tensor first"
     if (shard.is_meta and layout.device.type != "meta") or (compat.has_memory(shard) and not is_backed(shard)):
         return "has no storage: restore it first"
     return None
@@ -122,7 +137,7 @@ def decode(stored_as: Format, tensors: Sequence[Tensor]) -> Tensor:
 
 def plain_value(entry: Mapping[str, Any], state: State) -> Tensor | None:
     codes = Int8(state.nonnegative)
-    if state.name + codes.parts[0].suffix in entry:
+    if entry.get(state.name) is None and state.name + codes.parts[0].suffix in entry:
         return decode(codes, [entry[state.name + part.suffix] for part in codes.parts])
     return entry.get(state.name)
 
@@ -139,8 +154,9 @@ class Conformer:
     def conform(self, old: Mapping[str, Any], first_values: Sequence[float], start_average: bool = True) -> Entry:
         spec, new = self._spec, {}
         if spec.counted:
-            # Without a count, all that is known is whether there has been a step.
-            new[STEP] = self._count(old.get(STEP, int(any(has_state(old, state) for state in spec.rule.states))))
+            # State that is all new is at step 0. Without a count, all that is known is that there has been a step.
+            begun = any(has_state(old, state) for state in spec.rule.states)
+            new[STEP] = self._count(old.get(STEP, int(begun)) if begun or not any(spec.states) else 0)
         for state, stored_as, first in zip(spec.rule.states, spec.states, first_values, strict=True):
             if stored_as is not None or has_state(old, state):
                 new |= self._state(old, state, stored_as or Plain(spec.work), first)
@@ -179,7 +195,8 @@ class Conformer:
 
     def _state(self, old: Mapping[str, Any], state: State, stored_as: Format, first: float) -> Entry:
         parts = {state.name + part.suffix: part for part in stored_as.parts}
-        if all(old.get(key) is not None for key in parts):
+        assigned_plain = state.name not in parts and old.get(state.name) is not None
+        if not assigned_plain and all(old.get(key) is not None for key in parts):
             return {key: self._adopt(key, old[key], part) for key, part in parts.items()}
         values = plain_value(old, state) if old else None
         if values is None and first != 0:
