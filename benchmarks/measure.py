@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib.metadata
 import platform
 import re
@@ -106,6 +107,12 @@ class Memory:
         if self._device.type == "mps":
             return torch.mps.current_allocated_memory()
         return torch.cuda.memory_allocated() if self._device.type == "cuda" else self._status("VmRSS")
+
+    @staticmethod
+    def release() -> None:
+        """Otherwise freed memory is reused without showing in the resident set."""
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
 
     def reset_peak(self) -> None:
         if self._device.type == "cuda":

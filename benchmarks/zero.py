@@ -46,9 +46,7 @@ def main() -> None:
         dist.all_reduce(shares, dist.ReduceOp.MAX)
         if dist.get_rank() == 0:
             for name, taken, share in zip(("fusestep", "torch"), times.values(), shares, strict=True):
-                print(
-                    f"{workload:9} {name:9} {statistics.median(taken[2:]):8.1f} ms, largest share of the state {share:.1%}"
-                )
+                print(f"{workload:9} {name:9} {statistics.median(taken[2:]):8.1f} ms, most state on a rank {share:.1%}")
     dist.destroy_process_group()
 
 
