@@ -25,6 +25,8 @@ from fusestep.language.program import BLOCK, Graph, Node, Program, Storage
 
 _SPAN = 2**16 // BLOCK
 _ELEMENTS_PER_CLAIM = 2**14  # small tensors are claimed several at a time, to spare the shared counter
+_FETCH_AHEAD_BYTES = 1024  # the hardware's own prefetcher stops at each page's end
+_FETCH_AHEAD_FROM_BLOCKS = 256
 _SERIAL_BELOW = 2**15
 _ROWS, _GRADIENTS, _NUMBERS, _OWNERS, _UNIFORMS, _PARTIALS, _ROW_COUNT, _ITEM_COUNT, _NEXT_ITEM, _CLAIM = range(10)
 
@@ -151,6 +153,8 @@ def _blocks(module: ir.Module, program: Program) -> Function:
         fixed["uniform", slot] = lanes.splat(code.load(uniforms + slot * UNIFORM_BYTES, _TYPES[storage.dtype]))
     totals = [code.variable(lanes.vector(F64)(None)) for _ in program.sums]
 
+    # In a small tensor, what lies ahead is mostly another thread's memory.
+    ahead = code.select(count >= _FETCH_AHEAD_FROM_BLOCKS, _FETCH_AHEAD_BYTES, 0)
     with code.loop(0, count) as block:
         addresses = [
             base + block * (buffer.storage.size * (1 if buffer.per_block else BLOCK))
@@ -166,6 +170,8 @@ def _blocks(module: ir.Module, program: Program) -> Function:
                     value = lanes.splat(code.load(address, stored))
                 else:
                     value = code.load(address, lanes.vector(stored))
+                    lines = range(0, BLOCK * buffer.storage.size, 64)
+                    code.prefetch(*(address + ahead + line for line in lines))
                 return lanes.convert(value, lanes.types[node.kind], signed=buffer.storage is not Storage.UINT8)
             if node.op == "index":
                 return builder.add(low_half(first_index + block * BLOCK), iota)
