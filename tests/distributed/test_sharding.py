@@ -13,6 +13,7 @@ import fusestep
 from fusestep.algorithms.muon import exchange
 from tests import oracles
 from tests.distributed.setups import build, like, make_model, mesh, shard, step_together, whole
+from tests.distributed.test_zero import balanced
 from tests.table import ALGORITHMS, FORMATS, assert_close, assert_same_bits, needs_gpu, params_of, snapshot
 
 LAYOUTS = [(2, "fsdp"), (3, "fsdp"), (2, "tp"), (4, "hsdp"), (4, "fsdp+tp"), (3, "zero1"), (2, "zero2")]
@@ -189,6 +190,8 @@ def on_a_gpu(layout):
     if layout != "offload":
         same_bits(layout, [(ALGORITHMS[2], FORMATS[3])], "cuda")
         muon(layout, "cuda")
+    if layout == "zero1":
+        balanced([(5003, 64), (64,)], "cuda")
 
 
 @needs_gpu

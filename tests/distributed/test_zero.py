@@ -17,16 +17,18 @@ from tests.table import assert_close, assert_same_bits, make_params, params_of, 
 from tests.test_rules import signum
 
 
-def balanced(shapes):
-    params = make_params(shapes)
-    ours, single = fusestep.Zero(params, fusestep.AdamW), fusestep.AdamW(make_params(shapes))
+def balanced(shapes, device="cpu"):
+    params = make_params(shapes, device)
+    ours, single = fusestep.Zero(params, fusestep.AdamW), fusestep.AdamW(make_params(shapes, device))
     step_together(ours, single, steps=2)
     assert_same_bits(snapshot(ours), snapshot(single))
     held = sum(ours.state[param]["exp_avg"].to_local().untyped_storage().nbytes() for param in params)
     assert held == pytest.approx(sum(param.nbytes for param in params) / dist.get_world_size(), rel=0.05)
 
 
-@pytest.mark.parametrize("shapes", [[(5003, 64), (64,), (), (0, 2)], [(1, 30_001), (7,)], [(2, 5000)], [(4, 100)] * 30])
+@pytest.mark.parametrize(
+    "shapes", [[(5003, 64), (64,), (), (0, 2)], [(1, 30_001), (7,)], [(2, 5000)], [(4, 100)] * 30, [(300, 700)] * 26]
+)
 def test_each_rank_holds_its_share_whatever_the_shapes(shapes, on_ranks):
     on_ranks(3, balanced, shapes)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,49 +15,77 @@ from fusestep.backends import compat
 from fusestep.distributed.parts import Part
 
 _BUCKET_BYTES = 2**25
+_GLOO_BUCKET_BYTES = 2**22  # small enough to be packed and unpacked in the cache, while others are on the wire
 _IN_PLACE_BYTES = 2**20  # from here on, a collective of its own costs less than packing and unpacking
+_MOST_IN_FLIGHT = 4
 
 
 def _bytes(tensor: Tensor) -> Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
+class _Gather:
+    def __init__(self, group: Any) -> None:
+        self._group, self.gloo = group, "gloo" in str(dist.get_backend(group))
+        self._in_flight: deque[tuple[list[Any], Sequence[Part], Tensor]] = deque()
+
+    def _start(self, wholes: Sequence[tuple[Tensor, Sequence[Tensor]]]) -> list[Any]:
+        """Each tensor comes with its pieces, one for each rank."""
+        if not self.gloo:
+            for whole, pieces in wholes:
+                compat.all_gather_flat(_bytes(whole), _bytes(pieces[self._group.rank()]), self._group)
+            return []
+        # gloo's all-gather copies everything twice. Its broadcast does not, and is fastest one sender at a time.
+        sends = [(rank, pieces[rank]) for rank in range(self._group.size()) for _, pieces in wholes]
+        broadcast = partial(dist.broadcast, group=self._group, async_op=True)
+        return [broadcast(_bytes(piece), group_src=rank) for rank, piece in sends if piece.numel()]
+
+    def in_place(self, parts: Sequence[Part]) -> None:
+        wholes = [(part, part.param.detach()) for part in parts]
+        for handle in self._start([(whole, [part.of(whole, k) for k in range(part.ranks)]) for part, whole in wholes]):
+            handle.wait()
+
+    def packed(self, parts: Sequence[Part]) -> None:
+        self.finish(leaving=_MOST_IN_FLIGHT - 1)
+        widths, first = [part.width for part in parts], parts[0]
+        table = torch.empty(first.ranks, sum(widths), dtype=first.param.dtype, device=first.param.device)
+        cells = [part.on_wire(cell) for part, cell in zip(parts, table[first.rank].split(widths), strict=True)]
+        compat.copy_each(cells, [compat.local(part.shard) for part in parts])
+        self._in_flight.append((self._start([(table, table.unbind())]), parts, table))
+
+    def finish(self, leaving: int = 0) -> None:
+        while len(self._in_flight) > leaving:
+            handles, parts, table = self._in_flight.popleft()
+            for handle in handles:
+                handle.wait()
+            for part, columns in zip(parts, table.split([part.width for part in parts], 1), strict=True):
+                for target, source in part.pair_up(part.param.detach(), columns):
+                    target.copy_(source)
+
+
 def gather_weights(parts: Sequence[Part], group: Any) -> None:
-    gloo = "gloo" in str(dist.get_backend(group))
-    waiting = []
+    gather, large = _Gather(group), []
     buckets: dict[object, list[Part]] = defaultdict(list)
     sizes: dict[object, int] = defaultdict(int)
     for part in parts:
-        whole = part.param.detach()
-        if part.dim is None or not whole.numel():
+        param = part.param
+        if part.dim is None or not param.numel():
             continue
-        in_place = whole.nbytes >= _IN_PLACE_BYTES and part.dim == 0 and whole.is_contiguous()
-        if in_place and gloo:  # its all-gather copies everything twice, and its broadcast does not
-            for rank in range(part.ranks):
-                if (piece := part.of(whole, rank)).numel():
-                    waiting.append(dist.broadcast(_bytes(piece), group=group, group_src=rank, async_op=True))
-        elif in_place and part.width * part.ranks == whole.numel():
-            compat.all_gather_flat(_bytes(whole), _bytes(part.of(whole)), group)
-        else:
-            kind = (whole.device, whole.dtype)
-            buckets[kind].append(part)
-            sizes[kind] += whole.nbytes
-            if sizes[kind] >= _BUCKET_BYTES:
-                _gather_packed(buckets.pop(kind), group)
-                sizes[kind] = 0
+        in_one_piece = part.dim == 0 and param.is_contiguous()
+        if (
+            in_one_piece
+            and param.nbytes >= _IN_PLACE_BYTES
+            and (gather.gloo or part.width * part.ranks == param.numel())
+        ):
+            large.append(part)
+            continue
+        kind = (param.device, param.dtype)
+        buckets[kind].append(part)
+        sizes[kind] += param.nbytes
+        if sizes[kind] >= (_GLOO_BUCKET_BYTES if gather.gloo else _BUCKET_BYTES):
+            gather.packed(buckets.pop(kind))
+            sizes[kind] = 0
     for bucket in buckets.values():
-        _gather_packed(bucket, group)
-    for handle in waiting:
-        handle.wait()
-
-
-def _gather_packed(parts: Sequence[Part], group: Any) -> None:
-    widths, first = [part.width for part in parts], parts[0]
-    table = torch.empty(first.ranks, sum(widths), dtype=first.param.dtype, device=first.param.device)
-    own = torch.zeros_like(table[0])
-    cells = [part.on_wire(cell) for part, cell in zip(parts, own.split(widths), strict=True)]
-    compat.copy_each(cells, [compat.local(part.shard) for part in parts])
-    compat.all_gather_flat(_bytes(table), _bytes(own), group)
-    for part, columns in zip(parts, table.split(widths, dim=1), strict=True):
-        for target, source in part.pair_up(part.param.detach(), columns):
-            target.copy_(source)
+        gather.packed(bucket)
+    gather.in_place(large)
+    gather.finish()
