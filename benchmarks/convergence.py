@@ -18,15 +18,18 @@ import torch
 
 import fusestep
 from benchmarks import measure
+from benchmarks.suites import torch_with_master_copies
 from examples.gpt import GPT, batch, read_text
 
-REFERENCE = "torch fp32"
+REFERENCE, MASTER_COPIES = "torch fp32", "torch, bf16 with fp32 master copies"
 FORMATS = ("master, fp32", "master24, fp32", "stochastic, bf16", "master24, int8", "nearest, fp32")
 
 
 def make_step(name: str, model: torch.nn.Module, lr: float | torch.Tensor) -> Callable[[], object]:
     """Casts the model to bf16, unless it is the reference."""
     params = list(model.parameters())
+    if name == MASTER_COPIES:
+        return torch_with_master_copies(list(model.bfloat16().parameters()), lr)
     if name == REFERENCE:
         optimizer = torch.optim.AdamW(params, lr, fused=True, capturable=params[0].is_cuda)
         return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
@@ -113,10 +116,10 @@ def main() -> None:
         parser.error("pretrain needs a CUDA device")
     run, seeds, steps = (pretrain, 3, 1000) if args.task == "pretrain" else (finetune, 1, 100)
     curves = {}
-    for name in (REFERENCE, *FORMATS):
+    for name in (REFERENCE, *FORMATS, *[MASTER_COPIES] * (args.task == "finetune")):
         curves[name] = [run(name, seed, steps, device) for seed in range(seeds)]
         last = [curve[steps] for curve in curves[name]]
-        print(f"{name:18} {statistics.mean(last):.4f}  from {min(last):.4f} to {max(last):.4f}", flush=True)
+        print(f"{name:36} {statistics.mean(last):.4f}  from {min(last):.4f} to {max(last):.4f}", flush=True)
     path = args.json or Path(f"out/{args.task}.json")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"machine": measure.machine(device), "curves": curves}) + "\n")

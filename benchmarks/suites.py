@@ -52,9 +52,25 @@ def _compiled(params: list) -> Step:
     return torch.compile(torch.optim.AdamW(params).step)
 
 
-def _clip_then_step(params: list) -> Step:
-    optimizer = torch.optim.AdamW(params, fused=True)
+def torch_clipped(params: list, lr: float = 1e-5) -> Step:
+    optimizer = torch.optim.AdamW(params, lr, fused=True)
     return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
+
+
+def torch_with_master_copies(params: list, lr: float = 1e-5) -> Step:
+    masters = [param.detach().float() for param in params]
+    update = torch_clipped(masters, lr)
+
+    @torch.no_grad()
+    def step() -> None:
+        for param, master in zip(params, masters, strict=True):
+            master.grad, param.grad = param.grad.float(), None
+        update()
+        torch._foreach_copy_(params, masters)
+        for master in masters:
+            master.grad = None
+
+    return step
 
 
 def _grouped(contender: Contender) -> Contender:
@@ -95,7 +111,7 @@ def races() -> Iterator[Race]:
     yield Race("adan", [ours("Adan", 44), peer("optimi", "optimi.Adan", lr=1e-3)], some)
     yield Race("lion", [ours("Lion", 20), peer("optimi", "optimi.Lion", lr=1e-4)], some)
 
-    clipped = [ours("AdamW", 32, max_grad_norm=1.0), Contender("torch clip + fused", _clip_then_step)]
+    clipped = [ours("AdamW", 32, max_grad_norm=1.0), Contender("torch clip + fused", torch_clipped)]
     everything = ours("AdamW", 40, "fusestep + skip + average", max_grad_norm=1.0, skip_nonfinite=True, ema_decay=0.999)
     yield Race("clipped", [*clipped, everything])
     yield Race("sharded", [clipped[0], *map(_sharded, clipped)], ("lora",))

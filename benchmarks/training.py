@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 import fusestep
 from benchmarks import measure
+from benchmarks.suites import torch_clipped, torch_with_master_copies
 
 LLAMA = LlamaConfig(
     vocab_size=128256,
@@ -28,27 +29,6 @@ LLAMA = LlamaConfig(
     num_key_value_heads=8,
     tie_word_embeddings=True,
 )
-
-
-def torch_fused(params: list) -> Callable[[], object]:
-    optimizer = torch.optim.AdamW(params, 1e-5, fused=True)
-    return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
-
-
-def torch_with_master_copies(params: list) -> Callable[[], object]:
-    masters = [param.detach().float() for param in params]
-    update = torch_fused(masters)
-
-    @torch.no_grad()
-    def step() -> None:
-        for param, master in zip(params, masters, strict=True):
-            master.grad, param.grad = param.grad.float(), None
-        update()
-        torch._foreach_copy_(params, masters)
-        for master in masters:
-            master.grad = None
-
-    return step
 
 
 def ours(params: list, **options: str) -> Callable[[], object]:
@@ -62,9 +42,9 @@ def build(task: str, dtype: torch.dtype) -> torch.nn.Module:
 
 
 SET_UPS = [
-    ("gpt2", "torch, fp32 weights with autocast", torch.float32, torch_fused),
+    ("gpt2", "torch, fp32 weights with autocast", torch.float32, torch_clipped),
     ("gpt2", "fusestep, fp32 weights with autocast", torch.float32, ours),
-    ("llama1b", "torch, fp32 weights with autocast", torch.float32, torch_fused),
+    ("llama1b", "torch, fp32 weights with autocast", torch.float32, torch_clipped),
     ("llama1b", "torch, bf16 with fp32 master copies", torch.bfloat16, torch_with_master_copies),
     ("llama1b", "fusestep, bf16: master, fp32", torch.bfloat16, ours),
     (
@@ -73,7 +53,7 @@ SET_UPS = [
         torch.bfloat16,
         partial(ours, weight_format="master24", state_format="int8"),
     ),
-    ("lora", "torch, fp32 adapters", torch.bfloat16, torch_fused),
+    ("lora", "torch, fp32 adapters", torch.bfloat16, torch_clipped),
     ("lora", "fusestep, fp32 adapters", torch.bfloat16, ours),
 ]
 BATCHES = {"gpt2": (16, 1024), "llama1b": (4, 1024), "lora": (4, 1024)}
