@@ -30,4 +30,6 @@ for algorithm, formats, options in cases:
             kernel = compile_function(bucket.program, name, function, TARGET)
             (language,) = WIDE.keys() & kernel.asm.keys()
             for pattern in WIDE[language][: 1 if bucket.program.sums else 2] if name == "elements" else ():
+                if language == "amdgcn" and bucket.program.blocked:
+                    pattern = pattern.replace("x4", "x2")  # the one-warp tile, spread over a wave of 64 lanes
                 assert re.search(pattern, kernel.asm[language]), f"{algorithm} in {formats} has no {pattern}"

@@ -247,7 +247,7 @@ def _measure(program: Program) -> list[str]:
     storage = program.buffers[0].storage
     # Backwards, so that the update starts on the gradients that are still in the cache.
     lines = _preamble(program, "item_count - 1 - tl.program_id(0)")
-    valid = "(offset < numel - start) & (address0 != 0)"
+    valid = "offset < tl.where(address0 != 0, numel - start, 0)"
     lines += [
         f"offset = tl.arange(0, {tiling(program).elements})",
         "if easy & (address0 != 0):",
