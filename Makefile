@@ -3,6 +3,9 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Packages are compiled to bytecode as they are imported, which is quicker than compiling them whole.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test benchmark
 
 # make demo ARGS="my.txt --steps 1000"
