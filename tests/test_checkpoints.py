@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import fusestep
+from fusestep.runtime.state import Conformer
 from tests.table import (
     ALGORITHMS,
     BY_NAME,
@@ -167,6 +169,21 @@ def test_loading_copies_from_others_and_keeps_its_own():
     second.load_state_dict(first.state_dict())
     train(second, start=3)
     assert_same_bits(snapshot(first), before)
+
+
+def test_loading_replaces_one_entry_at_a_time(monkeypatch):
+    source, ours = (ADAMW.build(make_params([(4, 32)] * 5), state_format=name) for name in ("fp32", "int8"))
+    train(source, ours)
+    old = [weakref.ref(entry["exp_avg_int8_v1"]) for entry in ours.state.values()]
+    alive, conform = [], Conformer.conform
+
+    def counting(*args, **kwargs):
+        alive.append(sum(ref() is not None for ref in old))
+        return conform(*args, **kwargs)
+
+    monkeypatch.setattr(Conformer, "conform", counting)
+    ours.load_state_dict(source.state_dict())
+    assert alive == [5, 4, 3, 2, 1]
 
 
 def test_flags_options_and_the_lr_object_stay_ours():

@@ -96,7 +96,11 @@ def check_range(name: str, value: Any, below: float = math.inf, noun: str | None
     if not isinstance(number, numbers.Real):
         raise not_a_number(name, value)
     if not 0 <= float(number) < below:
-        valid = "finite and at least 0" if below == math.inf else f"at least 0 and below {below}"
+        valid = (
+            ("at least 0" if name in _CLIPS else "finite and at least 0")
+            if below == math.inf
+            else f"at least 0 and below {below}"
+        )
         raise ValueError(f"Invalid {noun or _NOUNS.get(name, name + ' value')}: {value}. {name} must be {valid}")
 
 

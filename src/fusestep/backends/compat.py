@@ -111,10 +111,6 @@ def sharded_dim(placement: Any) -> int | None:
     return getattr(placement, "dim", None)
 
 
-def sparse_values(tensor: Tensor) -> Tensor:
-    return tensor._values()
-
-
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 

@@ -95,7 +95,9 @@ def _check_tensor(tensor: object, part: Part, layout: Layout) -> str | None:
     if not isinstance(tensor, Tensor):
         return f"is a {type(tensor).__name__}, not a tensor"
     if part.suffix and tensor.dtype is not getattr(torch, part.dtype):
-        return f"is {tensor.dtype}, not torch.{part.dtype}: encoded state must never be cast"
+        return (
+            f"is {tensor.dtype}, not torch.{part.dtype}: it must never be cast, so give torch.optim torch_state_dict()"
+        )
     if not part.suffix and (tensor.dtype not in PLAIN_FORMATS or tensor.is_complex() != layout.dtype.is_complex):
         return f"is {tensor.dtype}, which cannot go with a {layout.dtype} parameter"
     shape = part_shape(layout.shape, part)
