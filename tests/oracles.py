@@ -69,6 +69,7 @@ class Muon(Transcription):
         direction = momentum * buffer + (1 - momentum) * g if nesterov else buffer
         rows, columns = p.shape
         gain = 0.2 * max(p.shape) ** 0.5 if adjust_lr_fn == "match_rms_adamw" else max(1, rows / columns) ** 0.5
+        gain = (rows / columns) ** 0.5 if adjust_lr_fn == "spectral_unclamped" else gain
         return p * (1 - lr * weight_decay) - lr * gain * newton_schulz(direction)
 
 

@@ -56,6 +56,14 @@ def test_muon_matches_the_equations_and_torch(options, target):
     assert_moved_alike(params, theirs, start, 0.07)  # torch works in bf16
 
 
+def test_the_lr_adjustment_that_torch_added_in_2_14():
+    params = make_params(MATRICES)
+    start, exact = twins(params), twins(params, torch.float64)
+    options = {"lr": 0.02, "adjust_lr_fn": "spectral_unclamped"}
+    train(fusestep.Muon(params, **options), oracles.Muon(exact, **options))
+    assert_moved_alike(params, exact, start, tolerance("cpu"))
+
+
 def with_spectrum(values, columns):
     u, v = (torch.linalg.qr(torch.randn(size, len(values), dtype=torch.float64))[0] for size in (len(values), columns))
     return (u * values.double() @ v.t()).float()

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from torch import Tensor
@@ -24,7 +24,11 @@ from fusestep.runtime.work import Description
 
 _ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False}
 _ITERATION_KEYS = ("ns_coefficients", "ns_steps", "eps", "adjust_lr_fn", "matrices")
-_LR_ADJUSTMENTS = (None, "original", "match_rms_adamw")
+_LR_ADJUSTMENTS: dict[str, Callable[[int, int], float]] = {
+    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
+}
 
 
 # The two rules read one group's numbers, so they take the same keywords.
@@ -53,7 +57,8 @@ class Muon(FusedOptimizer):
         O = NewtonSchulz(μ·b + (1 − μ)·g)  (of b, without `nesterov`)
         p ← p·(1 − lr·λ) − lr·s·O
 
-    s is √max(1, rows / columns), or 0.2·√max(rows, columns) with `adjust_lr_fn="match_rms_adamw"`.
+    `adjust_lr_fn` picks s: √max(1, rows / columns) by default, 0.2·√max(rows, columns) with "match_rms_adamw", and
+    √(rows / columns) with "spectral_unclamped".
     `ns_coefficients` is one triple, or one for each iteration, of which the last repeats.
 
     A group with `algorithm="adamw"` runs AdamW. It inherits `lr` and `weight_decay`, and has AdamW's other keys.
@@ -107,9 +112,9 @@ class Muon(FusedOptimizer):
     def _check_iteration(group: Group) -> None:
         check_range("eps", group["eps"])
         check_choice("matrices", group.get("matrices"), (None, "flatten", "stack"))
-        if group["adjust_lr_fn"] not in _LR_ADJUSTMENTS:
+        if group["adjust_lr_fn"] not in (None, *_LR_ADJUSTMENTS):
             name = group["adjust_lr_fn"]
-            raise ValueError(f"Adjust learning rate function {name} is not supported: use one of {_LR_ADJUSTMENTS}")
+            raise ValueError(f"Adjust learning rate function {name} is not supported: use one of {[*_LR_ADJUSTMENTS]}")
         _iterations(group)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -149,10 +154,7 @@ class Muon(FusedOptimizer):
                     f"Muon cannot reassemble {member.name} from {slot.layout.sharding}: use plain shards"
                 )
             rows, columns = _matrix_shape(member)
-            if member.group["adjust_lr_fn"] == "match_rms_adamw":
-                gain = 0.2 * math.sqrt(max(rows, columns))
-            else:
-                gain = math.sqrt(max(1, rows / max(columns, 1)))
+            gain = _LR_ADJUSTMENTS[member.group["adjust_lr_fn"] or "original"](rows, max(columns, 1))
             use_triton = self._config.backend in ("auto", "triton")
             recipe = Recipe(rows, columns, _iterations(member.group), float(member.group["eps"]), gain, use_triton)
             jobs.append(Job(slot, recipe, member.group.get("matrices") == "stack"))
