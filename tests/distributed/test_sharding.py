@@ -200,6 +200,19 @@ def test_nccl_with_one_rank(layout, on_ranks):
     on_ranks(1, on_a_gpu, layout, backend="nccl")
 
 
+def warms_up_on_a_gpu():
+    for layout in ("fsdp", "zero1", "zero2"):
+        _, (ours, single) = pair(layout, fusestep.AdamW, device="cuda", lr=0)
+        step_together(ours, single, steps=1)
+        assert_same_bits(*([whole(each.state[p]["exp_avg"]) for p in params_of(each)] for each in (ours, single)))
+
+
+@needs_gpu
+@pytest.mark.parametrize("backend", [None, "cpu:gloo,cuda:nccl"])
+def test_a_process_group_that_names_no_backend_or_two(backend, on_ranks):
+    on_ranks(1, warms_up_on_a_gpu, backend=backend)
+
+
 def sharing_a_gpu():
     """Compares local shards, because DTensor's own collectives do not all run on gloo with CUDA tensors."""
     for layout in ("fsdp", "zero1", "zero2"):

@@ -99,11 +99,11 @@ def make_dtensor(shard: Tensor, mesh: Any, placements: Any, shape: Any, strides:
     return dtensor_type()(shard, spec, requires_grad=False)
 
 
-def local_box(shape: tuple[int, ...], mesh: Any, placements: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shape of this rank's shard, and where it starts."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+def box_at(shape: tuple[int, ...], mesh: Any, placements: Any, coordinate: list[int]) -> tuple[Any, Any]:
+    """The shape of the shard at a coordinate of the mesh, and where it starts."""
+    from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
 
-    return compute_local_shape_and_global_offset(shape, mesh, placements)
+    return _compute_local_shape_and_global_offset(shape, mesh.shape, coordinate, placements)
 
 
 def sharded_dim(placement: Any) -> int | None:
@@ -140,13 +140,6 @@ def version(tensor: Tensor) -> int:
 
 def add_to_each(targets: list[Tensor], amounts: Any) -> None:
     torch._foreach_add_(targets, amounts)
-
-
-def box_at(shape: tuple[int, ...], mesh: Any, placements: Any, coordinate: list[int]) -> tuple[Any, Any]:
-    """`local_box` for any rank of the mesh."""
-    from torch.distributed.tensor._utils import _compute_local_shape_and_global_offset
-
-    return _compute_local_shape_and_global_offset(shape, mesh.shape, coordinate, placements)
 
 
 def replace_local(dtensor: Tensor, shard: Tensor | None) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fusestep.backends import compat
 from fusestep.distributed.parts import Part
+from fusestep.runtime.shards import transport
 
 _BUCKET_BYTES = 2**25
 _GLOO_BUCKET_BYTES = 2**22  # small enough to be packed and unpacked in the cache, while others are on the wire
@@ -25,8 +26,8 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 class _Gather:
-    def __init__(self, group: Any) -> None:
-        self._group, self.gloo = group, "gloo" in str(dist.get_backend(group))
+    def __init__(self, group: Any, device_type: str) -> None:
+        self._group, self.gloo = group, transport(group, device_type) == "gloo"
         self._in_flight: deque[tuple[list[Any], Sequence[Part], Tensor]] = deque()
 
     def _start(self, wholes: Sequence[tuple[Tensor, Sequence[Tensor]]]) -> list[Any]:
@@ -64,13 +65,20 @@ class _Gather:
 
 
 def gather_weights(parts: Sequence[Part], group: Any) -> None:
-    gather, large = _Gather(group), []
+    by_kind = defaultdict(list)
+    for part in parts:
+        if part.dim is not None and part.param.numel():
+            by_kind[part.param.device.type].append(part)
+    for device_type, alike in by_kind.items():
+        _gather_alike(alike, _Gather(group, device_type))
+
+
+def _gather_alike(parts: Sequence[Part], gather: _Gather) -> None:
+    large = []
     buckets: dict[object, list[Part]] = defaultdict(list)
     sizes: dict[object, int] = defaultdict(int)
     for part in parts:
         param = part.param
-        if part.dim is None or not param.numel():
-            continue
         in_one_piece = part.dim == 0 and param.is_contiguous()
         if (
             in_one_piece

@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fusestep.backends import compat
 from fusestep.distributed.parts import Part
+from fusestep.runtime.shards import transport
 
 _BUCKET_ELEMENTS = 2**23
 _FEWEST_BUCKETS = 8
@@ -55,7 +56,7 @@ class Reducer:
 
     def __init__(self, group: Any) -> None:
         self._group = self._host_group = group
-        if "gloo" not in str(dist.get_backend(group)):  # agreeing through a GPU would wait for it
+        if transport(group, "cpu") is None:  # agreeing through a GPU would wait for it
             ranks = dist.get_process_group_ranks(group)
             self._host_group = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
         self._opened = 0

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fusestep.backends import compat
 from fusestep.language.clipping import SHARED_COUNT, Shared
 from fusestep.language.pipeline import NUMBER
 from fusestep.language.rule import Rule
@@ -45,7 +46,7 @@ class Numbers:
         if isinstance(value, Tensor):
             if value.numel() != 1 or value.is_complex():
                 raise not_a_number(name, value)
-            if type(value).__name__ == "DTensor":
+            if compat.is_dtensor(value):
                 value = value.full_tensor()  # type: ignore[attr-defined]
             assert isinstance(value, Tensor)
             if not value.is_cpu:

@@ -24,6 +24,20 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
     return tuple(reversed(strides))
 
 
+class Box(NamedTuple):
+    """What one rank holds of a tensor."""
+
+    sizes: Shape
+    offsets: Shape
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    def of(self, whole: Tensor) -> Tensor:
+        return whole[tuple(slice(start, start + size) for size, start in zip(self.sizes, self.offsets, strict=True))]
+
+
 class Sharding(NamedTuple):
     mesh: Any
     placements: tuple[Any, ...]
@@ -45,16 +59,16 @@ class Sharding(NamedTuple):
             size for size, cut in zip(self.mesh.shape, dims, strict=True) if cut is not None and dim in (None, cut)
         )
 
-    def box(self, shape: Shape) -> tuple[Shape, Shape]:
-        """The local shape and the global offset of this rank's part of a tensor of this shape."""
-        sizes, offsets = compat.local_box(shape, *self)
-        return tuple(sizes), tuple(offsets) or (0,) * len(sizes)
+    def box(self, shape: Shape, coordinate: Sequence[int] | None = None) -> Box:
+        """The part of a tensor of this shape at a coordinate of the mesh: by default, this rank's."""
+        sizes, offsets = compat.box_at(shape, *self, list(coordinate or self.mesh.get_coordinate()))
+        return Box(tuple(sizes), tuple(offsets) or (0,) * len(sizes))
 
-    def boxes(self, shape: Shape) -> dict[int, tuple[Shape, Shape]]:
+    def boxes(self, shape: Shape) -> dict[int, Box]:
         """`box` for every rank of the mesh."""
         coordinates = itertools.product(*map(range, self.mesh.shape))
         ranks = self.mesh.mesh.flatten().tolist()
-        return {rank: compat.box_at(shape, *self, list(at)) for rank, at in zip(ranks, coordinates, strict=True)}
+        return {rank: self.box(shape, at) for rank, at in zip(ranks, coordinates, strict=True)}
 
     def is_boxes(self) -> bool:
         """A strided shard is one run of rows only if later mesh dimensions make the other cuts, as in FSDP2."""
@@ -66,10 +80,6 @@ class Sharding(NamedTuple):
             if getattr(placement, "split_factor", 1) not in (1, math.prod(later)):
                 return False
         return True
-
-    def part_of(self, whole: Tensor) -> Tensor:
-        sizes, offsets = self.box(tuple(whole.shape))
-        return whole[tuple(slice(offset, offset + size) for size, offset in zip(sizes, offsets, strict=True))]
 
     def wrap(self, shard: Tensor, shape: Shape) -> Tensor:
         return compat.make_dtensor(shard, *self, shape, contiguous_strides(shape))
@@ -113,9 +123,15 @@ def covering_groups(params: Iterable[Tensor]) -> list[Any]:
     return [group_of(mesh) for ranks, mesh in by_ranks.items() if not any(ranks < other for other in by_ranks)]
 
 
+def transport(group: Any, device_type: str) -> str | None:
+    """The library that carries this kind of device's tensors in a process group, such as "gloo", if any does."""
+    pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return next((library for kind, library in pairs if kind == device_type), None)
+
+
 def sum_over(group: Any, values: Tensor) -> None:
     """An in-place all-reduce, through the GPU if the group cannot carry CPU tensors."""
-    if values.is_cpu and "nccl" in (backend := str(dist.get_backend(group))) and "gloo" not in backend:
+    if values.is_cpu and transport(group, "cpu") is None:
         on_device = values.cuda()
         dist.all_reduce(on_device, group=group)
         values.copy_(on_device)

@@ -110,7 +110,7 @@ def _check_tensor(tensor: object, part: Part, layout: Layout) -> str | None:
             return f"is {sharding}, but the parameter is {wanted}: reshard it with torch.distributed.checkpoint"
         if layout.sharding is not None and sharding.place != layout.sharding.place:
             return "is another rank's shard: save and load with torch.distributed.checkpoint, or one file for each rank"
-        if shard.shape != (wanted_shape := sharding.box(shape)[0]):
+        if shard.shape != (wanted_shape := sharding.box(shape).sizes):
             return f"has a shard of shape {tuple(shard.shape)}, but this rank's is {wanted_shape}"
     elif layout.sharding is not None and not layout.sharding.is_boxes():
         return f"is whole, and the shards of {layout.sharding} are interleaved: shard it with distribute_tensor first"
@@ -185,7 +185,7 @@ class Conformer:
         if sharding is None or compat.is_dtensor(tensor):
             tensor = compat.local(tensor).detach()
             return tensor if tensor.layout is torch.strided else tensor.to_dense()
-        return sharding.part_of(tensor.detach())
+        return sharding.box(tuple(tensor.shape)).of(tensor.detach())
 
     def _copy(self, tensor: Tensor, part: Part) -> Tensor:
         target = self._layout.zeros(part, self._param)

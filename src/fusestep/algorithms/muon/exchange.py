@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,28 +13,14 @@ from torch import Tensor
 
 from fusestep.algorithms.muon.newton_schulz import Precision, Recipe, orthogonalise
 from fusestep.backends import compat
-from fusestep.runtime.shards import Shape, group_of
+from fusestep.runtime.shards import Box, Shape, group_of
 from fusestep.runtime.work import Slot
-
-
-class _Piece(NamedTuple):
-    """What one rank holds of a matrix."""
-
-    sizes: Shape
-    offsets: Shape
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.sizes)
-
-    def of(self, whole: Tensor) -> Tensor:
-        return whole[tuple(slice(start, start + size) for size, start in zip(self.sizes, self.offsets, strict=True))]
 
 
 class _Matrix(NamedTuple):
     recipe: Recipe
     shape: Shape  # before it is flattened to rows and columns
-    pieces: dict[int, _Piece]  # by rank; those that hold nothing are left out
+    pieces: dict[int, Box]  # by rank; those that hold nothing are left out
     scratch: int  # where this rank's piece lies
 
 
@@ -43,13 +28,13 @@ def _matrices(slot: Slot, recipe: Recipe, stacked: bool, group: Any) -> list[_Ma
     layout, rank = slot.layout, dist.get_rank(group)
     assert layout.sharding is not None
     by_world_rank = layout.sharding.boxes(layout.shape)
-    boxes = {dist.get_group_rank(group, r): _Piece(*box) for r, box in by_world_rank.items() if math.prod(box[0])}
+    boxes = {dist.get_group_rank(group, r): box for r, box in by_world_rank.items() if box.numel}
     if not stacked:
         return [_Matrix(recipe, layout.shape, boxes, slot.scratch)]
     matrices, scratch = [], slot.scratch
     for index in itertools.product(*map(range, layout.shape[:-2])):
         pieces = {
-            holder: _Piece(box.sizes[-2:], box.offsets[-2:])
+            holder: Box(box.sizes[-2:], box.offsets[-2:])
             for holder, box in boxes.items()
             if all(0 <= at - start < size for at, size, start in zip(index, box.sizes, box.offsets, strict=False))
         }
@@ -72,7 +57,7 @@ class _Route(NamedTuple):
     """The pieces that travel between holders and owners, as this rank sees them, by the rank at the other end."""
 
     held: list[list[slice]]  # of the scratch memory
-    owned: list[list[tuple[int, _Piece]]]  # of this rank's whole matrices
+    owned: list[list[tuple[int, Box]]]  # of this rank's whole matrices
 
 
 class Exchange:
