@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from operator import attrgetter
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
@@ -44,7 +43,6 @@ from fusestep.runtime.work import Description, Work
 
 Group = dict[str, Any]
 _Loss = TypeVar("_Loss")
-_gradient_of = attrgetter("grad")
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -99,15 +97,14 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _setting(self, group: Group, numbers: Numbers) -> Setting:
         rule, config = self._rule_for(group), self._config
+        formats = {name: group[name] for name in GROUP_OPTIONS if name in group and name not in rule.keywords}
         return Setting(
             rule,
             numbers.read(rule, group),
             states_in_use(rule, group),
             bool(group.get("maximize")) and "maximize" not in rule.keywords,
-            config.weight_format
-            if "weight_format" in rule.keywords
-            else group.get("weight_format", config.weight_format),
-            config.state_format if "state_format" in rule.keywords else group.get("state_format", config.state_format),
+            formats.get("weight_format", config.weight_format),
+            formats.get("state_format", config.state_format),
             self._needs_count(group),
         )
 
@@ -193,7 +190,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._own_weights is not None:
             raise RuntimeError("step() inside ema_weights() would train the averages: leave the `with` block first")
         groups, params = self.param_groups, self._params()
-        grads = list(map(_gradient_of, params)) if grads is None else grads
+        grads = compat.gradients_of(params) if grads is None else grads
         numbers, settings, _ = self._read(groups)
         numbers.set_scales(grad_scale, amp_scale, found_inf)
         if capturing := is_capturing():
@@ -325,19 +322,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     # Checkpoints.
 
     def _pack(self, convert: Callable[[Member, Mapping[str, Any]], dict[str, Any]]) -> dict[str, Any]:
-        indices: dict[int, int] = {}
-        state: dict[Any, Any] = {}
-        for member in members(self.param_groups):
-            if indices.setdefault(id(member.param), member.ordinal) == member.ordinal:
-                entry = self.state.get(member.param)
-                state |= {member.ordinal: converted} if entry and (converted := convert(member, entry)) else {}
-        groups = []
-        for group in self.param_groups:
-            options = {*GROUP_OPTIONS} - {*self._rule_for(group).keywords}
-            groups.append({key: value for key, value in group.items() if key not in options and key != "params"})
-            groups[-1]["params"] = [indices[id(param)] for param in group["params"]]
-        extras = {key: value for key, value in self.state.items() if not isinstance(key, Tensor)}
-        return {"state": state | extras, "param_groups": groups}
+        unsaved = [{*GROUP_OPTIONS} - {*self._rule_for(group).keywords} for group in self.param_groups]
+        return checkpoint.pack(self.param_groups, self.state, convert, unsaved)
 
     @compat.opaque_to_compile
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Loading a state dict: everything is checked before anything is changed."""
+"""Packs and loads state dicts. In loading, everything is checked before anything is changed."""
 
 from __future__ import annotations
 
@@ -46,6 +46,28 @@ def _through_hooks(optimizer: torch.optim.Optimizer, name: str, state_dict: Grou
         if (replaced := hook(optimizer, state_dict)) is not None:
             state_dict = replaced
     return state_dict
+
+
+def pack(
+    groups: Sequence[Group],
+    state: Mapping[Any, Any],
+    convert: Callable[[Member, Mapping[str, Any]], Entry],
+    unsaved: Sequence[Collection[str]],
+) -> Group:
+    """torch's form of a state dict. `unsaved` has, for each group, the keys to leave out."""
+    indices: dict[int, int] = {}
+    entries = {}
+    for member in members(groups):
+        is_first_listing = indices.setdefault(id(member.param), member.ordinal) == member.ordinal
+        if is_first_listing and (entry := state.get(member.param)) and (converted := convert(member, entry)):
+            entries[member.ordinal] = converted
+    packed = [
+        {key: value for key, value in group.items() if key not in left_out and key != "params"}
+        | {"params": [indices[id(param)] for param in group["params"]]}
+        for group, left_out in zip(groups, unsaved, strict=True)
+    ]
+    extras = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
+    return {"state": entries | extras, "param_groups": packed}
 
 
 def check_outline(state_dict: Mapping[str, Any], groups: Sequence[Group]) -> None:

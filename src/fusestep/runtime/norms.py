@@ -28,14 +28,16 @@ class Norms:
         shape = (2, len(params), self._clipping.sums)
         self._tables = [board.numbers[board.first_sum :].view(shape).unbind() for board in boards]
         self._totals = self._home.numbers[Shared.SUMS : Shared.SUMS + self._clipping.sums]
-        self._groups = covering_groups(params) if self._clipping.measures else []
-        self._combines = bool(self._groups) or len(boards) > 1
-        self.combined_offset = math.prod(shape[1:]) if self._combines else 0
+        groups = covering_groups(params) if self._clipping.measures else []
         # Summing over these groups meets each element several times. A weight, unlike a mask, lets any replica's
         # NaN through as it is.
-        ranks = math.prod(map(dist.get_world_size, self._groups))
+        ranks = math.prod(map(dist.get_world_size, groups))
         shares = [(sharding.pieces() if (sharding := Sharding.of(param)) else 1) / ranks for param in params]
         self._shares = upload(np.array(shares, dtype=np.float64).reshape(-1, 1), self._home.device)
+        # Unless each tensor's own norm is wanted, only the totals travel.
+        self._tensor_groups, self._total_groups = (groups, []) if self._clipping.by_tensor else ([], groups)
+        self._combines = bool(self._tensor_groups) or len(boards) > 1 or any(share != 1 for share in shares)
+        self.combined_offset = math.prod(shape[1:]) if self._combines else 0
 
     def combine(self) -> None:
         sums, combined = self._tables[0]
@@ -43,9 +45,11 @@ class Norms:
             sums = torch.mul(sums, self._shares, out=combined)
             for measured, _ in self._tables[1:]:
                 sums.addcmul_(measured.to(sums.device), self._shares)
-            for group in self._groups:
+            for group in self._tensor_groups:
                 sum_over(group, sums)
         torch.sum(sums, 0, out=self._totals)
+        for group in self._total_groups:
+            sum_over(group, self._totals)
         numbers = self._home.numbers
         if self._clipping.by_tensor and self._clipping.by_norm:
             numbers[Shared.CLIPPED_SUM].copy_(self._evaluate(self._clipped_square, sums).sum())
