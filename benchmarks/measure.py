@@ -22,7 +22,9 @@ _PACKAGES = (
     "flashoptim",
     "bitsandbytes",
     "torchao",
+    "dion",
     "gram-newton-schulz",
+    "quack-kernels",
 )
 
 

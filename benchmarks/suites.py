@@ -137,7 +137,8 @@ def races() -> Iterator[Race]:
     muons = [
         ours("Muon", None),
         peer("torch", "torch.optim.Muon"),
-        peer("dion", "dion.Muon", gpu_only=True),
-        peer("Gram Newton-Schulz", "gram_newton_schulz.Muon", gpu_only=True, ns_use_kernels=False),
+        peer("dion, Triton", "dion.Muon", gpu_only=True, nesterov=True, use_triton=True),
+        peer("dion, Gram", "dion.Muon", gpu_only=True, nesterov=True, use_triton=True, use_gram_newton_schulz=True),
+        peer("Gram Newton-Schulz", "gram_newton_schulz.Muon", gpu_only=True),
     ]
     yield Race("muon", muons, ("gpt2", "llama1b"), hidden_only=True)

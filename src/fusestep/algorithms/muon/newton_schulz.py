@@ -90,7 +90,10 @@ def orthogonalise(batch: Tensor, recipe: Recipe, work: torch.dtype) -> None:
     short, long = sorted((recipe.rows, recipe.columns))
     runs = list(_runs(recipe.coefficients, work is not torch.bfloat16 and long >= _GRAM_FROM_ASPECT * short))
 
-    x, spare = torch.div(batch, norms, out=torch.empty_like(batch, dtype=work)), batch.view(work)
+    # Each run moves X to the other buffer, so it starts in the one that makes it end in `batch`.
+    buffers = (batch.view(work), torch.empty_like(batch, dtype=work))
+    x, spare = buffers[::-1] if len(runs) % 2 else buffers
+    torch.div(batch, norms, out=x)
     wide = recipe.rows <= recipe.columns
     with torch.autocast(batch.device.type, enabled=False):
         for index, run in enumerate(runs):
@@ -109,5 +112,3 @@ def orthogonalise(batch: Tensor, recipe: Recipe, work: torch.dtype) -> None:
             x, spare = spare, x
     if not runs:
         x.mul_(recipe.gain)
-    if len(runs) % 2 == 0:
-        spare.copy_(x)
