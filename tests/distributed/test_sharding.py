@@ -204,7 +204,7 @@ def warms_up_on_a_gpu():
     for layout in ("fsdp", "zero1", "zero2"):
         _, (ours, single) = pair(layout, fusestep.AdamW, device="cuda", lr=0)
         step_together(ours, single, steps=1)
-        assert_same_bits(*([whole(each.state[p]["exp_avg"]) for p in params_of(each)] for each in (ours, single)))
+        assert_same_bits(snapshot(ours), snapshot(single))
 
 
 @needs_gpu

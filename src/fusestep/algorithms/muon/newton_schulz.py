@@ -7,17 +7,19 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fusestep.backends import compat
-from fusestep.backends.symmetric import symmetric_product
+from fusestep.backends.matrices import normalise, symmetric_product
 
 Coefficients = tuple[float, float, float]
 
 # Rounding gives a Gram matrix small negative eigenvalues, and each iteration multiplies them by a². It is formed
 # afresh from X before they have grown by more than this. Later Gram matrices are larger, and so is their rounding.
 _FIRST_GRAM_GROWTH, _LATER_GRAM_GROWTH = 200.0, 20.0
+_ROUNDING_GAIN = 1.001
 _GRAM_FROM_ASPECT = 1.5  # nearer to square, iterating on the Gram matrix saves nothing
 
 
@@ -46,6 +48,15 @@ class Recipe(NamedTuple):
     @property
     def cost(self) -> int:
         return self.rows * self.columns * min(self.rows, self.columns)
+
+
+def diverges_when_rounded(coefficients: Sequence[Coefficients]) -> bool:
+    """Whether singular values run away if each iteration gets them a little too large, as in half precision."""
+    x = np.concatenate([np.geomspace(1e-4, 1, 1000), np.linspace(0, 1, 1000)])
+    for a, b, c in coefficients:
+        x = x * _ROUNDING_GAIN
+        x = np.clip(a * x + b * x**3 + c * x**5, -1e6, 1e6)
+    return bool(np.abs(x).max() > 4)
 
 
 def _runs(coefficients: Sequence[Coefficients], on_gram: bool) -> Iterator[Sequence[Coefficients]]:
@@ -85,15 +96,13 @@ def orthogonalise(batch: Tensor, recipe: Recipe, work: torch.dtype) -> None:
     """Overwrites a contiguous batch of matrices with the results, as `work` numbers of the same size."""
     if not batch.numel():
         return
-    norms = torch.linalg.vector_norm(batch, dim=(1, 2), keepdim=True, dtype=torch.float32)
-    norms.clamp_(min=max(recipe.eps, torch.finfo(torch.float32).tiny))
     short, long = sorted((recipe.rows, recipe.columns))
     runs = list(_runs(recipe.coefficients, work is not torch.bfloat16 and long >= _GRAM_FROM_ASPECT * short))
 
     # Each run moves X to the other buffer, so it starts in the one that makes it end in `batch`.
     buffers = (batch.view(work), torch.empty_like(batch, dtype=work))
     x, spare = buffers[::-1] if len(runs) % 2 else buffers
-    torch.div(batch, norms, out=x)
+    normalise(batch, x, recipe.eps, recipe.use_triton)
     wide = recipe.rows <= recipe.columns
     with torch.autocast(batch.device.type, enabled=False):
         for index, run in enumerate(runs):
