@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 
 import fusestep
 from examples import gpt
 from fusestep.algorithms.muon import batches, newton_schulz
-from fusestep.backends import symmetric
+from fusestep.backends import matrices
 from tests import oracles
 from tests.table import (
     FORMATS,
@@ -105,11 +106,45 @@ def test_the_iteration_is_stable_on_hard_matrices(work, coefficients, columns):
 @needs_gpu
 @pytest.mark.parametrize("shape", [(512, 1024), (1100, 520), (640, 640)])
 def test_matrices_large_enough_for_the_symmetric_kernel(shape):
-    assert symmetric._tiled_product(torch.device("cuda", 0)) is not None
+    assert matrices._kernels(torch.device("cuda", 0)) is not None
     params = make_params([shape] * 2, "cuda")
     start, exact = twins(params), twins(params, torch.float64)
     train(fusestep.Muon(params, lr=0.02), oracles.Muon(exact, lr=0.02), steps=1)
     assert_moved_alike(params, exact, start, 0.02)
+
+
+@pytest.mark.parametrize("use_triton", [False, True])
+@pytest.mark.parametrize("shape", [(3, 5, 7), (2, 1100, 1000)])
+def test_normalising_is_exact_at_any_size_and_in_place(shape, use_triton):
+    sizes = torch.tensor([1e25, 1e-25, 0.0][: shape[0]]).view(-1, 1, 1)
+    batch = (sizes * torch.randn(shape[0], shape[1], 1).mul(torch.randn(shape[2]))).to(DEVICE)
+    exact = batch.cpu().double()
+    if use_triton:  # with no GPU, in the interpreter
+        pytest.importorskip("fusestep.backends.triton_matrices").normalise(batch, batch, 1e-37)
+    else:
+        matrices.normalise(batch, batch, 0.0, use_triton)
+    wanted = exact / exact.norm(dim=(1, 2), keepdim=True).clamp(min=1e-37)
+    torch.testing.assert_close(batch.cpu().double(), wanted, rtol=3e-7, atol=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(2, 256, 64), (1, 150, 70)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_symmetric_kernel_matches_a_whole_product(shape, transposed):
+    kernels = pytest.importorskip("fusestep.backends.triton_matrices")
+    a = torch.randn(shape, device=DEVICE).half()
+    a = a.mT.contiguous().mT if transposed else a
+    addend = (a @ a.mT).sign()
+    found = kernels.symmetric_product(a, a.mT, 0.5, (3.0, addend))
+    assert torch.equal(found, found.mT)
+    assert_close([found], [0.5 * a.double() @ a.double().mT + 3 * addend], 1e-3)
+
+
+def test_coefficients_with_no_margin_for_rounding_get_a_warning():
+    no_margin = [(a * 1.01, b * 1.01**3, c * 1.01**5) for a, b, c in POLAR_EXPRESS]
+    with pytest.warns(UserWarning, match="ns_coefficients.*margin"):
+        fusestep.Muon(make_params(MATRICES), ns_coefficients=no_margin)
+    for coefficients in (POLAR_EXPRESS, STANDARD * 4, [(2, -1.5, 0.5)] * 12, [(1.5, -0.5, 0)] * 30):
+        assert not newton_schulz.diverges_when_rounded(coefficients)
 
 
 def test_coefficients_for_each_iteration_and_the_last_repeats():
@@ -199,6 +234,8 @@ def test_checkpoints_go_both_ways_with_torchs_muon():
         ((2, 3), {"algorithm": "adam"}, "'muon', 'adamw'"),
         ((2, 3), {"ns_coefficients": (1, 2)}, "ns_coefficients"),
         ((2, 3), {"ns_steps": 100}, "ns_steps"),
+        ((2, 3), {"use_muon": False}, "use_muon=False, but would run Muon: set algorithm='adamw'"),
+        ((2, 3), {"betas": (0.9, 0.95)}, "would run Muon"),
         ((2, 3), {"algorithm": "adamw", "betas": (0.9,)}, "tuple of 2"),
     ],
 )
@@ -207,6 +244,31 @@ def test_what_muon_cannot_take_is_refused_with_the_choice(shape, keys, message):
     with pytest.raises(ValueError, match=message):
         ours.add_param_group({"params": make_params([shape]), **keys})
     assert len(ours.param_groups) == 1
+
+
+def test_a_misspelt_algorithm_key_gets_a_warning():
+    with pytest.warns(UserWarning, match="Did you mean 'algorithm'"):
+        fusestep.Muon([{"params": make_params([(2, 2)]), "algoritm": "adamw"}])
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer: OneCycleLR(optimizer, 0.05, total_steps=12),
+        lambda optimizer: CyclicLR(optimizer, 0.01, 0.05, 4),
+    ],
+)
+def test_a_scheduler_cycles_the_momentum_of_both_algorithms(schedule):
+    params = make_params([(16, 70), (133,), (9, 9)])
+    start, exact = twins(params), twins(params)
+    pair = torch.optim.Muon(exact[:1]), torch.optim.AdamW(exact[1:], weight_decay=0.1)
+    schedulers = [schedule(optimizer) for optimizer in (mixed(params), *pair)]
+    for step in range(10):
+        give_gradients(step, params, exact)
+        for scheduler in schedulers:
+            scheduler.optimizer.step(), scheduler.step()
+    assert_moved_alike(params[:1], exact[:1], start[:1], 0.07)
+    assert_close(params[1:], exact[1:])
 
 
 def split(model, **options):
@@ -253,6 +315,17 @@ def test_muon_groups_asks_about_what_is_ambiguous():
     }
 
 
+def test_muon_groups_checks_the_head_and_prefers_an_exact_name():
+    model = layers(a=linear(), b=linear())
+    for stranger in (linear(), "b", [model.a, None]):
+        with pytest.raises(ValueError, match="this model's own modules"):
+            split(model, head=stranger)
+    assert split(model, assign={"*.weight": "flatten", "b.weight": "adamw"}) == {
+        "muon": {"a.weight"},
+        "adamw": {"b.weight"},
+    }
+
+
 def layers(**modules):
     return nn.ModuleDict(modules)
 
@@ -272,6 +345,7 @@ def linear():
         ),
         (layers(body=linear(), heads=nn.ModuleList([linear(), linear()])), {"heads.0", "heads.1"}),
         (layers(table=nn.Embedding(4, 4), body=linear(), last=linear()), {"table", "last"}),
+        (layers(heads=nn.ModuleList([layers(key=linear(), value=linear())]), final=linear()), None),
         (layers(fc=linear(), middle=linear(), projection=linear()), None),
         (layers(table=nn.Embedding(4, 4), output=linear(), blocks=nn.ModuleList([layers(down=linear())])), None),
     ],

@@ -53,3 +53,33 @@ def trains_clips_once_and_resumes(module, folder, checkpoint, options):
 def test_each_trainer_trains_clips_once_and_resumes_exactly(library, checkpoint, options, tmp_path):
     pytest.importorskip(library)
     trains_clips_once_and_resumes(f"with_{library}", tmp_path, checkpoint, options)
+
+
+@pytest.mark.xdist_group("trainers")
+def test_muon_in_the_hugging_face_trainer_with_the_documented_line(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model = llama(transformers)
+    start = [param.detach().clone() for param in model.parameters()]
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=2, max_grad_norm=0, report_to="none")
+    arguments.dataloader_pin_memory = False
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(99, (16, 8))]
+    optimizer = fusestep.Muon(fusestep.muon_groups(model), lr=0.01, max_grad_norm=1.0)
+    transformers.Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None)).train()
+    assert not any(torch.equal(a.cpu(), b) for a, b in zip(model.parameters(), start, strict=True))
+    assert optimizer.state[model.lm_head.weight]["step"] == 2
+
+
+def llama(transformers):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, **sizes))
+
+
+@pytest.mark.xdist_group("trainers")
+def test_muon_groups_knows_adapters_on_embeddings_and_a_second_head():
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=["embed_tokens", "q_proj"])
+    model = torch.nn.ModuleDict(
+        {"backbone": peft.get_peft_model(llama(transformers), config), "value_head": torch.nn.Linear(32, 5)}
+    )
+    hidden = {id(param) for param in fusestep.muon_groups(model)[0]["params"]}
+    assert hidden == {id(param) for name, param in model.named_parameters() if "q_proj.lora" in name}

@@ -51,6 +51,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _rule: Rule
     _keeps_count: ClassVar[bool] = True
     _beta_count: ClassVar[int] = 2
+    _optional_keys: ClassVar[tuple[str, ...]] = ()  # of a group, beyond the defaults
 
     def __init__(self, params: ParamsT, defaults: Group, options: Mapping[str, Any]) -> None:
         self._config = Config.parse(type(self).__name__, options, defaults)
@@ -132,7 +133,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
         defaults = self._defaults_for(param_group)
-        check_group_keys(param_group, {*defaults, *self._rule_for(param_group).keywords})
+        check_group_keys(param_group, {*defaults, *self._optional_keys, *self._rule_for(param_group).keywords})
         checked = self._normalised(defaults | param_group)
         general, self.defaults = self.defaults, defaults
         try:

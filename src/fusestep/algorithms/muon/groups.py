@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -14,9 +14,11 @@ from fusestep.options import check_choice
 
 Treatment = Literal["adamw", "flatten", "stack"]
 
-_HEAD_NAME = re.compile(r"(\w+_)?heads?|classifier|fc|output|out|score|logits|unembed|embed_out")
+_HEAD_NAME = re.compile(
+    r"(\w+_)?heads?|classifier|fc|output|out|score|logits|unembed|embed_out|seq_relationship|qa_outputs"
+)
 _DOUBTFUL_NAME = re.compile(r"(^|\.)(fc|out|output)$")  # hidden layers have these too
-_NOT_A_MATRIX_NAME = re.compile(r"bias|embed|(^|_)(pos|position|emb|token|tokens)(_|$)")
+_NOT_A_MATRIX_NAME = re.compile(r"bias|embed|A_log|(^|_)(pos|position|emb|token|tokens)(_|$)")
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
@@ -34,26 +36,45 @@ def muon_groups(
     Args:
         head: the output layer or layers, if they cannot be recognised; `()` if there is none.
         assign: overrides by parameter name, with shell wildcards: "adamw", "flatten" (one matrix of the first
-            dimension by the rest) or "stack" (a matrix in each last two dimensions).
+            dimension by the rest) or "stack" (a matrix in each last two dimensions). An exact name wins, then the
+            first pattern that matches.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"muon_groups takes the model itself, not a {type(model).__name__}: it needs the layers' types")
     named = {name: param for name, param in model.named_parameters() if param.requires_grad}
-    for pattern, treatment in (assign or {}).items():
-        check_choice(f"assign[{pattern!r}]", treatment, ("adamw", "flatten", "stack"))
-        if not any(fnmatchcase(name, pattern) for name in named):
-            raise ValueError(f"assign has {pattern!r}, which matches no trainable parameter, such as {list(named)[:2]}")
-    heads = _find_heads(model) if head is None else [head] if isinstance(head, nn.Module) else list(head)
+    assigned = _assigned(named, assign or {})
+    heads = _find_heads(model, assigned) if head is None else _given_heads(model, head)
     tables = [module for module in model.modules() if isinstance(module, _EMBEDDINGS)]
     for_adamw = {id(param) for module in (*heads, *tables) for param in module.parameters()}
 
     params: dict[str, list[Tensor]] = {"matrix": [], "flatten": [], "stack": [], "adamw": []}
     for name, param in named.items():
-        chosen: str | None = next((how for pattern, how in (assign or {}).items() if fnmatchcase(name, pattern)), None)
-        chosen = chosen or ("adamw" if id(param) in for_adamw else _treatment(model, name, param))
+        chosen = assigned.get(name) or ("adamw" if id(param) in for_adamw else _treatment(model, name, param))
         params["matrix" if param.dim() == 2 and chosen != "adamw" else chosen].append(param)
     keys = {"flatten": {"matrices": "flatten"}, "stack": {"matrices": "stack"}, "adamw": {"algorithm": "adamw"}}
     return [{"params": members, **keys.get(kind, {})} for kind, members in params.items() if members]
+
+
+def _assigned(names: Collection[str], assign: Mapping[str, Treatment]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for pattern, treatment in assign.items():
+        check_choice(f"assign[{pattern!r}]", treatment, ("adamw", "flatten", "stack"))
+        matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+        if not matches:
+            raise ValueError(f"assign has {pattern!r}, which matches no trainable parameter, such as {[*names][:2]}")
+        found |= {name: treatment for name in matches if name == pattern or name not in found}
+    return found
+
+
+def _given_heads(model: nn.Module, head: nn.Module | Iterable[nn.Module]) -> list[nn.Module]:
+    heads = list(head) if isinstance(head, Iterable) and not isinstance(head, nn.Module | str) else [head]
+    for module in heads:
+        if not any(module is own for own in model.modules()):
+            raise ValueError(
+                f"head must be one or more of this model's own modules, but has a {type(module).__name__} that is not. "
+                "Pass model.get_submodule(name), from the copy of the model that will be trained"
+            )
+    return heads
 
 
 def _treatment(model: nn.Module, name: str, param: Tensor) -> str:
@@ -61,6 +82,8 @@ def _treatment(model: nn.Module, name: str, param: Tensor) -> str:
     module = model.get_submodule(path)
     if sum(size > 1 for size in param.shape) < 2 or "Norm" in type(module).__name__:
         return "adamw"
+    if isinstance(module, nn.ParameterDict | nn.ParameterList):  # peft keeps a parameter for each adapter's name
+        own_name = f"{path.rpartition('.')[2]}_{own_name}"
     if _NOT_A_MATRIX_NAME.search(own_name):
         return "adamw"
     if param.dim() == 2 or isinstance(module, _CONVOLUTIONS):
@@ -73,31 +96,35 @@ def _treatment(model: nn.Module, name: str, param: Tensor) -> str:
     )
 
 
-def _find_heads(model: nn.Module) -> list[nn.Module]:
-    for module in model.modules():  # Hugging Face models say
-        if callable(ask := getattr(module, "get_output_embeddings", None)) and (found := ask()) is not None:
-            return [found]
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, (nn.Linear, *_CONVOLUTIONS))}
-    if not layers:
-        return []
-    last = list(layers)[-1]
-    # The last layer under each module with a head's name, and every layer of a list of heads.
-    named: dict[str, str] = {}
+def _named_like_heads(model: nn.Module, layers: Sequence[str]) -> set[str]:
+    """The last layer under each module with a head's name, and of each member of a list of heads."""
+    by_owner: dict[str, str] = {}
     for name in layers:
         path = name.split(".")
         for depth, part in enumerate(itertools.takewhile(lambda part: not part.isdigit(), path), start=1):
             if _HEAD_NAME.fullmatch(part):
                 is_list = isinstance(model.get_submodule(".".join(path[:depth])), nn.ModuleList | nn.ModuleDict)
-                named[".".join(path[: depth + is_list])] = name
+                by_owner[".".join(path[: depth + is_list])] = name
                 break
+    return {name for owner, name in by_owner.items() if not _DOUBTFUL_NAME.search(owner) or name == layers[-1]}
+
+
+def _find_heads(model: nn.Module, assigned: Collection[str]) -> list[nn.Module]:
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, (nn.Linear, *_CONVOLUTIONS))}
+    heads: list[nn.Module] = [layers[name] for name in _named_like_heads(model, list(layers))]
+    questions = (getattr(module, "get_output_embeddings", None) for module in model.modules())  # Hugging Face's
+    declared = [found for ask in questions if callable(ask) and (found := ask()) is not None]
+    if declared or not layers:
+        return heads + declared
+    name, last = list(layers.items())[-1]
+    in_a_block = any(part.isdigit() for part in name.split("."))
     vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, _EMBEDDINGS)}
-    last_in_a_block = any(part.isdigit() for part in last.split("."))
-    certain = {name for owner, name in named.items() if not _DOUBTFUL_NAME.search(owner) or name == last}
-    if isinstance(model, nn.Sequential) or (not last_in_a_block and layers[last].weight.shape[0] in vocabularies):  # type: ignore[index]
-        certain.add(last)
-    if certain:
-        return [layers[name] for name in certain]
+    if isinstance(model, nn.Sequential) or (not in_a_block and last.weight.shape[0] in vocabularies):  # type: ignore[index]
+        return [*heads, last]
+    # A last layer that stands by itself may be the true head, whatever the others are called.
+    if last in heads or (heads and in_a_block) or f"{name}.weight" in assigned:
+        return heads
     raise ValueError(
         "muon_groups cannot tell which layer is the output head, which needs AdamW. "
-        f"Pass head=model.get_submodule({last!r}) if it is that last one, or head=() if there is none"
+        f"Pass head=model.get_submodule({name!r}) if it is that last one, or head=() if there is none"
     )

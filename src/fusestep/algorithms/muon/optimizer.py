@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
@@ -10,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep.algorithms.adam import adam
 from fusestep.algorithms.muon.batches import Job, add_phases
-from fusestep.algorithms.muon.newton_schulz import Coefficients, Recipe
+from fusestep.algorithms.muon.newton_schulz import Coefficients, Recipe, diverges_when_rounded
 from fusestep.language import ops
 from fusestep.language.expr import Expr
 from fusestep.language.rule import Rule, rule
@@ -70,6 +71,7 @@ class Muon(FusedOptimizer):
     """
 
     _rule = muon
+    _optional_keys = ("algorithm", "matrices")
 
     def __init__(
         self,
@@ -120,9 +122,9 @@ class Muon(FusedOptimizer):
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         try:
-            for place, param in enumerate(() if _is_adamw(param_group) else param_group["params"]):
-                _matrix_shape(Member(0, param, len(self.param_groups) - 1, param_group, place))
-        except ValueError:
+            if not _is_adamw(param_group):
+                _check_new_muon_group(param_group, len(self.param_groups) - 1)
+        except Exception:
             self.param_groups.pop()
             raise
 
@@ -132,10 +134,13 @@ class Muon(FusedOptimizer):
         return super()._merged_group(ours, saved)
 
     def _setting(self, group: Group, numbers: Numbers) -> Setting:
-        setting = super()._setting(group, numbers)
-        if _is_adamw(group):
-            return setting
-        return setting._replace(in_logical_order=True, extra=repr([group.get(key) for key in _ITERATION_KEYS]))
+        if not _is_adamw(group):
+            iteration = repr([group.get(key) for key in _ITERATION_KEYS])
+            return super()._setting(group, numbers)._replace(in_logical_order=True, extra=iteration)
+        if "max_momentum" in group and "momentum" in group:
+            # OneCycleLR and CyclicLR go by the defaults, and so cycle `momentum` in every group.
+            group = group | {"betas": (group["momentum"], group["betas"][1])}
+        return super()._setting(group, numbers)
 
     def _arrange(self, description: Description, listed: Sequence[Member]) -> None:
         for group in self.param_groups:
@@ -160,6 +165,22 @@ class Muon(FusedOptimizer):
             jobs.append(Job(slot, recipe, member.group.get("matrices") == "stack"))
         description.slots = [slot for slot in description.slots if _is_adamw(listed[slot.index].group)]
         add_phases(description, jobs, muon_apply)
+
+
+def _check_new_muon_group(group: Group, index: int) -> None:
+    for key in ("use_muon", "betas", "amsgrad"):
+        if key in group and not (key == "use_muon" and group[key]):
+            raise ValueError(
+                f"group {index} has {key}={group[key]!r}, but would run Muon: set algorithm='adamw', or drop {key}"
+            )
+    for place, param in enumerate(group["params"]):
+        _matrix_shape(Member(0, param, index, group, place))
+    if diverges_when_rounded(_iterations(group)):
+        warnings.warn(
+            "fusestep: these ns_coefficients leave no margin for rounding, so an update of low rank can blow up. "
+            "Use (a / 1.01, b / 1.01**3, c / 1.01**5) in place of each (a, b, c)",
+            stacklevel=3,
+        )
 
 
 def _matrix_shape(member: Member) -> tuple[int, int]:
