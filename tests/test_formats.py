@@ -135,7 +135,7 @@ def test_int8_has_the_documented_bits(target):
     state = optimizer.state[param]
     assert state["signed_int8_scale_v1"].tolist() == state["size_int8_scale_v1"].tolist() == [[127]]
     assert state["signed_int8_v1"][0, :8].tolist() == [112, 127, 128 + 96, 64, 63, 0, 0, 0]
-    assert state["size_int8_v1"][0, :8].tolist() == [224, 254, 192, 128, 127, 0, 20, 4]
+    assert state["size_uint8_v1"][0, :8].tolist() == [224, 254, 192, 128, 127, 0, 20, 4]
 
 
 @given(shape=st.lists(st.integers(1, 40), min_size=1, max_size=3), exponent=st.integers(-30, 30))

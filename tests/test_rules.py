@@ -227,3 +227,20 @@ def test_a_rules_optimizer_can_be_copied_in_any_format(duplicate):
     other = duplicate(ours)
     train(ours, other, start=3)
     assert_same_bits(snapshot(other), snapshot(ours))
+
+
+@pytest.mark.parametrize("saved_as", [False, True])
+def test_int8_codes_are_never_read_with_the_other_sign_rule(saved_as):
+    def build(nonnegative):
+        @fusestep.rule([fusestep.State("size", nonnegative=nonnegative)])
+        def squares(p, g, size, *, lr):
+            return p, size + g * g
+
+        return fusestep.Fused(make_params([(4, 32)]), squares, lr=1, state_format="int8")
+
+    old, new = build(saved_as), build(not saved_as)
+    train(old)
+    with pytest.raises(ValueError, match=f"'size' was saved with nonnegative={saved_as}.*torch_state_dict"):
+        new.load_state_dict(old.state_dict())
+    new.load_state_dict(old.torch_state_dict())
+    torch.testing.assert_close(new.torch_state_dict()["state"], old.torch_state_dict()["state"], rtol=0.1, atol=0)

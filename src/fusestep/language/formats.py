@@ -139,7 +139,8 @@ class Int8(Format):
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        codes = Part("_int8_v1", Storage.UINT8 if self.nonnegative else Storage.INT8, "uint8")
+        suffix, storage = ("_uint8_v1", Storage.UINT8) if self.nonnegative else ("_int8_v1", Storage.INT8)
+        codes = Part(suffix, storage, "uint8")
         return codes, Part("_int8_scale_v1", Storage.UINT8, "uint8", per_block=True)
 
     @property

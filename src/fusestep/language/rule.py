@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import re
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -68,10 +69,10 @@ class Rule:
         for state in self.states:
             if not isinstance(state.name, str) or not state.name:
                 raise self._error(f"a state is a name or a fusestep.State, not {state.name!r}")
-            if state.name in ("step", "ema") or state.name.endswith("_v1") or names.count(state.name) > 1:
+            if state.name in ("step", "ema") or re.search(r"_v\d+$", state.name) or names.count(state.name) > 1:
                 raise self._error(
                     f"the state name {state.name!r} is taken: names must differ from each other, from 'step' and "
-                    "'ema', and from encoded keys, which end in '_v1'"
+                    "'ema', and from encoded keys, which end like '_v1'"
                 )
             for keyword in (state.when, None if isinstance(state.init, numbers.Real) else state.init):
                 if keyword is not None and keyword not in self.keywords:

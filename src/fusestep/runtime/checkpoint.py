@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusestep.backends import compat
+from fusestep.language.formats import Int8
 from fusestep.language.pipeline import EMA
 from fusestep.language.rule import Rule
 from fusestep.runtime.describe import Describer, Member, first_values, members
@@ -184,6 +185,12 @@ class Loader:
 
 def _check(entry: Entry, slot: Slot, counted: bool) -> str | None:
     rule = slot.spec.rule
+    for state in rule.states:
+        if state.name + Int8(not state.nonnegative).parts[0].suffix in entry:
+            return (
+                f"its {state.name!r} was saved with nonnegative={not state.nonnegative}. Load it with the rule that "
+                "saved it, and carry it over with torch_state_dict()"
+            )
     for key in entry.keys() - known_parts(rule).keys() - {STEP}:
         if re.search(r"_v\d+$", str(key)) and not str(key).endswith("_v1"):
             return f"its state {key!r} is in a format that this version does not know: upgrade fusestep"

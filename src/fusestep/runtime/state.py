@@ -30,11 +30,16 @@ HIDDEN_KEYS = {bits: Source.WEIGHT.value + part.suffix for bits, part in HIDDEN_
 _PLAIN = FP32.parts[0]
 
 
+def _forms(state: State) -> dict[str, Part]:
+    """Its plain key, then those of its int8 codes and scales."""
+    return {state.name + part.suffix: part for part in (_PLAIN, *Int8(state.nonnegative).parts)}
+
+
 def known_parts(rule: Rule) -> dict[str, Part]:
     """Every key that this rule's state can have, in any format, but for the count."""
     parts = {EMA: _PLAIN} | {HIDDEN_KEYS[bits]: part for bits, part in HIDDEN_PARTS.items()}
     for state in rule.states:
-        parts |= {state.name + part.suffix: part for part in (_PLAIN, *Int8(state.nonnegative).parts)}
+        parts |= _forms(state)
     return parts
 
 
@@ -58,17 +63,15 @@ def is_ready(entry: Mapping[str, Any], spec: Spec, layout: Layout) -> bool:
         return False
     needed = dict(needed_parts(spec))
     if len(entry) > len(needed) + spec.counted:  # another form of the same value would go stale
-        in_use = [state.name for state, stored_as in zip(spec.rule.states, spec.states, strict=True) if stored_as]
-        forms = {name + part.suffix for name in in_use for part in (_PLAIN, *Int8(False).parts)} | {
-            *HIDDEN_KEYS.values()
-        }
+        in_use = [state for state, stored_as in zip(spec.rule.states, spec.states, strict=True) if stored_as]
+        forms = {*HIDDEN_KEYS.values()}.union(*map(_forms, in_use))
         if not forms.isdisjoint(entry.keys() - needed.keys()):
             return False
     return all(layout.holds(entry.get(key), part) for key, part in needed.items())
 
 
 def has_state(entry: Mapping[str, Any], state: State) -> bool:
-    return any(entry.get(state.name + part.suffix) is not None for part in (_PLAIN, *Int8(False).parts))
+    return any(entry.get(key) is not None for key in _forms(state))
 
 
 def check_entry(entry: Mapping[str, Any], rule: Rule, layout: Layout) -> str | None:
@@ -77,9 +80,9 @@ def check_entry(entry: Mapping[str, Any], rule: Rule, layout: Layout) -> str | N
         if entry.get(key) is not None and (problem := _check_tensor(entry[key], part, layout)):
             return f"its state {key!r} {problem}"
     for state in rule.states:
-        keys = [state.name + part.suffix for part in Int8(False).parts]
-        if (keys[0] in entry) != (keys[1] in entry):
-            return f"its state must have both {keys[0]!r} and {keys[1]!r}, but has only one"
+        _, codes, scales = _forms(state)
+        if (codes in entry) != (scales in entry):
+            return f"its state must have both {codes!r} and {scales!r}, but has only one"
     present = {state.name: has_state(entry, state) for state in rule.states if state.when is None}
     if any(present.values()) and not all(present.values()):
         return f"its state lacks {min(present, key=present.__getitem__)!r}, without which the rest is wrong"
