@@ -497,3 +497,17 @@ def test_a_step_under_inference_mode_leaves_usable_state(native):
     train(oracle, steps=1)
     train(ours, oracle, start=1)
     assert_close(params, exact)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
+def test_decay_that_starts_later_reaches_the_rows_that_a_sparse_gradient_leaves_out(name, native):
+    params = make_params([(6, 133)], native.device)
+    exact = twins(params)
+    ours, theirs = getattr(fusestep, name)(params, lr=0.1), getattr(torch.optim, name)(exact, lr=0.1)
+    for decay in (0.0, 0.5, 0.0):
+        exact[0].grad = torch.randn(6, 133) * (torch.arange(6) == 2)[:, None]
+        params[0].grad = exact[0].grad.to(native.device).to_sparse(1)
+        for optimizer in (ours, theirs):
+            optimizer.param_groups[0]["weight_decay"] = decay
+            optimizer.step()
+    assert_close(params, exact)

@@ -244,3 +244,16 @@ def test_int8_codes_are_never_read_with_the_other_sign_rule(saved_as):
         new.load_state_dict(old.state_dict())
     new.load_state_dict(old.torch_state_dict())
     torch.testing.assert_close(new.torch_state_dict()["state"], old.torch_state_dict()["state"], rtol=0.1, atol=0)
+
+
+def test_a_rules_count_runs_on_when_its_only_state_is_switched_on():
+    @fusestep.rule([fusestep.State("velocity", when="momentum")])
+    def decaying(p, g, velocity, *, lr, momentum, step):
+        return p - lr / step, velocity
+
+    (param,) = params = [torch.nn.Parameter(torch.zeros(133))]
+    ours = fusestep.Fused(params, decaying, lr=1, momentum=0)
+    train(ours, steps=3)
+    ours.param_groups[0]["momentum"] = 0.5
+    train(ours, steps=1)
+    assert_close([param], [torch.full((133,), -(1 + 1 / 2 + 1 / 3 + 1 / 4))])

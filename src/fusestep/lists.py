@@ -218,7 +218,7 @@ class Call:
             layout = Layout(param)
             if problem := gradients.check_gradient(grad, layout):
                 raise ValueError(f"params[{index}] cannot be updated: {problem}")
-            if gradients.is_sparse(grad) and not self.takes_sparse:
+            if (sparse := gradients.is_sparse(grad)) and not self.takes_sparse:
                 raise RuntimeError(f"{self.rule.name} does not support sparse gradients, and grads[{index}] is one")
             for name, items in used.items():
                 if problem := _check_state(items[index], layout):
@@ -231,7 +231,7 @@ class Call:
             )
             if index in first:  # the constant takes the place of the last number
                 spec = spec._replace(keywords=(*spec.keywords[:-1], (STEP, 1)))
-            description.slots.append(Slot(index, len(_SHARED), spec, layout, grad.dtype, gradients.is_sparse(grad)))
+            description.slots.append(Slot(index, len(_SHARED), spec, layout, grad.dtype, sparse=sparse))
         return description
 
 

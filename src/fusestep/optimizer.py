@@ -89,12 +89,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _needs_count(self, group: Group) -> bool:
         return self._has_count(group)
 
-    def _ignores_zero_gradients(self, member: Member) -> bool:
-        """Asked when a gradient is sparse: may the rows that it leaves out be left alone?"""
-        raise RuntimeError(
-            f"{type(self).__name__} does not support sparse gradients, and {member.name} has one. "
-            "Build the embedding with sparse=False, or give it to SGD or Adagrad"
-        )
+    def _ignores_zero_gradients(self, group: Group) -> bool | None:
+        """May the rows that a sparse gradient leaves out be left alone? None refuses such gradients."""
+        return None
 
     def _setting(self, group: Group, numbers: Numbers) -> Setting:
         rule, config = self._rule_for(group), self._config
@@ -107,6 +104,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             formats.get("weight_format", config.weight_format),
             formats.get("state_format", config.state_format),
             self._needs_count(group),
+            self._has_count(group),
+            self._ignores_zero_gradients(group),
         )
 
     def _arrange(self, description: Description, listed: Sequence[Member]) -> None:
@@ -232,7 +231,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _describe(self, grads: Sequence[Tensor | None], created: list[Tensor]) -> Description:
         listed = list(members(self.param_groups))
         describer = self._describer(self.param_groups)
-        description, unready = describer.describe(listed, grads, self.state, self._ignores_zero_gradients)
+        description, unready = describer.describe(listed, grads, self.state, type(self).__name__)
         description.norm_group = self._config.norm_group
         for slot in description.slots:
             slot.gathers &= self._config.backend in ("auto", "torch")
@@ -355,7 +354,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         checkpoint.check_outline(state_dict, self.param_groups)
         pairs = zip(self.param_groups, state_dict["param_groups"], strict=True)
         merged = [self._normalised(self._merged_group(ours, saved)) for ours, saved in pairs]
-        loader = checkpoint.Loader(state_dict, merged, self._describer(merged), list(map(self._has_count, merged)))
+        loader = checkpoint.Loader(state_dict, merged, self._describer(merged))
         in_place = bool(self._engine.captured)
         if in_place and not loader.covers(self.state):
             raise checkpoint.refusal("it lacks state that a captured CUDA graph uses: load it into a new optimizer")

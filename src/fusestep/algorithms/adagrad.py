@@ -8,9 +8,8 @@ from torch.optim.optimizer import ParamsT
 from fusestep.language import ops
 from fusestep.language.expr import Expr
 from fusestep.language.rule import State, rule
-from fusestep.optimizer import FusedOptimizer
+from fusestep.optimizer import FusedOptimizer, Group
 from fusestep.options import Options
-from fusestep.runtime.describe import Member
 from fusestep.runtime.numbers import is_on
 
 
@@ -59,7 +58,7 @@ class Adagrad(FusedOptimizer):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        capturable: bool = False,
+        capturable: bool = False,  # not kept: torch's groups have no such key
         **options: Unpack[Options],
     ) -> None:
         defaults = dict(lr=lr, lr_decay=lr_decay, eps=eps, weight_decay=weight_decay)
@@ -67,5 +66,5 @@ class Adagrad(FusedOptimizer):
         flags = dict(foreach=foreach, maximize=maximize, differentiable=differentiable, fused=fused)
         super().__init__(params, {**defaults, **flags}, options)
 
-    def _ignores_zero_gradients(self, member: Member) -> bool:
-        return not is_on(member.group["weight_decay"])
+    def _ignores_zero_gradients(self, group: Group) -> bool:
+        return not is_on(group["weight_decay"])

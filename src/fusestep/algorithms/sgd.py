@@ -10,7 +10,6 @@ from fusestep.language.expr import Expr
 from fusestep.language.rule import State, rule
 from fusestep.optimizer import FusedOptimizer, Group
 from fusestep.options import Options
-from fusestep.runtime.describe import Member
 from fusestep.runtime.numbers import is_on
 
 
@@ -60,7 +59,7 @@ class SGD(FusedOptimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        capturable: bool = False,
+        capturable: bool = False,  # not kept: torch's groups have no such key
         **options: Unpack[Options],
     ) -> None:
         defaults = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov)
@@ -75,8 +74,8 @@ class SGD(FusedOptimizer):
         """Only dampening makes the first step differ from one on a buffer of zeros."""
         return is_on(group["momentum"]) and is_on(group["dampening"])
 
-    def _ignores_zero_gradients(self, member: Member) -> bool:
-        return not is_on(member.group["momentum"]) and not is_on(member.group["weight_decay"])
+    def _ignores_zero_gradients(self, group: Group) -> bool:
+        return not is_on(group["momentum"]) and not is_on(group["weight_decay"])
 
 
 def check_nesterov(group: Group) -> None:

@@ -129,10 +129,8 @@ def plan_hyperparameters(
 class Loader:
     """Checks the saved state when it is made. `commit` then replaces one entry at a time."""
 
-    def __init__(
-        self, state_dict: Mapping[str, Any], groups: Sequence[Group], describer: Describer, counted: Sequence[bool]
-    ) -> None:
-        """`groups` are the merged ones, and `counted` says for each whether its entries must have a count."""
+    def __init__(self, state_dict: Mapping[str, Any], groups: Sequence[Group], describer: Describer) -> None:
+        """`groups` are the merged ones."""
         saved_state, saved_groups = dict(state_dict["state"]), state_dict["param_groups"]
         self._entries: list[tuple[Member, Slot, Entry]] = []
         for member in members(groups):
@@ -148,7 +146,7 @@ class Loader:
             if problem := check_writable(member.param):
                 raise refusal(f"{member.name} cannot take state: {problem}")
             slot = describer.slot(member)
-            if problem := _check(entry, slot, counted[member.group_index]):
+            if problem := _check(entry, slot):
                 raise refusal(f"{member.name}: {problem}")
             self._entries.append((member, slot, entry))
         for key, value in saved_state.items():
@@ -168,7 +166,7 @@ class Loader:
             del state[key]
         for member, slot, entry in self._entries:
             current = state.get(member.param) or {}
-            conformer = Conformer(member.param, slot.spec, slot.layout, lambda key, t, now=current: now.get(key) is t)  # type: ignore[misc]
+            conformer = Conformer(member.param, slot, lambda key, t, now=current: now.get(key) is t)  # type: ignore[misc]
             # An average that was not saved starts at the next step, when the weights have surely been loaded.
             new = conformer.conform(entry, first_values(member, slot.spec), start_average=in_place)
             for key in new.keys() - known_parts(slot.spec.rule).keys() - {STEP}:
@@ -183,7 +181,7 @@ class Loader:
         return all(id(key) in loaded for key, entry in state.items() if isinstance(key, Tensor) and entry)
 
 
-def _check(entry: Entry, slot: Slot, counted: bool) -> str | None:
+def _check(entry: Entry, slot: Slot) -> str | None:
     rule = slot.spec.rule
     for state in rule.states:
         if state.name + Int8(not state.nonnegative).parts[0].suffix in entry:
@@ -201,7 +199,7 @@ def _check(entry: Entry, slot: Slot, counted: bool) -> str | None:
         may_come_later = state.when is not None and state.when not in rule.switches
         if stored_as is not None and not may_come_later and not has_state(entry, state):
             return f"its state has {sorted(map(str, entry))}, but {rule.name} needs {state.name!r}"
-    if counted and STEP not in entry:
+    if slot.keeps_count and STEP not in entry:
         return f"its state has no 'step', which {rule.name} needs"
     return check_entry(entry, rule, slot.layout)
 

@@ -69,7 +69,7 @@ class Describer:
             layout.follow_logical_order()
         if spec.noisy and len(layout.position) > 1:
             spec = spec._replace(cuts=len(layout.position) // 2)
-        return Slot(member.ordinal, self._offsets[member.group_index], spec, layout, grad_dtype)
+        return Slot(member.ordinal, self._offsets[member.group_index], spec, layout, grad_dtype, setting.keeps_count)
 
     def _spec(self, setting: Setting, layout: Layout, grad_dtype: torch.dtype) -> Spec:
         rule = setting.rule
@@ -89,12 +89,9 @@ class Describer:
         return spec._replace(keywords=(*spec.keywords, (STEP, 2))) if rule.uses_step else spec
 
     def describe(
-        self, listed: Sequence[Member], grads: Sequence[Tensor | None], state: dict[Any, Any], sparse: Any
+        self, listed: Sequence[Member], grads: Sequence[Tensor | None], state: dict[Any, Any], owner: str
     ) -> tuple[Description, list[tuple[Member, Slot]]]:
-        """Changes nothing. Also returns the slots whose state must be made or converted.
-
-        `sparse(member)` raises if the algorithm takes no sparse gradient; else it says whether a zero changes nothing.
-        """
+        """Changes nothing. Also returns the slots whose state must be made or converted."""
         description, unready, seen = Description([], self.clipping), [], set()
         for member, grad in zip(listed, grads, strict=True):
             if id(member.param) in seen:
@@ -111,9 +108,14 @@ class Describer:
                 continue
             slot = self.checked_slot(member, entry, grad)
             if gradients.is_sparse(grad):
+                if (ignores_zeros := self._settings[member.group_index].ignores_zeros) is None:
+                    raise RuntimeError(
+                        f"{owner} does not support sparse gradients, and {member.name} has one. "
+                        "Build the embedding with sparse=False, or give it to SGD or Adagrad"
+                    )
                 slot.sparse = True
                 simple = not (slot.spec.noisy or slot.spec.ema or slot.layout.opaque or slot.layout.sharding)
-                slot.gathers = sparse(member) and simple
+                slot.gathers = ignores_zeros and simple
             description.slots.append(slot)
             if not is_ready(entry, slot.spec, slot.layout):
                 unready.append((member, slot))
@@ -139,7 +141,7 @@ class Describer:
 def make_ready(member: Member, slot: Slot, state: dict[Any, Any]) -> None:
     """Creates what is missing and converts the rest. The entry stays the same dict, which users may hold."""
     entry = state.get(member.param)
-    conformer = Conformer(member.param, slot.spec, slot.layout, reuse=lambda *_: True)
+    conformer = Conformer(member.param, slot, reuse=lambda *_: True)
     new = conformer.conform(entry or {}, first_values(member, slot.spec))
     if entry is None:
         state[member.param] = new

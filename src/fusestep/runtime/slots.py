@@ -29,6 +29,8 @@ class Setting(NamedTuple):
     weight_format: str
     state_format: str
     counted: bool
+    keeps_count: bool  # the count is the algorithm's own, and does not just mark the first step
+    ignores_zeros: bool | None  # whether a zero gradient changes nothing; None if sparse gradients are refused
     in_logical_order: bool = False  # its elements must reach the scratch memory in index order
     extra: object = None  # whatever else a subclass's slots depend on
 

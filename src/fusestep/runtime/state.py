@@ -21,7 +21,7 @@ from fusestep.language.rule import Rule, State
 from fusestep.runtime.buckets import flat
 from fusestep.runtime.layout import PLAIN_FORMATS, Layout, is_backed, part_shape, scalar_device
 from fusestep.runtime.shards import Sharding
-from fusestep.runtime.work import STEP
+from fusestep.runtime.work import STEP, Slot
 
 Entry = dict[str, Any]
 
@@ -153,15 +153,18 @@ class Conformer:
     `reuse(key, tensor)` says whether a tensor that is already in the right form may be kept rather than copied.
     """
 
-    def __init__(self, param: Tensor, spec: Spec, layout: Layout, reuse: Callable[[str, Tensor], bool]) -> None:
-        self._param, self._spec, self._layout, self._reuse = param, spec, layout, reuse
+    def __init__(self, param: Tensor, slot: Slot, reuse: Callable[[str, Tensor], bool]) -> None:
+        self._param, self._spec, self._layout, self._reuse = param, slot.spec, slot.layout, reuse
+        # A rule whose states may all be off can have been counting without any.
+        self._counts_without_state = slot.keeps_count and all(state.when for state in slot.spec.rule.states)
 
     def conform(self, old: Mapping[str, Any], first_values: Sequence[float], start_average: bool = True) -> Entry:
         spec, new = self._spec, {}
         if spec.counted:
             # State that is all new is at step 0. Without a count, all that is known is that there has been a step.
             begun = any(has_state(old, state) for state in spec.rule.states)
-            new[STEP] = self._count(old.get(STEP, int(begun)) if begun or not any(spec.states) else 0)
+            restarts = any(spec.states) and not begun and not self._counts_without_state
+            new[STEP] = self._count(0 if restarts else old.get(STEP, int(begun)))
         for state, stored_as, first in zip(spec.rule.states, spec.states, first_values, strict=True):
             if stored_as is not None or has_state(old, state):
                 new |= self._state(old, state, stored_as or Plain(spec.work), first)

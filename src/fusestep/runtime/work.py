@@ -26,6 +26,7 @@ class Slot:
     spec: Spec
     layout: Layout
     grad_dtype: torch.dtype
+    keeps_count: bool = False  # see `Setting`
     sparse: bool = False  # its gradient is
     gathers: bool = False  # rows that a sparse gradient leaves out need no update
     phase: int = 0  # phases run in order
