@@ -46,8 +46,8 @@ def test_there_is_one_for_each_algorithm():
     assert sorted(functional.__all__) == sorted(algorithm.name for algorithm in ALGORITHMS)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.int32, torch.bfloat16])
-def test_counts_of_any_dtype_on_any_device(dtype, native):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.int32])
+def test_counts_of_each_wide_dtype_on_any_device(dtype, native):
     params = make_params([(133,), (5,), (9,)], native.device)
     exact = twins(params)
     oracle = BY_NAME["adamw"].build_oracle(exact)
@@ -115,3 +115,11 @@ def test_bad_lists_are_refused_before_anything_is_written(change, message):
         fusestep.functional.adamw(**arguments)
     assert all(map(torch.equal, params, before))
     assert counts == [0, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int16, torch.uint8, torch.bool])
+def test_a_count_that_would_stick_or_wrap_is_refused(dtype):
+    weight, grad, m, v = torch.ones(4, 5)
+    with pytest.raises(TypeError, match=rf"step\[0\].*{dtype}: use 32 or 64 bits"):
+        functional.adamw([weight], [grad], [m], [v], [], [torch.zeros((), dtype=dtype)], **ADAMW)
+    assert weight.eq(1).all()

@@ -1,8 +1,9 @@
 """The algorithms as functions that update lists of tensors or DTensors in place, with the same kernels.
 
-A list that the options leave unused may be empty. `step` is an int, which is t itself for every tensor, or a list of
-count tensors, which are advanced first. Gradients count as divided by `grad_scale`. If `found_inf` is not zero, nothing
-changes. Narrow tensors are rounded to nearest. A gradient that is None leaves its parameter out.
+A list that the options leave unused may be empty. `step` is an int or one tensor, which is t itself for every
+parameter, or a list of count tensors, which are advanced first. Gradients count as divided by `grad_scale`.
+If `found_inf` is not zero, nothing changes.
+Narrow tensors are rounded to nearest. A gradient that is None leaves its parameter out.
 """
 
 from __future__ import annotations

@@ -142,15 +142,7 @@ class Call:
             if not isinstance(param, Tensor):
                 raise TypeError(f"params[{index}] must be a tensor, not {param!r}")
         for index, count in enumerate(steps or ()):
-            is_number = isinstance(count, Tensor) and count.numel() == 1 and not count.is_complex()
-            if (
-                not is_number
-                or count.dtype is torch.bool
-                or (count.is_inference() and not torch.is_inference_mode_enabled())
-            ):
-                raise TypeError(
-                    f"step[{index}] must be a tensor with one number, which can be advanced in place, not {count!r}"
-                )
+            _check_count(index, count)
         if not params:
             return
 
@@ -245,6 +237,15 @@ def _as_list(name: str, items: Any) -> list[Any]:
     if isinstance(items, Tensor) or items is None:
         raise TypeError(f"{name} must be a list of tensors, not a {type(items).__name__}")
     return list(items)
+
+
+def _check_count(index: int, count: object) -> None:
+    if not isinstance(count, Tensor) or count.numel() != 1:
+        raise TypeError(f"step[{index}] must be a tensor with one number, not {count!r}")
+    if count.is_inference() and not torch.is_inference_mode_enabled():
+        raise TypeError(f"step[{index}] must be a tensor that can be advanced in place: clone it out of inference mode")
+    if count.dtype not in (torch.float32, torch.float64, torch.int32, torch.int64):
+        raise TypeError(f"step[{index}] must be a tensor that can count far, not {count.dtype}: use 32 or 64 bits")
 
 
 def _check_step(step: object) -> None:
