@@ -60,10 +60,11 @@ def test_a_home_that_cannot_be_written(device, tmp_path):
     assert not folder.is_relative_to(tmp_path) and not folder.exists()
 
 
-def test_a_cache_that_others_can_write_is_not_used(tmp_path, monkeypatch):
+@pytest.mark.parametrize("mode", [0o770, 0o707], ids=oct)
+def test_a_cache_that_others_can_write_is_not_used(mode, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSESTEP_CACHE_DIR", str(tmp_path))
     assert cache.directory.__wrapped__() == tmp_path
-    tmp_path.chmod(0o777)
+    tmp_path.chmod(mode)
     assert cache.directory.__wrapped__() != tmp_path
 
 
