@@ -256,3 +256,27 @@ def test_the_public_names():
     classes = {"SGD", "Adam", "AdamW", "AdamWTF", "Adagrad", "RMSprop", "Adan", "Lion", "Muon", "Fused", "Zero"}
     assert set(fusestep.__all__) == classes | {"State", "rule", "ops", "functional", "muon_groups"}
     assert all(issubclass(getattr(fusestep, name), torch.optim.Optimizer) for name in classes)
+
+
+def test_what_users_keep_in_the_state_is_left_alone():
+    (param,) = params = make_params([(133,)])
+    ours = fusestep.Adan(params)
+    train(ours)
+    ours.state["epoch"], ours.state[param]["steps_seen"] = 7, torch.tensor(3)
+    ours.restart_opt(), ours.share_memory()
+    assert (ours.state["epoch"], ours.state[param]["steps_seen"], ours.state[param]["step"]) == (7, 3, 0)
+
+
+def test_a_step_at_lr_0_with_no_state_to_create_is_a_real_one():
+    (param,) = params = make_params([(133,)])
+    ours = fusestep.SGD(params, lr=0, max_grad_norm=1)
+    train(ours, steps=1)
+    param.grad.zero_(), ours.step()
+    assert ours.grad_norm == 0
+
+
+def test_the_optimizer_cannot_be_copied_while_it_shows_its_averages():
+    ours = fusestep.AdamW(make_params(), ema_decay=0.5)
+    train(ours)
+    with ours.ema_weights(), pytest.raises(RuntimeError, match="copy made inside ema_weights"):
+        copy.deepcopy(ours)

@@ -36,6 +36,7 @@ from fusestep.runtime.explain import explain
 from fusestep.runtime.layout import PLAIN_FORMATS
 from fusestep.runtime.numbers import Numbers, states_in_use
 from fusestep.runtime.plan import home_device
+from fusestep.runtime.probe import is_state_probe
 from fusestep.runtime.slots import Setting
 from fusestep.runtime.state import is_ready, master_weight
 from fusestep.runtime.store import StateStore
@@ -197,9 +198,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             check_capturable(groups, [setting.rule for setting in settings], grad_scale)
         if not isinstance(self.state, dict):
             self.state = StateStore(self.state)
-        if not self.state and checkpoint.is_state_probe(groups, params, grads, self._config.norm_group):
+        if not self.state and is_state_probe(groups, params, grads, self._config.norm_group):
             self.init_state()
-            return
+            if self.state:  # an algorithm with no state has nothing to protect
+                return
 
         created: list[Tensor] = []
         key = (settings, [len(group["params"]) for group in groups])
@@ -245,7 +247,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def init_state(self) -> None:
         """Creates all state now, at step 0. Otherwise a parameter's state appears with its first gradient."""
         describer = self._describer(self.param_groups)
-        trained = [m for m in members(self.param_groups) if m.param.requires_grad or m.param.grad is not None]
+        trained = [member for member in members(self.param_groups) if member.is_trained]
         slots = [describer.checked_slot(member, self.state.get(member.param) or {}) for member in trained]
         with torch.inference_mode(False), torch.no_grad():
             for member, slot in zip(trained, slots, strict=True):
@@ -255,8 +257,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def share_memory(self) -> None:
         """Creates all state and moves it to shared memory, for training in several processes."""
         self.init_state()
-        for entry in self.state.values():
-            for tensor in entry.values():
+        for param in self._params():
+            for tensor in self.state[param].values():
                 if isinstance(tensor, Tensor):
                     tensor.share_memory_()
 
@@ -307,7 +309,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def explain(self) -> str:
         """The back ends, buckets, launches, bytes held and moved for each parameter, and the generated kernels."""
         listed, describer = list(members(self.param_groups)), self._describer(self.param_groups)
-        trained = {id(m.param): m for m in reversed(listed) if m.param.requires_grad or m.param.grad is not None}
+        trained = {id(member.param): member for member in reversed(listed) if member.is_trained}
         slots = [describer.checked_slot(member, {}, member.param.grad) for member in reversed(trained.values())]
         wider = [
             listed[slot.index].name
@@ -371,6 +373,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         return checkpoint.merged_group(ours, saved, self._rule_for(ours), {*FLAGS, *Options.__annotations__})
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._own_weights is not None:
+            raise RuntimeError(
+                "a copy made inside ema_weights() would train the averages: leave the `with` block first"
+            )
         names = ("defaults", "state", "param_groups", "_config", "_rule", "_step_supports_amp_scaling")
         return {name: self.__dict__[name] for name in names if name in self.__dict__} | {
             "skipped": self._engine.skipped

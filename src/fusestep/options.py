@@ -152,7 +152,7 @@ class Config:
     def parse(owner: str, options: Mapping[str, Any], hyperparameters: Iterable[str]) -> Config:
         names = [field.name for field in fields(Config)]
         for name in options.keys() - {*names, *FLAGS}:
-            valid = sorted({*hyperparameters, *names, *FLAGS})
+            valid = sorted({*hyperparameters, *names, *FLAGS} - {name})
             raise TypeError(
                 f"{owner}() got an unexpected keyword argument {name!r}.{suggest(name, valid)} "
                 f"It takes: {', '.join(valid)}"

@@ -98,6 +98,11 @@ def protocol(stage):
     assert torch.equal(ours.master_weight(params_of(ours)[1]), single.master_weight(params_of(single)[1]))
     torch.testing.assert_close(ours.torch_state_dict()["state"], single.torch_state_dict()["state"])
     assert f"stage {stage} over 2" in ours.explain()
+    ours.state["epoch"] = 7
+    other.load_state_dict(ours.state_dict())
+    assert other.state["epoch"] == other.torch_state_dict()["state"]["epoch"] == ours.state["epoch"] == 7
+    with pytest.raises(TypeError, match="Adan's, but this Zero is around Fused"):
+        ours.restart_opt()
 
     param = params_of(ours)[0]
     del ours, schedulers, optimizer, scheduler

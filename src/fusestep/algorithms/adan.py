@@ -11,6 +11,8 @@ from fusestep.language.expr import Expr
 from fusestep.language.rule import State, rule
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options import OptionsAndFlags
+from fusestep.runtime.state import forms_of
+from fusestep.runtime.work import STEP
 
 
 @rule(["exp_avg", "exp_avg_diff", State("exp_avg_sq", nonnegative=True), "neg_pre_grad"])
@@ -73,8 +75,7 @@ class Adan(FusedOptimizer):
     @torch.no_grad()
     def restart_opt(self) -> None:
         """Returns the algorithm to t = 0. Hidden weight bits and the average stay."""
-        names = ("step", *(state.name for state in adan.states))
-        for entry in self.state.values():
-            for key, tensor in entry.items():
-                if key.startswith(names):
-                    tensor.zero_()  # in every format, zero bytes mean zero
+        keys = {STEP}.union(*map(forms_of, adan.states))
+        for entry in (self.state[param] for param in self._params()):
+            for key in keys & entry.keys():
+                entry[key].zero_()  # in every format, zero bytes mean zero

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fusestep.algorithms.adan import Adan
 from fusestep.backends import compat
 from fusestep.distributed.gather import gather_weights
 from fusestep.distributed.parts import Cutter, Part
@@ -19,7 +20,8 @@ from fusestep.distributed.reducer import Account, reducer_for
 from fusestep.optimizer import FusedOptimizer, Group
 from fusestep.runtime import checkpoint
 from fusestep.runtime.describe import members
-from fusestep.runtime.store import StateStore
+from fusestep.runtime.probe import is_state_probe
+from fusestep.runtime.store import StateStore, extras
 
 _REDUCE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -129,9 +131,11 @@ class Zero(torch.optim.Optimizer):
         inner.param_groups = [group | {"params": [part.shard for part in own]} for group, own in pairs]
         entries = ((part.shard, self.state.pop(part.param, None)) for part in parts)
         inner.state = StateStore({shard: entry for shard, entry in entries if entry})  # type: ignore[assignment]
+        inner.state.update({key: self.state.pop(key) for key in extras(self.state)})
         try:
             yield parts
         finally:
+            self.state.update(extras(inner.state))
             self.state.update({part.param: inner.state[part.shard] for part in parts if part.shard in inner.state})
             inner.state.clear()
 
@@ -153,7 +157,7 @@ class Zero(torch.optim.Optimizer):
             # The probe must be told from `.grad` alone: gradients that are already reduced would hide it.
             params = [account.param for account in self._accounts.values()]
             grads = [param.grad for param in params]
-            self._probed = not self.state and checkpoint.is_state_probe(self.param_groups, params, grads, self._group)
+            self._probed = not self.state and is_state_probe(self.param_groups, params, grads, self._group)
             if self._probed:
                 self.init_state()
                 return
@@ -187,8 +191,10 @@ class Zero(torch.optim.Optimizer):
 
     def restart_opt(self) -> None:
         """Around `Adan`: returns it to t = 0."""
+        if not isinstance(self._inner, Adan):
+            raise TypeError(f"restart_opt() is Adan's, but this Zero is around {type(self._inner).__name__}")
         with self._on_parts():
-            self._inner.restart_opt()  # type: ignore[attr-defined]
+            self._inner.restart_opt()
 
     def init_state(self) -> None:
         """Creates all state now, at step 0."""
@@ -236,10 +242,9 @@ class Zero(torch.optim.Optimizer):
         """The whole state on every rank, decoded, which the `torch.optim` class loads."""
         with self._on_parts():
             result = self._inner.torch_state_dict()
-        state = {
-            index: {key: _whole(value) for key, value in entry.items()} for index, entry in result["state"].items()
-        }
-        return result | {"state": state}
+        for index in sorted(result["state"].keys() - extras(self.state).keys()):  # collectives need one order
+            result["state"][index] = {key: _whole(value) for key, value in result["state"][index].items()}
+        return result
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this rank's shards, or whole tensors, of which it keeps its part."""

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fusestep.backends import compat
@@ -17,10 +16,9 @@ from fusestep.language.formats import Int8
 from fusestep.language.pipeline import EMA
 from fusestep.language.rule import Rule
 from fusestep.runtime.describe import Describer, Member, first_values, members
-from fusestep.runtime.gradients import is_sparse
-from fusestep.runtime.shards import covering_groups, sum_over
 from fusestep.runtime.slots import check_writable
 from fusestep.runtime.state import Conformer, Entry, check_entry, has_state, known_parts, plain_value
+from fusestep.runtime.store import extras
 from fusestep.runtime.work import STEP, Slot
 
 Group = dict[str, Any]
@@ -67,8 +65,7 @@ def pack(
         | {"params": [indices[id(param)] for param in group["params"]]}
         for group, left_out in zip(groups, unsaved, strict=True)
     ]
-    extras = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
-    return {"state": entries | extras, "param_groups": packed}
+    return {"state": entries | extras(state), "param_groups": packed}
 
 
 def check_outline(state_dict: Mapping[str, Any], groups: Sequence[Group]) -> None:
@@ -210,18 +207,3 @@ def plain_entry(entry: Mapping[str, Any], rule: Rule, counted: bool) -> Entry:
         return {}  # with no count, having no state is how torch knows that the first step is still to come
     result = {STEP: torch.as_tensor(entry[STEP]).to("cpu", copy=True)} if counted and STEP in entry else {}
     return result | {state.name: plain_value(entry, state) for state in rule.states if has_state(entry, state)}  # type: ignore[return-value]
-
-
-def is_state_probe(groups: Sequence[Group], params: list[Tensor], grads: list[Tensor | None], norm_group: Any) -> bool:
-    """Whether this step, on empty state, is the one with which torch.distributed.checkpoint makes state appear."""
-    for group in groups:
-        lr = group["lr"]
-        if (isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0:
-            return False
-    present = [compat.local(grad) for grad in grads if grad is not None]
-    nonzero = any(is_sparse(grad) or bool(grad.any()) for grad in present)
-    votes = torch.tensor([len(present), nonzero], dtype=torch.float64, device="cpu")
-    if dist.is_available():
-        for process_group in (*covering_groups(params), *filter(None, [norm_group])):
-            sum_over(process_group, votes)
-    return bool(votes[0] and not votes[1])

@@ -29,6 +29,10 @@ class Member(NamedTuple):
     place: int
 
     @property
+    def is_trained(self) -> bool:
+        return self.param.requires_grad or self.param.grad is not None
+
+    @property
     def name(self) -> str:
         names = self.group.get("param_names", ())
         label = repr(names[self.place]) if self.place < len(names) else f"{self.place} of group {self.group_index}"

@@ -30,7 +30,7 @@ HIDDEN_KEYS = {bits: Source.WEIGHT.value + part.suffix for bits, part in HIDDEN_
 _PLAIN = FP32.parts[0]
 
 
-def _forms(state: State) -> dict[str, Part]:
+def forms_of(state: State) -> dict[str, Part]:
     """Its plain key, then those of its int8 codes and scales."""
     return {state.name + part.suffix: part for part in (_PLAIN, *Int8(state.nonnegative).parts)}
 
@@ -39,7 +39,7 @@ def known_parts(rule: Rule) -> dict[str, Part]:
     """Every key that this rule's state can have, in any format, but for the count."""
     parts = {EMA: _PLAIN} | {HIDDEN_KEYS[bits]: part for bits, part in HIDDEN_PARTS.items()}
     for state in rule.states:
-        parts |= _forms(state)
+        parts |= forms_of(state)
     return parts
 
 
@@ -64,14 +64,14 @@ def is_ready(entry: Mapping[str, Any], spec: Spec, layout: Layout) -> bool:
     needed = dict(needed_parts(spec))
     if len(entry) > len(needed) + spec.counted:  # another form of the same value would go stale
         in_use = [state for state, stored_as in zip(spec.rule.states, spec.states, strict=True) if stored_as]
-        forms = {*HIDDEN_KEYS.values()}.union(*map(_forms, in_use))
+        forms = {*HIDDEN_KEYS.values()}.union(*map(forms_of, in_use))
         if not forms.isdisjoint(entry.keys() - needed.keys()):
             return False
     return all(layout.holds(entry.get(key), part) for key, part in needed.items())
 
 
 def has_state(entry: Mapping[str, Any], state: State) -> bool:
-    return any(entry.get(key) is not None for key in _forms(state))
+    return any(entry.get(key) is not None for key in forms_of(state))
 
 
 def check_entry(entry: Mapping[str, Any], rule: Rule, layout: Layout) -> str | None:
@@ -80,7 +80,7 @@ def check_entry(entry: Mapping[str, Any], rule: Rule, layout: Layout) -> str | N
         if entry.get(key) is not None and (problem := _check_tensor(entry[key], part, layout)):
             return f"its state {key!r} {problem}"
     for state in rule.states:
-        _, codes, scales = _forms(state)
+        _, codes, scales = forms_of(state)
         if (codes in entry) != (scales in entry):
             return f"its state must have both {codes!r} and {scales!r}, but has only one"
     present = {state.name: has_state(entry, state) for state in rule.states if state.when is None}

@@ -5,7 +5,15 @@ torch.distributed.checkpoint takes any entry, even an empty one, to mean that al
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
+
+from torch import Tensor
+
+
+def extras(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """What users keep in the state under keys that are not parameters."""
+    return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
 
 
 class StateStore(dict[Any, Any]):
