@@ -8,7 +8,7 @@ import torch
 from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
 
 import fusestep
-from tests.table import assert_close, make_params, train, twins
+from tests.table import assert_close, assert_moved_alike, make_params, train, twins
 
 check, cases = unittest.TestCase(), 0
 for info in optim_db:
@@ -16,9 +16,12 @@ for info in optim_db:
         continue
     for case in info.optim_inputs_func(device="cpu", dtype=torch.float32):
         params = make_params([(7, 19), (19, 7)])
-        exact = twins(params)
+        start, exact = twins(params), twins(params)
         train(ours(params, **copy.deepcopy(case.kwargs)), info.optim_cls(exact, **copy.deepcopy(case.kwargs)), steps=5)
-        assert_close(params, exact, 3e-2 if ours is fusestep.Muon else 1e-5)  # torch's Muon works in bf16
+        if ours is fusestep.Muon:
+            assert_moved_alike(params, exact, start, 0.1)  # torch's works in bf16
+        else:
+            assert_close(params, exact, 1e-5)
         cases += 1
     for case in info.optim_error_inputs_func(device="cpu", dtype=torch.float32):
         given = case.optimizer_error_input

@@ -145,6 +145,11 @@ def assert_close(found, wanted, tolerance=2e-6):
         torch.testing.assert_close(a.to(b.dtype), b, rtol=tolerance, atol=tolerance)
 
 
+def assert_moved_alike(found, wanted, start, allowed):
+    for a, b, origin in zip(found, wanted, start, strict=True):
+        assert (a.detach().cpu().double() - b).norm() <= allowed * (b - origin).norm()
+
+
 def snapshot(optimizer):
     """Every bit of the weights and the state."""
     found = {}

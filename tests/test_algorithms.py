@@ -100,6 +100,7 @@ def test_back_ends_agree_on_the_bits_in_the_narrowest_formats(algorithm, target)
 @every_format
 def test_every_format_follows_the_oracle(algorithm, formats):
     params = make_params([(40, 64)], dtype=formats.dtype)
+    params[0].data /= 8  # so that each update is large beside a half's last place
     (exact,), start = twins(params, torch.float64), params[0].detach().double()
     ours = algorithm.build(params, **formats.options)
     train(ours, algorithm.build_oracle([exact]), steps=20)
@@ -107,8 +108,8 @@ def test_every_format_follows_the_oracle(algorithm, formats):
     allowed = {"fp32": 1e-3, "bf16": 0.05, "int8": 0.12}[formats.state_format] * (exact - start).norm()
     if formats.weight_format != "master":
         hidden = 256 if formats.weight_format == "master24" else 1
-        allowed += 20**0.5 * torch.finfo(formats.dtype).eps / hidden * start.norm()
-    assert error < allowed
+        allowed += 20**0.5 * torch.finfo(formats.dtype).eps / hidden * exact.norm()
+    assert error < allowed < 0.6 * (exact - start).norm()
 
 
 @pytest.mark.parametrize("name", NAMESAKES)

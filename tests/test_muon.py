@@ -15,6 +15,7 @@ from tests import oracles
 from tests.table import (
     FORMATS,
     assert_close,
+    assert_moved_alike,
     assert_same_bits,
     give_gradients,
     make_params,
@@ -40,11 +41,6 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def tolerance(device):
     work = newton_schulz.precision_for(device).work
     return {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.06}[work]
-
-
-def assert_moved_alike(found, wanted, start, allowed):
-    for a, b, origin in zip(found, wanted, start, strict=True):
-        assert (a.detach().cpu().double() - b).norm() <= allowed * (b - origin).norm()
 
 
 @pytest.mark.parametrize("options", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "momentum": 0.5}])

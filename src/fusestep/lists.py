@@ -22,7 +22,7 @@ from fusestep.runtime.engine import Engine, is_capturing
 from fusestep.runtime.layout import PLAIN_FORMATS, Layout, scalar_device
 from fusestep.runtime.numbers import Numbers, is_on, shared_numbers, states_in_use
 from fusestep.runtime.shards import Sharding
-from fusestep.runtime.slots import check_writable
+from fusestep.runtime.slots import write_problem
 from fusestep.runtime.work import STEP, Description, Slot, Work
 
 _REMEMBERED_CALLERS = 64
@@ -111,7 +111,7 @@ class Call:
             return  # leaving them None is the only record that the next step is still the first
         buffers = list(given)
         for index in new:
-            if isinstance(params[index], Tensor) and not check_writable(params[index]):
+            if isinstance(params[index], Tensor) and not write_problem(params[index]):
                 layout = Layout(params[index])
                 part = (FP64 if PLAIN_FORMATS[layout.dtype] is FP64 else FP32).parts[0]
                 buffers[index] = layout.zeros(part, params[index])
@@ -205,15 +205,15 @@ class Call:
         for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
             if grad is None:
                 continue
-            if problem := check_writable(param):
+            if problem := write_problem(param):
                 raise ValueError(f"params[{index}] cannot be updated: {problem}")
             layout = Layout(param)
-            if problem := gradients.check_gradient(grad, layout):
+            if problem := gradients.gradient_problem(grad, layout):
                 raise ValueError(f"params[{index}] cannot be updated: {problem}")
             if (sparse := gradients.is_sparse(grad)) and not self.takes_sparse:
                 raise RuntimeError(f"{self.rule.name} does not support sparse gradients, and grads[{index}] is one")
             for name, items in used.items():
-                if problem := _check_state(items[index], layout):
+                if problem := _state_problem(items[index], layout):
                     raise ValueError(f"{name}[{index}] cannot go with params[{index}]: {problem}")
             formats = (PLAIN_FORMATS[items[index].dtype] for items in used.values())
             spec = template._replace(
@@ -256,10 +256,10 @@ def _check_step(step: object) -> None:
         raise ValueError(f"step is {step!r}. Pass t itself, which starts at 1, or a list of count tensors")
 
 
-def _check_state(tensor: object, layout: Layout) -> str | None:
+def _state_problem(tensor: object, layout: Layout) -> str | None:
     if not isinstance(tensor, Tensor):
         return f"it is {type(tensor).__name__}, not a tensor"
-    if problem := check_writable(tensor):
+    if problem := write_problem(tensor):
         return problem
     shard = compat.local(tensor)
     facts = {

@@ -374,9 +374,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         if self._own_weights is not None:
-            raise RuntimeError(
-                "a copy made inside ema_weights() would train the averages: leave the `with` block first"
-            )
+            raise RuntimeError("a copy made inside ema_weights() would train the averages: make it outside")
         names = ("defaults", "state", "param_groups", "_config", "_rule", "_step_supports_amp_scaling")
         return {name: self.__dict__[name] for name in names if name in self.__dict__} | {
             "skipped": self._engine.skipped

@@ -1,1 +1,1 @@
-"""One file for each algorithm: its rule, beside its class. None names a device or a dtype."""
+"""One file for each algorithm: its rule, beside its class. No rule names a device or a dtype."""

@@ -36,7 +36,7 @@ class Step(NamedTuple):
     scratch: dict[torch.device, Tensor]  # bytes
 
 
-class Members(NamedTuple):
+class Draft(NamedTuple):
     """A bucket before it has a place on a board."""
 
     slots: list[Slot]
@@ -68,8 +68,8 @@ def _require(tensor: Tensor, device: torch.device, nbytes: int, work: Work, slot
 
 
 class Bucket(ABC):
-    def __init__(self, members: Members, board: Board, work: Work, first_sum: int, sums: int) -> None:
-        self.slots, self.program = members.slots, members.program
+    def __init__(self, draft: Draft, board: Board, work: Work, first_sum: int, sums: int) -> None:
+        self.slots, self.program = draft.slots, draft.program
         self.board = board
         self.kept: Tensor | None = None  # after a launch, 0 if it was skipped
         self._rows = board.claim([slot.index for slot in self.slots], row_width(self.program))
@@ -111,13 +111,13 @@ class Bucket(ABC):
 
 
 class TableBucket(Bucket):
-    def __init__(self, members: Members, board: Board, work: Work, first_sum: int, sums: int) -> None:
-        super().__init__(members, board, work, first_sum, sums)
-        assert isinstance(members.kernel, TableKernel)
+    def __init__(self, draft: Draft, board: Board, work: Work, first_sum: int, sums: int) -> None:
+        super().__init__(draft, board, work, first_sum, sums)
+        assert isinstance(draft.kernel, TableKernel)
         program, rows, device = self.program, self._rows.host, board.device
         numel, segment = rows[:, Field.NUMEL], rows[:, Field.SEGMENT]
         blocks = numel // segment * -(-segment // BLOCK)
-        items = np.maximum(-(-blocks // members.kernel.span), 1)
+        items = np.maximum(-(-blocks // draft.kernel.span), 1)
         rows[:, Field.ITEMS], rows[:, Field.FIRST_ITEM] = items, np.cumsum(items) - items
         if program.counted:
             counts = (_require(work.entry(slot.index)[STEP], device, 4, work, slot) for slot in self.slots)
@@ -128,7 +128,7 @@ class TableBucket(Bucket):
         self.kept = uniforms.view(torch.int32)[0] if program.uniforms else None
         first = (self._rows.device.data_ptr(), self._rows.gradients, board.numbers.data_ptr())
         tables = Tables(*first, board.keep(owners), board.keep(uniforms), board.keep(partials), len(rows), len(owners))
-        self._launch = members.kernel.bind(tables, int(numel.sum()))
+        self._launch = draft.kernel.bind(tables, int(numel.sum()))
         self._scratch = [
             (address_field(which), np.array([slot.scratch for slot in self.slots]) * buffer.storage.size)
             for which, buffer in enumerate(program.buffers)
@@ -161,10 +161,10 @@ class TableBucket(Bucket):
 
 
 class TensorBucket(Bucket):
-    def __init__(self, members: Members, board: Board, work: Work, first_sum: int, sums: int) -> None:
-        super().__init__(members, board, work, first_sum, sums)
-        assert isinstance(members.kernel, TensorKernel)
-        self._kernel = members.kernel
+    def __init__(self, draft: Draft, board: Board, work: Work, first_sum: int, sums: int) -> None:
+        super().__init__(draft, board, work, first_sum, sums)
+        assert isinstance(draft.kernel, TensorKernel)
+        self._kernel = draft.kernel
 
     def _uniforms(self, counts: Sequence[Tensor]) -> list[Tensor]:
         rows, numbers = self._rows.device, self.board.numbers
@@ -235,7 +235,7 @@ def _reinterpret(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.view(dtype) if tensor.itemsize == dtype.itemsize else tensor.view(dtype).squeeze(-1)
 
 
-def make_bucket(members: Members, board: Board, work: Work, first_sum: int, sums: int) -> Bucket:
+def make_bucket(draft: Draft, board: Board, work: Work, first_sum: int, sums: int) -> Bucket:
     """A tensor's own numbers start at `first_sum + sums * index`."""
-    kind = TableBucket if isinstance(members.kernel, TableKernel) else TensorBucket
-    return kind(members, board, work, first_sum, sums)
+    kind = TableBucket if isinstance(draft.kernel, TableKernel) else TensorBucket
+    return kind(draft, board, work, first_sum, sums)

@@ -16,8 +16,8 @@ from fusestep.language.formats import Int8
 from fusestep.language.pipeline import EMA
 from fusestep.language.rule import Rule
 from fusestep.runtime.describe import Describer, Member, first_values, members
-from fusestep.runtime.slots import check_writable
-from fusestep.runtime.state import Conformer, Entry, check_entry, has_state, known_parts, plain_value
+from fusestep.runtime.slots import write_problem
+from fusestep.runtime.state import Conformer, Entry, entry_problem, has_state, known_parts, plain_value
 from fusestep.runtime.store import extras
 from fusestep.runtime.work import STEP, Slot
 
@@ -140,10 +140,10 @@ class Loader:
                 continue
             if STEP in saved_group and STEP not in entry:
                 entry[STEP] = member.group.pop(STEP, saved_group[STEP])
-            if problem := check_writable(member.param):
+            if problem := write_problem(member.param):
                 raise refusal(f"{member.name} cannot take state: {problem}")
             slot = describer.slot(member)
-            if problem := _check(entry, slot):
+            if problem := _saved_problem(entry, slot):
                 raise refusal(f"{member.name}: {problem}")
             self._entries.append((member, slot, entry))
         for key, value in saved_state.items():
@@ -178,7 +178,7 @@ class Loader:
         return all(id(key) in loaded for key, entry in state.items() if isinstance(key, Tensor) and entry)
 
 
-def _check(entry: Entry, slot: Slot) -> str | None:
+def _saved_problem(entry: Entry, slot: Slot) -> str | None:
     rule = slot.spec.rule
     for state in rule.states:
         if state.name + Int8(not state.nonnegative).parts[0].suffix in entry:
@@ -198,7 +198,7 @@ def _check(entry: Entry, slot: Slot) -> str | None:
             return f"its state has {sorted(map(str, entry))}, but {rule.name} needs {state.name!r}"
     if slot.keeps_count and STEP not in entry:
         return f"its state has no 'step', which {rule.name} needs"
-    return check_entry(entry, rule, slot.layout)
+    return entry_problem(entry, rule, slot.layout)
 
 
 def plain_entry(entry: Mapping[str, Any], rule: Rule, counted: bool) -> Entry:

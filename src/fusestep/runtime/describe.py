@@ -14,8 +14,8 @@ from fusestep.language.pipeline import Spec
 from fusestep.runtime import gradients
 from fusestep.runtime.layout import PLAIN_FORMATS, Layout
 from fusestep.runtime.numbers import keyword
-from fusestep.runtime.slots import Setting, check_writable, state_formats, weight_format
-from fusestep.runtime.state import Conformer, check_entry, is_ready
+from fusestep.runtime.slots import Setting, state_formats, weight_format, write_problem
+from fusestep.runtime.state import Conformer, entry_problem, is_ready
 from fusestep.runtime.work import STEP, Description, Slot
 
 
@@ -105,7 +105,7 @@ class Describer:
             entry = state.get(member.param) or {}
             if grad is None:
                 # Its gradient may come on other steps: a slot now saves making a new plan each time.
-                if (entry or member.param.requires_grad) and not check_writable(member.param):
+                if (entry or member.param.requires_grad) and not write_problem(member.param):
                     slot = self.slot(member)
                     if is_ready(entry, slot.spec, slot.layout):
                         description.slots.append(slot)
@@ -129,12 +129,12 @@ class Describer:
         return description, unready
 
     def checked_slot(self, member: Member, entry: dict[str, Any], grad: Tensor | None = None) -> Slot:
-        if problem := check_writable(member.param):
+        if problem := write_problem(member.param):
             raise ValueError(f"{member.name} cannot be updated: {problem}")
         slot = self.slot(member, grad.dtype if isinstance(grad, Tensor) and grad.dtype in PLAIN_FORMATS else None)
-        problem = None if grad is None else gradients.check_gradient(grad, slot.layout)
+        problem = None if grad is None else gradients.gradient_problem(grad, slot.layout)
         if entry and not problem and not is_ready(entry, slot.spec, slot.layout):
-            problem = check_entry(entry, slot.spec.rule, slot.layout)
+            problem = entry_problem(entry, slot.spec.rule, slot.layout)
             if problem:
                 problem += ". To start its state afresh, delete optimizer.state[parameter]"
         if problem:

@@ -7,7 +7,7 @@ from fusestep.backends.interface import TableKernel
 from fusestep.language.formats import Format, Int8, Rounded, Split
 from fusestep.language.pipeline import Stage, update_program
 from fusestep.language.program import BLOCK
-from fusestep.runtime.buckets import Members
+from fusestep.runtime.buckets import Draft
 from fusestep.runtime.native_watch import native_functions
 from fusestep.runtime.plan import Plan, measuring_passes, sort_into_buckets
 from fusestep.runtime.state import needed_parts
@@ -33,7 +33,7 @@ def _elements(slots: list[Slot]) -> int:
     return sum(slot.layout.numel for slot in slots)
 
 
-def _bucket(members: Members) -> list[str]:
+def _bucket(members: Draft) -> list[str]:
     slot, program = members.slots[0], members.program
     if program.sums:
         what = f"norms of {_name(slot.spec.gradient)} gradients"

@@ -15,7 +15,7 @@ def is_sparse(grad: Tensor) -> bool:
     return grad.layout is not torch.strided
 
 
-def check_gradient(grad: object, layout: Layout) -> str | None:
+def gradient_problem(grad: object, layout: Layout) -> str | None:
     """What is wrong with it, if anything."""
     if not isinstance(grad, Tensor):
         return f"its gradient is a {type(grad).__name__}, not a tensor"

@@ -122,7 +122,7 @@ class Layout:
 
     def in_order(self, tensor: Tensor) -> bool:
         """Whether a local tensor of the parameter's shape can be read straight through."""
-        return compat.is_plain(tensor) and _same_strides(tensor, self.strides)
+        return compat.is_plain(tensor) and same_strides(tensor, self.strides)
 
     def blank(self, dtype: torch.dtype) -> Tensor:
         """A temporary in the kernels' order, for a copy to fill."""
@@ -158,10 +158,10 @@ class Layout:
         if self.opaque:
             return True
         aligned = shard.storage_offset() * shard.itemsize % part.storage.size == 0 if compat.is_plain(shard) else False
-        return aligned and _same_strides(shard, strides) and is_backed(shard)
+        return aligned and same_strides(shard, strides) and is_backed(shard)
 
 
-def _same_strides(tensor: Tensor, strides: Shape) -> bool:
+def same_strides(tensor: Tensor, strides: Shape) -> bool:
     if tensor.stride() == strides or not tensor.numel():
         return True
     return all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True))

@@ -16,7 +16,7 @@ from fusestep.language.pipeline import Stage, norm_program, update_program
 from fusestep.language.program import Program, Source
 from fusestep.runtime import gradients
 from fusestep.runtime.board import Board
-from fusestep.runtime.buckets import Bucket, Members, Step, held_tensor, make_bucket
+from fusestep.runtime.buckets import Bucket, Draft, Step, held_tensor, make_bucket
 from fusestep.runtime.layout import scalar_device
 from fusestep.runtime.native_watch import make_watch
 from fusestep.runtime.norms import Norms
@@ -31,7 +31,7 @@ def home_device(params: Sequence[Tensor]) -> torch.device:
     return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
 
 
-def sort_into_buckets(passes: Sequence[tuple[Any, Slot, Program]], selector: Selector) -> list[Members]:
+def sort_into_buckets(passes: Sequence[tuple[Any, Slot, Program]], selector: Selector) -> list[Draft]:
     """Each pass comes with its place in the order of launches."""
     groups: dict[tuple[Any, ...], list[Slot]] = defaultdict(list)
     for order, slot, program in passes:
@@ -39,10 +39,10 @@ def sort_into_buckets(passes: Sequence[tuple[Any, Slot, Program]], selector: Sel
     buckets = []
     for (_, program, device, opaque, gathers), slots in sorted(groups.items(), key=lambda item: item[0][0]):
         if gathers:
-            buckets.append(Members(slots, program, "torch", TorchKernel(program)))
+            buckets.append(Draft(slots, program, "torch", TorchKernel(program)))
         else:
             obstacle = "a tensor has no plain storage (it is a subclass, or its device is unknown)" if opaque else None
-            buckets.append(Members(slots, program, *selector.kernel(program, device, obstacle)))
+            buckets.append(Draft(slots, program, *selector.kernel(program, device, obstacle)))
     return buckets
 
 
@@ -67,19 +67,19 @@ class Plan:
 
         sums = description.clipping.sums
         tables: dict[torch.device, list[tuple[int, int]]] = {home_device(work.params): []}
-        for members in (*measures, *updates):
-            tables.setdefault(_device(members), []).append((len(members.slots), row_width(members.program)))
+        for draft in (*measures, *updates):
+            tables.setdefault(_device(draft), []).append((len(draft.slots), row_width(draft.program)))
         numbers, own = len(work.numbers.values), 2 * sums * len(work.params)
         boards = {device: Board(device, numbers, shapes, own) for device, shapes in tables.items()}
         self.boards = list(boards.values())
         self.norms = Norms(description, work.params, self.boards)
 
-        def place(members: Members, offset: int) -> Bucket:
-            board = boards[_device(members)]
-            return make_bucket(members, board, work, board.first_sum + offset, sums)
+        def place(draft: Draft, offset: int) -> Bucket:
+            board = boards[_device(draft)]
+            return make_bucket(draft, board, work, board.first_sum + offset, sums)
 
-        self.measures = [place(members, 0) for members in measures]
-        self.updates = [place(members, self.norms.combined_offset) for members in updates]
+        self.measures = [place(draft, 0) for draft in measures]
+        self.updates = [place(draft, self.norms.combined_offset) for draft in updates]
         self._phases: dict[int, list[Bucket]] = {phase: [] for phase in description.interludes}
         for bucket in self.updates:
             self._phases.setdefault(bucket.slots[0].phase, []).append(bucket)
@@ -133,7 +133,7 @@ class Plan:
             slot, grad = self._slots.get(index), work.grads[index]
             if slot is None and index in self.description.repeats:
                 continue
-            if slot is None or grad is None or gradients.check_gradient(grad, slot.layout):
+            if slot is None or grad is None or gradients.gradient_problem(grad, slot.layout):
                 return None
             if (grad.dtype, gradients.is_sparse(grad)) != (slot.grad_dtype, slot.sparse):
                 return None
@@ -176,5 +176,5 @@ class Plan:
         return self.norms.skipped() if kept is None else kept == 0
 
 
-def _device(members: Members) -> torch.device:
-    return scalar_device(members.slots[0].layout.device)
+def _device(draft: Draft) -> torch.device:
+    return scalar_device(draft.slots[0].layout.device)

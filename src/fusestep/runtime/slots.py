@@ -60,7 +60,7 @@ def state_formats(layout: Layout, setting: Setting) -> tuple[Format | None, ...]
     return tuple(choose(state.nonnegative) if in_use else None for state, in_use in states)
 
 
-def check_writable(tensor: Tensor) -> str | None:
+def write_problem(tensor: Tensor) -> str | None:
     """What keeps a kernel from updating it, if anything."""
     if tensor.dtype not in PLAIN_FORMATS:
         return f"its dtype is {tensor.dtype}. Use float32, float64, bfloat16, float16, complex64 or complex128"

@@ -74,10 +74,10 @@ def has_state(entry: Mapping[str, Any], state: State) -> bool:
     return any(entry.get(key) is not None for key in forms_of(state))
 
 
-def check_entry(entry: Mapping[str, Any], rule: Rule, layout: Layout) -> str | None:
+def entry_problem(entry: Mapping[str, Any], rule: Rule, layout: Layout) -> str | None:
     """What keeps this state from being converted for the parameter, if anything."""
     for key, part in known_parts(rule).items():
-        if entry.get(key) is not None and (problem := _check_tensor(entry[key], part, layout)):
+        if entry.get(key) is not None and (problem := _tensor_problem(entry[key], part, layout)):
             return f"its state {key!r} {problem}"
     for state in rule.states:
         _, codes, scales = forms_of(state)
@@ -94,7 +94,7 @@ def check_entry(entry: Mapping[str, Any], rule: Rule, layout: Layout) -> str | N
     return None
 
 
-def _check_tensor(tensor: object, part: Part, layout: Layout) -> str | None:
+def _tensor_problem(tensor: object, part: Part, layout: Layout) -> str | None:
     if not isinstance(tensor, Tensor):
         return f"is a {type(tensor).__name__}, not a tensor"
     if part.suffix and tensor.dtype is not getattr(torch, part.dtype):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fusestep.backends import compat
-from fusestep.runtime.layout import is_backed
+from fusestep.runtime.layout import is_backed, same_strides
 from fusestep.runtime.shards import Sharding
 from fusestep.runtime.work import Work
 
@@ -58,8 +58,7 @@ def gradient_address(param: Tensor, grad: Tensor | None, expected: torch.dtype |
         return AWKWARD
     if not g.numel():
         return EMPTY
-    same_order = all(size == 1 or a == b for size, a, b in zip(g.shape, g.stride(), p.stride(), strict=True))
-    return g.data_ptr() if same_order and is_backed(g) else AWKWARD
+    return g.data_ptr() if same_strides(g, p.stride()) and is_backed(g) else AWKWARD
 
 
 class Watch:
