@@ -2,8 +2,8 @@
 
 A list that the options leave unused may be empty. `step` is an int or one tensor, which is t itself for every
 parameter, or a list of count tensors, which are advanced first. Gradients count as divided by `grad_scale`.
-If `found_inf` is not zero, nothing changes.
-Narrow tensors are rounded to nearest. A gradient that is None leaves its parameter out.
+If `found_inf` is not zero, nothing changes. Narrow tensors are rounded to nearest. A gradient that is None leaves its
+parameter out.
 """
 
 from __future__ import annotations
