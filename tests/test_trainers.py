@@ -69,6 +69,14 @@ def test_muon_in_the_hugging_face_trainer_with_the_documented_line(tmp_path):
     assert optimizer.state[model.lm_head.weight]["step"] == 2
 
 
+@pytest.mark.xdist_group("trainers")
+def test_the_average_is_guarded_through_lightnings_wrapper():
+    ours = fusestep.AdamW([torch.nn.Parameter(torch.ones(3))], ema_decay=0.9)
+    wrapper = pytest.importorskip("lightning.pytorch.core.optimizer").LightningOptimizer(ours)
+    with wrapper.ema_weights(), pytest.raises(RuntimeError, match="inside ema_weights"):
+        ours.step()
+
+
 def llama(transformers):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, **sizes))

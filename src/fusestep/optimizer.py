@@ -29,7 +29,7 @@ from fusestep.options import (
     plain,
 )
 from fusestep.runtime import checkpoint
-from fusestep.runtime.averages import averages_in_place
+from fusestep.runtime.averages import Averages
 from fusestep.runtime.describe import Describer, Member, make_ready, members
 from fusestep.runtime.engine import Engine, check_capturable, is_capturing
 from fusestep.runtime.explain import explain
@@ -67,7 +67,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _start(self) -> None:
         self._engine = Engine(self._config.backend)
         self._shared = self._config.numbers()
-        self._own_weights: dict[Tensor, Tensor] | None = None
+        self._averages = Averages()
         self._warned_of_no_gradients = False
 
     # Hooks.
@@ -188,7 +188,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _update(
         self, grad_scale: object, amp_scale: object, found_inf: object, grads: list[Tensor | None] | None = None
     ) -> None:
-        if self._own_weights is not None:
+        if self._averages.own_weights is not None:
             raise RuntimeError("step() inside ema_weights() would train the averages: leave the `with` block first")
         groups, params = self.param_groups, self._params()
         grads = compat.gradients_of(params) if grads is None else grads
@@ -288,23 +288,18 @@ class FusedOptimizer(torch.optim.Optimizer):
         """A copy of the value that the optimizer holds for `p`, with any hidden bits, in fp32 or wider."""
         if p not in self.state and not any(p is param for param in self._params()):
             raise ValueError("master_weight() needs one of this optimizer's parameters: pass the Parameter itself")
-        return master_weight((self._own_weights or {}).get(p, p), self.state.get(p) or {})
+        return master_weight((self._averages.own_weights or {}).get(p, p), self.state.get(p) or {})
 
     @contextmanager
     def ema_weights(self, model: torch.nn.Module | None = None) -> Iterator[None]:
         """Inside, the parameters hold their averages; afterwards, their own values again, bit for bit.
 
-        Pass an FSDP2 model, so that it is resharded on the way in and out.
+        FSDP2 modules are resharded on the way in and out: those of `model`, or else those that hold the parameters.
         """
         if self._config.ema_decay is None:
             raise RuntimeError("ema_weights() needs an average: pass ema_decay to the optimizer's constructor")
-        if self._own_weights is not None:
-            raise RuntimeError("the parameters already hold their averages: ema_weights() cannot be nested")
-        try:
-            with averages_in_place(self.state, model) as self._own_weights:
-                yield
-        finally:
-            self._own_weights = None
+        with self._averages.in_place(self.state, model):
+            yield
 
     def explain(self) -> str:
         """The back ends, buckets, launches, bytes held and moved for each parameter, and the generated kernels."""
@@ -373,7 +368,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return checkpoint.merged_group(ours, saved, self._rule_for(ours), {*FLAGS, *Options.__annotations__})
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._own_weights is not None:
+        if self._averages.own_weights is not None:
             raise RuntimeError("a copy made inside ema_weights() would train the averages: make it outside")
         names = ("defaults", "state", "param_groups", "_config", "_rule", "_step_supports_amp_scaling")
         return {name: self.__dict__[name] for name in names if name in self.__dict__} | {

@@ -64,9 +64,10 @@ def trains(layout, device="cpu"):
         assert_close([ours.grad_norm], [norm], 1e-5)
     with torch.no_grad():
         model(batch.to(device))
-        with ours.ema_weights(model):
-            assert_close([model(batch.to(device))], [average(batch)], 1e-5)
-        assert_close([model(batch.to(device))], [single(batch)], 1e-5)
+        for given in (model, None):
+            with ours.ema_weights(given):
+                assert_close([model(batch.to(device))], [average(batch)], 1e-5)
+            assert_close([model(batch.to(device))], [single(batch)], 1e-5)
     assert_close(map(whole, params_of(ours)), single.parameters(), 1e-5)
 
 

@@ -116,6 +116,21 @@ def box_at(shape: tuple[int, ...], mesh: Any, placements: Any, coordinate: list[
     return _compute_local_shape_and_global_offset(shape, mesh.shape, coordinate, placements)
 
 
+def fsdp_modules_of(params: list[Tensor]) -> list[Any]:
+    """The FSDP2 modules that shard these parameters. They are not linked from them, so torch's registry is searched."""
+    if not (wanted := set(map(id, filter(is_dtensor, params)))):
+        return []
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    def holds_one(module: Any) -> bool:
+        state = module._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        return any(id(each.sharded_param) in wanted for group in groups if group for each in group.fsdp_params)
+
+    return [module for module in list(_module_state_mapping) if isinstance(module, FSDPModule) and holds_one(module)]
+
+
 def sharded_dim(placement: Any) -> int | None:
     """`is_shard()` is false for the strided shards that FSDP2 makes on top of tensor parallelism."""
     return getattr(placement, "dim", None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,28 +13,38 @@ from fusestep.backends import compat
 from fusestep.language.pipeline import EMA
 
 
-def _reshard(model: torch.nn.Module | None) -> None:
+def _reshard(modules: Iterable[Any]) -> None:
     """After a forward pass FSDP2 may still hold gathered weights, which it would go on using."""
-    for module in model.modules() if model is not None else ():
+    for module in modules:
         if hasattr(module, "reshard") and hasattr(module, "unshard"):
-            module.reshard()  # type: ignore[operator]
+            module.reshard()
 
 
-@contextmanager
-def averages_in_place(state: Mapping[Any, Any], model: torch.nn.Module | None) -> Iterator[dict[Tensor, Tensor]]:
-    """Yields the parameters' own values, which are put back on the way out."""
-    _reshard(model)
-    averaged = [param for param, entry in state.items() if isinstance(param, Tensor) and EMA in entry]
-    own = {param: param.detach().clone() for param in averaged}  # all first: parameters may share memory
+@torch.no_grad()
+def _assign(values: Mapping[Tensor, Tensor]) -> None:
+    for param, value in values.items():
+        compat.local(param).copy_(compat.local(value))
 
-    @torch.no_grad()
-    def assign(values: Mapping[Tensor, Tensor]) -> None:
-        for param, value in values.items():
-            compat.local(param).copy_(compat.local(value))
 
-    try:
-        assign({param: state[param][EMA] for param in averaged})
-        yield own
-    finally:
-        _reshard(model)
-        assign(own)
+class Averages:
+    """An object of its own, so that wrappers which copy an optimizer's attributes, such as Lightning's, share it."""
+
+    def __init__(self) -> None:
+        self.own_weights: dict[Tensor, Tensor] | None = None  # while the parameters hold their averages
+
+    @contextmanager
+    def in_place(self, state: Mapping[Any, Any], model: torch.nn.Module | None) -> Iterator[None]:
+        if self.own_weights is not None:
+            raise RuntimeError("the parameters already hold their averages: ema_weights() cannot be nested")
+        averaged = [param for param, entry in state.items() if isinstance(param, Tensor) and EMA in entry]
+        modules = compat.fsdp_modules_of(averaged) if model is None else list(model.modules())
+        _reshard(modules)
+        # All are copied first: parameters may share memory.
+        self.own_weights = own = {param: param.detach().clone() for param in averaged}
+        try:
+            _assign({param: state[param][EMA] for param in averaged})
+            yield
+        finally:
+            self.own_weights = None
+            _reshard(modules)
+            _assign(own)
