@@ -244,6 +244,7 @@ def test_checkpoints_go_both_ways_with_torchs_muon():
         ((2, 3), {"ns_steps": 100}, "ns_steps"),
         ((2, 3), {"use_muon": False}, "use_muon=False, but would run Muon: set algorithm='adamw'"),
         ((2, 3), {"betas": (0.9, 0.95)}, "would run Muon"),
+        ((2, 3), {"cautious_weight_decay": True}, "would run Muon"),
         ((2, 3), {"algorithm": "adamw", "betas": (0.9,)}, "tuple of 2"),
     ],
 )
@@ -252,6 +253,11 @@ def test_what_muon_cannot_take_is_refused_with_the_choice(shape, keys, message):
     with pytest.raises(ValueError, match=message):
         ours.add_param_group({"params": make_params([shape]), **keys})
     assert len(ours.param_groups) == 1
+
+
+def test_an_argument_of_adamws_is_sent_to_its_group():
+    with pytest.raises(TypeError, match="betas, which is AdamW's: set it in the group"):
+        fusestep.Muon(make_params([(2, 2)]), betas=(0.9, 0.95))
 
 
 def test_a_misspelt_algorithm_key_gets_a_warning():

@@ -24,6 +24,7 @@ from fusestep.runtime.slots import Setting
 from fusestep.runtime.work import Description
 
 _ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False}
+_ONLY_ADAMWS = ("betas", "amsgrad", "cautious_weight_decay", "decoupled_weight_decay")
 _ITERATION_KEYS = ("ns_coefficients", "ns_steps", "eps", "adjust_lr_fn", "matrices")
 _LR_ADJUSTMENTS: dict[str, Callable[[int, int], float]] = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
@@ -86,6 +87,10 @@ class Muon(FusedOptimizer):
         adjust_lr_fn: str | None = None,
         **options: Unpack[OptionsAndFlags],
     ) -> None:
+        if misplaced := [key for key in _ONLY_ADAMWS if key in options]:
+            raise TypeError(
+                f"Muon() does not take {misplaced[0]}, which is AdamW's: set it in the group with algorithm='adamw'"
+            )
         defaults: Group = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
         defaults |= dict(ns_coefficients=ns_coefficients, eps=eps, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
         super().__init__(params, defaults, options)
@@ -168,7 +173,7 @@ class Muon(FusedOptimizer):
 
 
 def _check_new_muon_group(group: Group, index: int) -> None:
-    for key in ("use_muon", "betas", "amsgrad"):
+    for key in ("use_muon", *_ONLY_ADAMWS):
         if key in group and not (key == "use_muon" and group[key]):
             raise ValueError(
                 f"group {index} has {key}={group[key]!r}, but would run Muon: set algorithm='adamw', or drop {key}"
