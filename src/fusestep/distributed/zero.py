@@ -17,6 +17,7 @@ from fusestep.backends import compat
 from fusestep.distributed.gather import gather_weights
 from fusestep.distributed.parts import Cutter, Part
 from fusestep.distributed.reducer import Account, reducer_for
+from fusestep.distributed.saving import OwnShards, whole, whole_entries
 from fusestep.optimizer import FusedOptimizer, Group
 from fusestep.runtime import checkpoint
 from fusestep.runtime.describe import members
@@ -43,7 +44,8 @@ class Zero(torch.optim.Optimizer):
     `zero_grad()`. `clip_grad_norm_` and `GradScaler` then see no gradients: use `max_grad_norm`, `skip_nonfinite` and
     `step(grad_scale=...)`.
 
-    The state is DTensors, which torch.distributed.checkpoint saves and reshards. All ranks call every method together.
+    The state is DTensors, which torch.distributed.checkpoint saves and reshards. To save from one rank, call
+    `consolidate_state_dict()` first. All ranks call every method but `state_dict()` together.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class Zero(torch.optim.Optimizer):
         self._reducer = reducer_for(self._group) if self._stage == 2 else None
         self._accounts: dict[int, Account] = {}  # by the parameter's id
         self._probed = False
+        self._consolidated: dict[int, Any] = {}  # whole entries, until the state changes
         if self._reducer is not None:
             weakref.finalize(self, self._reducer.close, self._accounts.values())
         # GradScaler looks for overflows in `.grad`, which stage 2 frees.
@@ -103,9 +106,9 @@ class Zero(torch.optim.Optimizer):
                 )
         if self._reducer is not None:
             for param in param_group["params"]:
-                whole = param.detach().contiguous()
-                dist.broadcast(whole, group=self._group, group_src=0)
-                param.detach().copy_(whole)
+                dense = param.detach().contiguous()
+                dist.broadcast(dense, group=self._group, group_src=0)
+                param.detach().copy_(dense)
             self._hook_up()
 
     def _hook_up(self) -> None:
@@ -152,6 +155,7 @@ class Zero(torch.optim.Optimizer):
     @torch.no_grad()
     def _update(self, grad_scale: float | Tensor | None) -> None:
         reducer = self._reducer
+        self._consolidated.clear()
         if reducer is not None:
             self._hook_up()
             # The probe must be told from `.grad` alone: gradients that are already reduced would hide it.
@@ -193,6 +197,7 @@ class Zero(torch.optim.Optimizer):
         """Around `Adan`: returns it to t = 0."""
         if not isinstance(self._inner, Adan):
             raise TypeError(f"restart_opt() is Adan's, but this Zero is around {type(self._inner).__name__}")
+        self._consolidated.clear()
         with self._on_parts():
             self._inner.restart_opt()
 
@@ -213,7 +218,7 @@ class Zero(torch.optim.Optimizer):
     def master_weight(self, p: Tensor) -> Tensor:
         """The whole fp32 value that the ranks hold for `p`."""
         with self._on_parts() as parts:
-            return _whole(self._inner.master_weight(next((part.shard for part in parts if part.param is p), p)))
+            return whole(self._inner.master_weight(next((part.shard for part in parts if part.param is p), p)))
 
     @contextmanager
     def ema_weights(self, model: torch.nn.Module | None = None) -> Iterator[None]:
@@ -230,20 +235,37 @@ class Zero(torch.optim.Optimizer):
         with self._on_parts():
             return f"Zero at stage {self._stage} over {self._group.size()} rank(s), around {self._inner.explain()}"
 
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Copies the whole state to the CPU of rank `to`, whose `state_dict()` gives it until the next step."""
+        if type(to) is not int or not 0 <= to < self._group.size():
+            raise ValueError(f"Invalid to: {to!r}. It must be a rank of the group, from 0 to {self._group.size() - 1}")
+        self._consolidated.clear()
+        receives = self._group.rank() == to
+        for index, entry in whole_entries(self._shards()["state"], "cpu" if receives else None):
+            if receives:
+                self._consolidated[index] = entry
+
     def state_dict(self) -> dict[str, Any]:
-        """This rank's shards, as DTensors."""
+        """This rank's shards, as DTensors, or what `consolidate_state_dict()` gathered. It needs no other rank."""
         return checkpoint.save_with_hooks(self, self._save)
 
-    def _save(self) -> dict[str, Any]:
+    def _shards(self) -> dict[str, Any]:
         with self._on_parts():
             return self._inner.state_dict()
+
+    def _save(self) -> dict[str, Any]:
+        result = self._shards()
+        result["state"].update(self._consolidated)
+        is_partial = (
+            self._group.size() > 1 and result["state"].keys() - self._consolidated.keys() - extras(self.state).keys()
+        )
+        return OwnShards(result) if is_partial else result
 
     def torch_state_dict(self) -> dict[str, Any]:
         """The whole state on every rank, decoded, which the `torch.optim` class loads."""
         with self._on_parts():
             result = self._inner.torch_state_dict()
-        for index in sorted(result["state"].keys() - extras(self.state).keys()):  # collectives need one order
-            result["state"][index] = {key: _whole(value) for key, value in result["state"][index].items()}
+        result["state"].update(dict(whole_entries(result["state"])))
         return result
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -257,6 +279,7 @@ class Zero(torch.optim.Optimizer):
             state = state_dict["state"]
             recut = {key: part.loadable(state[key]) for key, part in zip(keys, parts, strict=True) if key in state}
             self._inner.load_state_dict(state_dict | {"state": {**state, **recut}})
+            self._consolidated.clear()
             for group, loaded in zip(self.param_groups, self._inner.param_groups, strict=True):
                 group.update(loaded, params=group["params"])
 
@@ -269,7 +292,3 @@ class Zero(torch.optim.Optimizer):
         super().__setstate__(state)
         self._start()
         self._hook_up()
-
-
-def _whole(tensor: Any) -> Tensor:
-    return tensor.full_tensor() if compat.is_dtensor(tensor) else tensor
