@@ -45,7 +45,7 @@ def speed() -> None:
         axis.axhline(1, color="black", linewidth=0.5)
         axis.set(title=title, yscale="log", xticks=range(len(WORKLOADS)), xticklabels=list(WORKLOADS))
         axis.legend(fontsize=7, loc="upper left", ncols=1 + (len(names) > 4))
-    axes[0].set(ylabel="speed, relative to torch's fused step", ylim=(0.01, 200))
+    axes[0].set(ylabel="speed, relative to torch's fused step", ylim=(0.003, 300))
     figure.suptitle(report["machine"]["device"])
     save(figure, "speed")
 
