@@ -47,6 +47,7 @@ def main() -> None:
         if dist.get_rank() == 0:
             for name, taken, share in zip(("fusestep", "torch"), times.values(), shares, strict=True):
                 print(f"{workload:9} {name:9} {statistics.median(taken[2:]):8.1f} ms, most state on a rank {share:.1%}")
+    dist.barrier()  # lets gloo's threads finish before Python exits
     dist.destroy_process_group()
 
 

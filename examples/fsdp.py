@@ -70,6 +70,7 @@ def main() -> None:
         if step == args.die_after:
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
+    dist.barrier()  # a gloo thread that lets go of its last tensor while Python exits aborts the process
     dist.destroy_process_group()
 
 
