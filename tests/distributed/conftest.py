@@ -31,9 +31,17 @@ def _serve(rank, size, backend, rendezvous, pipe):
             pipe.send(f"rank {rank}: {traceback.format_exc()}")
 
 
+def _context():
+    """Ranks that fork from one server share its imports, which take seconds. An accelerator may not survive a fork."""
+    if torch.accelerator.is_available():
+        return multiprocessing.get_context("spawn")
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"])
+    return multiprocessing.get_context("forkserver")
+
+
 class Team:
     def __init__(self, size, backend, rendezvous):
-        context = multiprocessing.get_context("spawn")
+        context = _context()
         self.pipes, theirs = zip(*(context.Pipe() for _ in range(size)), strict=True)
         self.processes = [
             context.Process(target=_serve, args=(rank, size, backend, rendezvous, pipe), daemon=True)
