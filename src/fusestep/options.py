@@ -96,11 +96,10 @@ def check_range(name: str, value: Any, below: float = math.inf, noun: str | None
     if not isinstance(number, numbers.Real):
         raise not_a_number(name, value)
     if not 0 <= float(number) < below:
-        valid = (
-            ("at least 0" if name in _CLIPS else "finite and at least 0")
-            if below == math.inf
-            else f"at least 0 and below {below}"
-        )
+        if below < math.inf:
+            valid = f"at least 0 and below {below}"
+        else:
+            valid = "at least 0" if name in _CLIPS else "finite and at least 0"
         raise ValueError(f"Invalid {noun or _NOUNS.get(name, name + ' value')}: {value}. {name} must be {valid}")
 
 

@@ -92,6 +92,11 @@ def local(tensor: Tensor) -> Tensor:
     return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard
 
 
+def whole(value: Any) -> Any:
+    """A DTensor gathered from its ranks, which must all call this, or the value itself."""
+    return value.full_tensor() if is_dtensor(value) else value
+
+
 def gradients_of(params: list[Tensor]) -> list[Tensor | None]:
     read = attrgetter("grad")
     if params and is_dtensor(params[0]) and set(map(type, params)) <= {dtensor_type(), torch.nn.Parameter, Tensor}:

@@ -13,15 +13,12 @@ from torch import Tensor
 from fusestep.backends import compat
 
 
-def whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if compat.is_dtensor(tensor) else tensor
-
-
 def whole_entries(state: Mapping[Any, Any], device: str | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
     """Gathers a packed state one parameter at a time, and copies it to `device` if there is one."""
 
     def gathered(value: Any) -> Any:
-        return whole(value).to(device, copy=True) if device and isinstance(value, Tensor) else whole(value)
+        value = compat.whole(value)
+        return value.to(device, copy=True) if device and isinstance(value, Tensor) else value
 
     sharded = [key for key, entry in state.items() if type(key) is int and isinstance(entry, Mapping)]
     for index in sorted(sharded):  # collectives need one order

@@ -17,7 +17,7 @@ from fusestep.backends import compat
 from fusestep.distributed.gather import gather_weights
 from fusestep.distributed.parts import Cutter, Part
 from fusestep.distributed.reducer import Account, reducer_for
-from fusestep.distributed.saving import OwnShards, whole, whole_entries
+from fusestep.distributed.saving import OwnShards, whole_entries
 from fusestep.optimizer import FusedOptimizer, Group
 from fusestep.runtime import checkpoint
 from fusestep.runtime.describe import members
@@ -218,7 +218,8 @@ class Zero(torch.optim.Optimizer):
     def master_weight(self, p: Tensor) -> Tensor:
         """The whole fp32 value that the ranks hold for `p`."""
         with self._on_parts() as parts:
-            return whole(self._inner.master_weight(next((part.shard for part in parts if part.param is p), p)))
+            shard = next((part.shard for part in parts if part.param is p), p)
+            return compat.whole(self._inner.master_weight(shard))
 
     @contextmanager
     def ema_weights(self, model: torch.nn.Module | None = None) -> Iterator[None]:

@@ -15,6 +15,7 @@ from typing import Any
 from fusestep.language.expr import USE_OPS, Expr, RuleError, real
 
 _LANGUAGE = str(Path(__file__).parent)
+ENCODED_KEY = re.compile(r"_v\d+$")  # in any version of the formats
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Rule:
         for state in self.states:
             if not isinstance(state.name, str) or not state.name:
                 raise self._error(f"a state is a name or a fusestep.State, not {state.name!r}")
-            if state.name in ("step", "ema") or re.search(r"_v\d+$", state.name) or names.count(state.name) > 1:
+            if state.name in ("step", "ema") or ENCODED_KEY.search(state.name) or names.count(state.name) > 1:
                 raise self._error(
                     f"the state name {state.name!r} is taken: names must differ from each other, from 'step' and "
                     "'ema', and from encoded keys, which end like '_v1'"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 from fusestep.backends import compat
 from fusestep.language.formats import Int8
 from fusestep.language.pipeline import EMA
-from fusestep.language.rule import Rule
+from fusestep.language.rule import ENCODED_KEY, Rule
 from fusestep.runtime.describe import Describer, Member, first_values, members
 from fusestep.runtime.slots import write_problem
 from fusestep.runtime.state import Conformer, Entry, entry_problem, has_state, known_parts, plain_value
@@ -187,7 +186,7 @@ def _saved_problem(entry: Entry, slot: Slot) -> str | None:
                 "saved it, and carry it over with torch_state_dict()"
             )
     for key in entry.keys() - known_parts(rule).keys() - {STEP}:
-        if re.search(r"_v\d+$", str(key)) and not str(key).endswith("_v1"):
+        if ENCODED_KEY.search(str(key)) and not str(key).endswith("_v1"):
             return f"its state {key!r} is in a format that this version does not know: upgrade fusestep"
         if isinstance(entry[key], Tensor):
             return f"its state has {key!r}, which {rule.name} does not keep, so another algorithm saved it"

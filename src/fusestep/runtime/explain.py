@@ -33,24 +33,24 @@ def _elements(slots: list[Slot]) -> int:
     return sum(slot.layout.numel for slot in slots)
 
 
-def _bucket(members: Draft) -> list[str]:
-    slot, program = members.slots[0], members.program
+def _bucket(draft: Draft) -> list[str]:
+    slot, program = draft.slots[0], draft.program
     if program.sums:
         what = f"norms of {_name(slot.spec.gradient)} gradients"
     else:
         states = ", ".join(dict.fromkeys(_name(stored_as) for stored_as in slot.spec.states if stored_as)) or "none"
         what = f"{slot.spec.rule.name}; weights: {_name(slot.spec.weight)}; state: {states}"
-    if isinstance(members.kernel, TableKernel):
+    if isinstance(draft.kernel, TableKernel):
         helpers = ["its scalars"] * bool(program.uniforms) + ["its sums"] * bool(program.sums)
         launches = "1 launch" + "".join(f", and a small one for {helper}" for helper in helpers)
     else:
-        launches = "a launch for each operation" if members.backend == "torch" else "a launch for many tensors"
+        launches = "a launch for each operation" if draft.backend == "torch" else "a launch for many tensors"
     lines = [
         f"- {what}",
-        f"  {members.backend} back end on {slot.layout.device}: {len(members.slots):,} tensors, "
-        f"{_elements(members.slots):,} elements, {launches}, {program.bytes_moved:.3g} bytes moved for each element",
+        f"  {draft.backend} back end on {slot.layout.device}: {len(draft.slots):,} tensors, "
+        f"{_elements(draft.slots):,} elements, {launches}, {program.bytes_moved:.3g} bytes moved for each element",
     ]
-    return [*lines, f"  kernel: {members.kernel.path}"] if members.kernel.path else lines
+    return [*lines, f"  kernel: {draft.kernel.path}"] if draft.kernel.path else lines
 
 
 def explain(title: str, description: Description, selector: Selector, last: Plan | None, wider: list[str]) -> str:

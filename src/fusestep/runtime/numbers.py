@@ -46,8 +46,7 @@ class Numbers:
         if isinstance(value, Tensor):
             if value.numel() != 1 or value.is_complex():
                 raise not_a_number(name, value)
-            if compat.is_dtensor(value):
-                value = value.full_tensor()  # type: ignore[attr-defined]
+            value = compat.whole(value)
             assert isinstance(value, Tensor)
             if not value.is_cpu:
                 self.live.append((slot, value))
