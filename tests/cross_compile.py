@@ -6,8 +6,8 @@ import sys
 import torch
 from triton.backends.compiler import GPUTarget
 
-from fusestep.backends.triton import compile_function, load_functions
-from fusestep.backends.triton_source import generate
+from fusestep.backends.triton.kernel import compile_function, load_functions
+from fusestep.backends.triton.source import generate
 from tests.table import ALGORITHMS, BY_NAME, FORMATS, Formats, make_params, train
 
 TARGET = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}[sys.argv[1]]

@@ -12,7 +12,8 @@ import torch
 
 import fusestep
 from fusestep import backends
-from fusestep.backends import cache, threads
+from fusestep.backends import cache
+from fusestep.backends.cpu import threads
 from tests.table import BY_NAME, FORMATS, Target, assert_close, assert_same_bits, make_params, snapshot, train, twins
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import fusestep
-from fusestep.runtime.state import Conformer
+from fusestep.state.conversion import Conformer
 from tests.table import (
     ALGORITHMS,
     BY_NAME,

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fusestep
-from fusestep.runtime import board, native_watch
+from fusestep.runtime import table as board
+from fusestep.runtime.guard import native as native_watch
 from tests.table import (
     ALGORITHMS,
     BY_NAME,

@@ -9,8 +9,8 @@ from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 
 import fusestep
 from examples import gpt
-from fusestep.algorithms.muon import batches, newton_schulz
-from fusestep.backends import matrices
+from fusestep.algorithms import muon_batches as batches
+from fusestep.backends import matrices, newton_schulz
 from tests import oracles
 from tests.table import (
     FORMATS,
@@ -112,7 +112,7 @@ def test_matrices_large_enough_for_the_symmetric_kernel(shape):
 @pytest.fixture
 def kernels(monkeypatch):
     """With no GPU, they run in Triton's interpreter."""
-    module = pytest.importorskip("fusestep.backends.triton_matrices")
+    module = pytest.importorskip("fusestep.backends.triton.matrices")
     if DEVICE == "cpu":
         # Triton 3.6 reads a loop's bound with int() of a one-element array, which NumPy 2.4 refuses.
         def interpreted_range(start, stop, step):

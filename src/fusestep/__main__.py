@@ -10,7 +10,7 @@ import torch
 
 import fusestep
 from fusestep.backends import NATIVE_BACKEND, cache
-from fusestep.runtime.native_watch import native_functions
+from fusestep.runtime.guard.native import native_functions
 
 _TOLERANCE = 1e-5
 

@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.backends import compat
+from fusestep import torch_compat
 from fusestep.language.formats import FP32, FP64
 from fusestep.language.pipeline import Spec
 from fusestep.language.rule import Rule
 from fusestep.options import as_flag, check_choice, check_range
 from fusestep.runtime import gradients
 from fusestep.runtime.engine import Engine, is_capturing
-from fusestep.runtime.layout import PLAIN_FORMATS, Layout, scalar_device
-from fusestep.runtime.numbers import Numbers, is_on, shared_numbers, states_in_use
-from fusestep.runtime.shards import Sharding
+from fusestep.runtime.hyperparameters import Numbers, is_on, shared_numbers, states_in_use
 from fusestep.runtime.slots import write_problem
 from fusestep.runtime.work import STEP, Description, Slot, Work
+from fusestep.sharding.placements import Sharding
+from fusestep.state.layout import PLAIN_FORMATS, Layout, scalar_device
 
 _REMEMBERED_CALLERS = 64
 _SHARED = shared_numbers({})
@@ -119,7 +119,7 @@ class Call:
         for index in new:
             given[index] = buffers[index]
 
-    @compat.opaque_to_compile
+    @torch_compat.opaque_to_compile
     def run(
         self,
         params: Sequence[Tensor],
@@ -190,7 +190,7 @@ class Call:
         for count in steps:
             by_kind[count.device, count.dtype].append(count)
         for (device, dtype), counts in by_kind.items():
-            compat.add_to_each(counts, 1 if skipped is None else [(~skipped).to(device, dtype)] * len(counts))
+            torch_compat.add_to_each(counts, 1 if skipped is None else [(~skipped).to(device, dtype)] * len(counts))
 
     def _describe(
         self,
@@ -229,8 +229,8 @@ class Call:
 
 def _address(tensor: Tensor) -> int:
     """Callers often pass new views, such as `p.data`, of the same memory."""
-    shard = compat.local(tensor)
-    return shard.data_ptr() if compat.is_plain(shard) else 0
+    shard = torch_compat.local(tensor)
+    return shard.data_ptr() if torch_compat.is_plain(shard) else 0
 
 
 def _as_list(name: str, items: Any) -> list[Any]:
@@ -261,13 +261,13 @@ def _state_problem(tensor: object, layout: Layout) -> str | None:
         return f"it is {type(tensor).__name__}, not a tensor"
     if problem := write_problem(tensor):
         return problem
-    shard = compat.local(tensor)
+    shard = torch_compat.local(tensor)
     facts = {
         "shape": (tuple(tensor.shape), layout.shape),
         "sharding": (Sharding.of(tensor), layout.sharding),
         "local shape": (tuple(shard.shape), layout.local_shape),
         "device": (shard.device, layout.device),
         "being complex": (tensor.is_complex(), layout.dtype.is_complex),
-        "having plain storage": (compat.has_memory(shard), not layout.opaque),
+        "having plain storage": (torch_compat.has_memory(shard), not layout.opaque),
     }
     return next((f"they differ in {what}: {a} and {b}" for what, (a, b) in facts.items() if a != b), None)

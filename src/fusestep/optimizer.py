@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep.backends import compat
+from fusestep import torch_compat
 from fusestep.language.formats import FP64, Rounded
 from fusestep.language.rule import Rule
 from fusestep.options import (
@@ -28,19 +28,19 @@ from fusestep.options import (
     check_range,
     plain,
 )
-from fusestep.runtime import checkpoint
-from fusestep.runtime.averages import Averages
 from fusestep.runtime.describe import Describer, Member, make_ready, members
 from fusestep.runtime.engine import Engine, check_capturable, is_capturing
 from fusestep.runtime.explain import explain
-from fusestep.runtime.layout import PLAIN_FORMATS
-from fusestep.runtime.numbers import Numbers, states_in_use
+from fusestep.runtime.hyperparameters import Numbers, states_in_use
 from fusestep.runtime.plan import home_device
-from fusestep.runtime.probe import is_state_probe
 from fusestep.runtime.slots import Setting
-from fusestep.runtime.state import is_ready, master_weight
-from fusestep.runtime.store import StateStore
 from fusestep.runtime.work import Description, Work
+from fusestep.state import checkpoints
+from fusestep.state.averages import Averages
+from fusestep.state.conversion import is_ready, master_weight
+from fusestep.state.dcp import is_state_probe
+from fusestep.state.layout import PLAIN_FORMATS
+from fusestep.state.store import StateStore
 
 Group = dict[str, Any]
 _Loss = TypeVar("_Loss")
@@ -164,7 +164,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        return compat.unless_unobserved(torch.optim.Optimizer.profile_hook_step(func), func)
+        return torch_compat.unless_unobserved(torch.optim.Optimizer.profile_hook_step(func), func)
 
     @overload
     def step(self, closure: None = None, *, grad_scale: float | Tensor | None = None) -> None: ...
@@ -184,14 +184,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._update(grad_scale, getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
         return loss
 
-    @compat.opaque_to_compile
+    @torch_compat.opaque_to_compile
     def _update(
         self, grad_scale: object, amp_scale: object, found_inf: object, grads: list[Tensor | None] | None = None
     ) -> None:
         if self._averages.own_weights is not None:
             raise RuntimeError("step() inside ema_weights() would train the averages: leave the `with` block first")
         groups, params = self.param_groups, self._params()
-        grads = compat.gradients_of(params) if grads is None else grads
+        grads = torch_compat.gradients_of(params) if grads is None else grads
         numbers, settings, _ = self._read(groups)
         numbers.set_scales(grad_scale, amp_scale, found_inf)
         if capturing := is_capturing():
@@ -320,12 +320,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _pack(self, convert: Callable[[Member, Mapping[str, Any]], dict[str, Any]]) -> dict[str, Any]:
         unsaved = [{*GROUP_OPTIONS} - {*self._rule_for(group).keywords} for group in self.param_groups]
-        return checkpoint.pack(self.param_groups, self.state, convert, unsaved)
+        return checkpoints.pack(self.param_groups, self.state, convert, unsaved)
 
-    @compat.opaque_to_compile
+    @torch_compat.opaque_to_compile
     def state_dict(self) -> dict[str, Any]:
         """The state as it is stored. As in torch, the tensors are the live ones, not copies."""
-        return checkpoint.save_with_hooks(self, self._save)
+        return checkpoints.save_with_hooks(self, self._save)
 
     def _save(self) -> dict[str, Any]:
         return self._pack(lambda _, entry: dict(entry))
@@ -337,27 +337,27 @@ class FusedOptimizer(torch.optim.Optimizer):
         What needs no decoding is shared, as in `state_dict()`.
         """
         return self._pack(
-            lambda member, entry: checkpoint.plain_entry(
+            lambda member, entry: checkpoints.plain_entry(
                 entry, self._rule_for(member.group), self._has_count(member.group)
             )
         )
 
-    @compat.opaque_to_compile
+    @torch_compat.opaque_to_compile
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint of this algorithm, in any format or from torch.optim, into this optimizer's formats."""
-        checkpoint.load_with_hooks(self, self._load, state_dict)
+        checkpoints.load_with_hooks(self, self._load, state_dict)
 
     def _load(self, state_dict: dict[str, Any]) -> None:
-        checkpoint.check_outline(state_dict, self.param_groups)
+        checkpoints.check_outline(state_dict, self.param_groups)
         pairs = zip(self.param_groups, state_dict["param_groups"], strict=True)
         merged = [self._normalised(self._merged_group(ours, saved)) for ours, saved in pairs]
-        loader = checkpoint.Loader(state_dict, merged, self._describer(merged))
+        loader = checkpoints.Loader(state_dict, merged, self._describer(merged))
         in_place = bool(self._engine.captured)
         if in_place and not loader.covers(self.state):
-            raise checkpoint.refusal("it lacks state that a captured CUDA graph uses: load it into a new optimizer")
+            raise checkpoints.refusal("it lacks state that a captured CUDA graph uses: load it into a new optimizer")
         with torch.inference_mode(False), torch.no_grad():
             rules = list(map(self._rule_for, merged))
-            fills = checkpoint.plan_hyperparameters(self.param_groups, merged, rules, in_place)
+            fills = checkpoints.plan_hyperparameters(self.param_groups, merged, rules, in_place)
             loader.commit(self.state, in_place)
             for tensor, value in fills:
                 tensor.fill_(value)
@@ -365,7 +365,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             group.update(values)
 
     def _merged_group(self, ours: Group, saved: Group) -> Group:
-        return checkpoint.merged_group(ours, saved, self._rule_for(ours), {*FLAGS, *Options.__annotations__})
+        return checkpoints.merged_group(ours, saved, self._rule_for(ours), {*FLAGS, *Options.__annotations__})
 
     def __getstate__(self) -> dict[str, Any]:
         if self._averages.own_weights is not None:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fusestep.backends import BACKENDS, Backend
 from fusestep.language.clipping import Clipping, Shared
-from fusestep.runtime.numbers import not_a_number, shared_numbers
+from fusestep.runtime.hyperparameters import not_a_number, shared_numbers
 from fusestep.runtime.slots import StateFormat, WeightFormat
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import fusestep
-from fusestep.algorithms.muon import exchange
+from fusestep.sharding import matrices as exchange
 from tests import oracles
 from tests.distributed.setups import build, like, make_model, mesh, shard, step_together, whole
 from tests.distributed.test_zero import balanced

@@ -10,7 +10,7 @@ from fusestep.language.expr import Expr
 from fusestep.language.rule import State, rule
 from fusestep.optimizer import FusedOptimizer, Group
 from fusestep.options import Options
-from fusestep.runtime.numbers import is_on
+from fusestep.runtime.hyperparameters import is_on
 
 
 @rule([State("sum", init="initial_accumulator_value", nonnegative=True)])

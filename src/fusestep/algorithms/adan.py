@@ -11,8 +11,8 @@ from fusestep.language.expr import Expr
 from fusestep.language.rule import State, rule
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options import OptionsAndFlags
-from fusestep.runtime.state import forms_of
 from fusestep.runtime.work import STEP
+from fusestep.state.conversion import forms_of
 
 
 @rule(["exp_avg", "exp_avg_diff", State("exp_avg_sq", nonnegative=True), "neg_pre_grad"])

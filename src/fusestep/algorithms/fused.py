@@ -9,7 +9,7 @@ from fusestep.language.pipeline import Spec, update_program
 from fusestep.language.rule import Rule
 from fusestep.optimizer import FusedOptimizer, Group
 from fusestep.options import FLAGS, Config, check_range
-from fusestep.runtime.numbers import Numbers
+from fusestep.runtime.hyperparameters import Numbers
 
 
 class Fused(FusedOptimizer):

@@ -22,15 +22,15 @@ def _build(backend: str, program: Program, device: _torch.device) -> Kernel | Ex
     """Failures are remembered too, so that a back end that cannot work is tried once."""
     try:
         if backend == "triton":
-            from fusestep.backends.triton import TritonKernel
+            from fusestep.backends.triton.kernel import TritonKernel
 
             return TritonKernel(program, device)
         if backend == "cpu" and device.type == "cpu":
-            from fusestep.backends.cpu import CpuKernel
+            from fusestep.backends.cpu.kernel import CpuKernel
 
             return CpuKernel(program)
         if backend == "metal" and device.type != "cuda":
-            from fusestep.backends.metal import MetalKernel
+            from fusestep.backends.metal.kernel import MetalKernel
 
             return MetalKernel(program, device)
         if backend == "torch":

@@ -18,7 +18,7 @@ def _kernels(device: torch.device) -> Any:
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return None
     try:
-        from fusestep.backends import triton_matrices
+        from fusestep.backends.triton import matrices as triton_matrices
 
         trial = torch.zeros(1, _SMALLEST_TILED, _SMALLEST_TILED, dtype=torch.float16, device=device)
         triton_matrices.symmetric_product(trial, trial.mT, 1.0, None)

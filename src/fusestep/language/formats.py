@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fusestep.formats.halves import Half
 from fusestep.language.bits import (
     FRACTION_BITS,
     INFINITY,
@@ -20,7 +21,6 @@ from fusestep.language.bits import (
     to_bits,
 )
 from fusestep.language.expr import Expr, select
-from fusestep.language.halves import Half
 from fusestep.language.program import Storage
 
 _COARSE_SHIFT = FRACTION_BITS - 2

@@ -7,11 +7,11 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from fusestep.formats.noise import Noise, global_position
 from fusestep.language import ops
 from fusestep.language.clipping import Clipping, Shared
 from fusestep.language.expr import Expr, Kind, Level
 from fusestep.language.formats import FP64, Format, Plain
-from fusestep.language.noise import Noise, global_position
 from fusestep.language.program import Buffer, Builder, Program, Source, Storage, number
 from fusestep.language.rule import Rule
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from fusestep.language.clipping import Clipping
 from fusestep.language.pipeline import Spec
 from fusestep.runtime import gradients
-from fusestep.runtime.layout import PLAIN_FORMATS, Layout
-from fusestep.runtime.numbers import keyword
+from fusestep.runtime.hyperparameters import keyword
 from fusestep.runtime.slots import Setting, state_formats, weight_format, write_problem
-from fusestep.runtime.state import Conformer, entry_problem, is_ready
 from fusestep.runtime.work import STEP, Description, Slot
+from fusestep.state.conversion import Conformer, entry_problem, is_ready
+from fusestep.state.layout import PLAIN_FORMATS, Layout
 
 
 class Member(NamedTuple):

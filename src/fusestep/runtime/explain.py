@@ -7,11 +7,11 @@ from fusestep.backends.interface import TableKernel
 from fusestep.language.formats import Format, Int8, Rounded, Split
 from fusestep.language.pipeline import Stage, update_program
 from fusestep.language.program import BLOCK
-from fusestep.runtime.buckets import Draft
-from fusestep.runtime.native_watch import native_functions
+from fusestep.runtime.bucket import Draft
+from fusestep.runtime.guard.native import native_functions
 from fusestep.runtime.plan import Plan, measuring_passes, sort_into_buckets
-from fusestep.runtime.state import needed_parts
 from fusestep.runtime.work import Description, Slot
+from fusestep.state.conversion import needed_parts
 
 
 def _bytes_held(slot: Slot) -> float:

@@ -14,9 +14,9 @@ from torch import Tensor
 from fusestep.backends.torch import evaluate
 from fusestep.language.clipping import Shared
 from fusestep.language.program import Graph, Node, linearise
-from fusestep.runtime.board import Board, upload
-from fusestep.runtime.shards import Sharding, covering_groups, sum_over
+from fusestep.runtime.table import Board, upload
 from fusestep.runtime.work import Description
+from fusestep.sharding.placements import Sharding, covering_groups, sum_over
 
 
 class Norms:

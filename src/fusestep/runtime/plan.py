@@ -9,25 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.backends import Selector, compat
+from fusestep import torch_compat
+from fusestep.backends import Selector
 from fusestep.backends.interface import row_width
 from fusestep.backends.torch import TorchKernel
 from fusestep.language.pipeline import Stage, norm_program, update_program
 from fusestep.language.program import Program, Source
 from fusestep.runtime import gradients
-from fusestep.runtime.board import Board
-from fusestep.runtime.buckets import Bucket, Draft, Step, held_tensor, make_bucket
-from fusestep.runtime.layout import scalar_device
-from fusestep.runtime.native_watch import make_watch
+from fusestep.runtime.aliasing import SelfOverlapError, waves
+from fusestep.runtime.bucket import Bucket, Draft, Step, held_tensor, make_bucket
+from fusestep.runtime.guard.native import make_watch
+from fusestep.runtime.guard.portable import EMPTY, Addresses
 from fusestep.runtime.norms import Norms
-from fusestep.runtime.overlap import SelfOverlapError, waves
-from fusestep.runtime.watch import EMPTY, Addresses
+from fusestep.runtime.table import Board
 from fusestep.runtime.work import STEP, Description, Slot, Work
+from fusestep.state.layout import scalar_device
 
 
 def home_device(params: Sequence[Tensor]) -> torch.device:
     """Where the global norm and the count of skipped steps live."""
-    devices = (compat.local(param).device for param in params)
+    devices = (torch_compat.local(param).device for param in params)
     return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
 
 
@@ -92,7 +93,7 @@ class Plan:
         for slot, tensors in zip(description.slots, written, strict=True):
             targets += [(slot.index, tensor) for tensor in tensors]
             if slot.layout.sharding is not None:
-                targets += [(slot.index, compat.local(t)) for t in tensors if compat.is_dtensor(t)]
+                targets += [(slot.index, torch_compat.local(t)) for t in tensors if torch_compat.is_dtensor(t)]
         expected = [self._expected_dtype(index, param) for index, param in enumerate(work.params)]
         self._watch = make_watch(work, expected, targets)
 
@@ -110,7 +111,7 @@ class Plan:
             by_phase[slot.phase].append(position)
         for phase, positions in by_phase.items():
             try:
-                numbers = waves([list(map(compat.local, written[position])) for position in positions])
+                numbers = waves([list(map(torch_compat.local, written[position])) for position in positions])
             except SelfOverlapError as error:
                 name = work.name(slots[positions[error.args[0]]].index)
                 raise ValueError(f"{name}: its weights and state tensors share memory. Clone them apart") from None
@@ -120,7 +121,7 @@ class Plan:
 
     def _expected_dtype(self, index: int, param: Tensor) -> torch.dtype | None:
         slot = self._slots.get(index)
-        direct = slot is not None and not slot.sparse and slot.layout.in_order(compat.local(param))
+        direct = slot is not None and not slot.sparse and slot.layout.in_order(torch_compat.local(param))
         return slot.grad_dtype if slot is not None and direct else None
 
     def inspect(self, work: Work) -> tuple[Addresses, list[int]] | None:

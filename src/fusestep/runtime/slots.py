@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fusestep.backends import compat
+from fusestep import torch_compat
+from fusestep.formats.halves import Half
 from fusestep.language.formats import FP32, FP64, Format, Int8, Rounded, Split
-from fusestep.language.halves import Half
 from fusestep.language.rule import Rule
 from fusestep.runtime import gradients
-from fusestep.runtime.layout import PLAIN_FORMATS, Layout, is_backed, repeats_elements
-from fusestep.runtime.shards import Sharding
+from fusestep.sharding.placements import Sharding
+from fusestep.state.layout import PLAIN_FORMATS, Layout, is_backed, repeats_elements
 
 WeightFormat = Literal["master", "master24", "stochastic", "nearest"]
 StateFormat = Literal["fp32", "bf16", "int8"]
@@ -66,13 +66,13 @@ def write_problem(tensor: Tensor) -> str | None:
         return f"its dtype is {tensor.dtype}. Use float32, float64, bfloat16, float16, complex64 or complex128"
     if gradients.is_sparse(tensor):
         return f"its layout is {tensor.layout}: make it dense with to_dense()"
-    if compat.is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):  # type: ignore[attr-defined]
+    if torch_compat.is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):  # type: ignore[attr-defined]
         return "its placement is Partial, so no rank holds its values: redistribute it to Shard or Replicate"
     if (sharding := Sharding.of(tensor)) and sharding.mesh.get_coordinate() is None:
         return "this rank is not in its mesh: leave it out of this rank's optimizer, and see the norm_group option"
-    shard = compat.local(tensor)
-    if compat.has_memory(shard) and not is_backed(shard):
+    shard = torch_compat.local(tensor)
+    if torch_compat.has_memory(shard) and not is_backed(shard):
         return "its storage has been freed or offloaded: restore it before step()"
-    if compat.has_memory(shard) and repeats_elements(shard):
+    if torch_compat.has_memory(shard) and repeats_elements(shard):
         return "several of its elements share one address, as after expand(): clone() it"
     return None

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fusestep.language.clipping import Clipping
 from fusestep.language.pipeline import Spec
-from fusestep.runtime.layout import Layout
-from fusestep.runtime.numbers import Numbers
+from fusestep.runtime.hyperparameters import Numbers
+from fusestep.state.layout import Layout
 
 STEP = "step"
 

@@ -1,1 +1,0 @@
-"""Muon: elementwise passes on the engine, and between them an orthogonalisation of whole matrices."""

@@ -1,0 +1,1 @@
+"""The CPU back end: LLVM vector code for this processor, on torch's threads."""

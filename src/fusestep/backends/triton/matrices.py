@@ -1,0 +1,138 @@
+"""The Triton kernels behind `matrices`."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusestep import torch_compat
+from fusestep.backends.triton.kernel import usable_cache
+
+_TILE, _DEPTH = 128, 64
+_CHUNK = 4096  # elements that normalising takes at a time
+_PARTS = 256  # the most partial sums of a matrix
+
+_launchers: dict[object, Any] = {}
+
+
+def _launch(kernel: Any, grid: tuple[int, int], tensors: tuple[Tensor, ...], reals: Any, integers: Any) -> None:
+    """Remembers each specialisation, because Triton's own dispatch takes longer than a small product does."""
+    device = tensors[0].get_device()
+    if device >= 0 and torch.cuda.current_device() != device:
+        with torch.cuda.device(device):
+            return _launch(kernel, grid, tensors, reals, integers)
+    key = (kernel.fn, grid, integers, device, *[(tensor.dtype, tensor.data_ptr() % 16) for tensor in tensors])
+    if (launcher := _launchers.get(key)) is not None:
+        return launcher(*tensors, *reals, *integers, stream=torch_compat.raw_stream(device))
+    with usable_cache():
+        compiled = kernel[grid](*tensors, *reals, *integers, num_warps=4, num_stages=3)
+    if device >= 0:  # the interpreter compiles nothing
+        _launchers[key] = compiled[(*grid, 1)]
+    return None
+
+
+@triton.jit
+def _sum_squares(batch, partials, elements, span, CHUNK: tl.constexpr):  # type: ignore[no-untyped-def]
+    matrix, part = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64)
+    total = tl.zeros((CHUNK,), tl.float64)
+    for done in range(0, span, CHUNK):
+        offsets = part * span + done + tl.arange(0, CHUNK)
+        x = tl.load(batch + matrix * elements + offsets, mask=offsets < elements, other=0).to(tl.float32).to(tl.float64)
+        total += x * x
+    tl.store(partials + matrix * tl.num_programs(0) + part, tl.sum(total))
+
+
+@triton.jit
+def _divide(batch, out, partials, floor, elements, span, CHUNK: tl.constexpr, PARTS: tl.constexpr):  # type: ignore[no-untyped-def]
+    matrix, part = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64)
+    parts = tl.arange(0, PARTS)
+    squares = tl.load(partials + matrix * tl.num_programs(0) + parts, mask=parts < tl.num_programs(0), other=0)
+    factor = (1.0 / tl.maximum(tl.sqrt(tl.sum(squares)), floor)).to(tl.float32)
+    for done in range(0, span, CHUNK):
+        offsets = part * span + done + tl.arange(0, CHUNK)
+        x = tl.load(batch + matrix * elements + offsets, mask=offsets < elements).to(tl.float32)
+        tl.store(out + matrix * elements + offsets, (x * factor).to(out.dtype.element_ty), mask=offsets < elements)
+
+
+def normalise(batch: Tensor, out: Tensor, floor: float) -> None:
+    """Both are contiguous. torch's division from one dtype to another is not vectorised, and takes 4 times as long."""
+    count, rows, columns = batch.shape
+    elements = rows * columns
+    span = -(-elements // (_PARTS * _CHUNK)) * _CHUNK
+    grid = (-(-elements // span), count)
+    partials = batch.new_empty(grid[::-1], dtype=torch.float64)
+    _launch(_sum_squares, grid, (batch, partials), (), (elements, span, _CHUNK))
+    _launch(_divide, grid, (batch, out, partials), (float(floor),), (elements, span, _CHUNK, _PARTS))
+
+
+@triton.jit
+def _lower_triangle(  # type: ignore[no-untyped-def]
+    a,
+    b,
+    addend,
+    out,
+    scale,
+    weight,
+    size,
+    inner,
+    a_row,
+    a_inner,
+    b_inner,
+    b_column,
+    HAS_ADDEND: tl.constexpr,
+    WHOLE_TILES: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    # Multiplies the tiles on and below the diagonal, which are numbered row by row, and mirrors them.
+    index = tl.program_id(0)
+    tile_row = ((tl.sqrt(8.0 * index + 1.0) - 1.0) * 0.5).to(tl.int32)
+    tile_row -= (tile_row * (tile_row + 1) // 2 > index).to(tl.int32)
+    tile_row += ((tile_row + 1) * (tile_row + 2) // 2 <= index).to(tl.int32)
+    tile_column = index - tile_row * (tile_row + 1) // 2
+    matrix = tl.program_id(1).to(tl.int64)
+
+    rows = tile_row * TILE + tl.arange(0, TILE)
+    columns = tile_column * TILE + tl.arange(0, TILE)
+    steps = tl.arange(0, DEPTH)
+    left = a + matrix * size * inner + (rows[:, None] * a_row + steps[None, :] * a_inner)
+    right = b + matrix * size * inner + (steps[:, None] * b_inner + columns[None, :] * b_column)
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for done in range(0, inner, DEPTH):
+        if WHOLE_TILES:
+            total = tl.dot(tl.load(left), tl.load(right), total)
+        else:
+            inside = steps < inner - done
+            x = tl.load(left, mask=(rows[:, None] < size) & inside[None, :], other=0)
+            y = tl.load(right, mask=inside[:, None] & (columns[None, :] < size), other=0)
+            total = tl.dot(x, y, total)
+        left += DEPTH * a_inner
+        right += DEPTH * b_inner
+
+    first = matrix * size * size
+    lower = rows[:, None] * size + columns[None, :]
+    valid = (rows[:, None] < size) & (columns[None, :] < size)
+    total *= scale
+    if HAS_ADDEND:
+        total += weight * tl.load(addend + first + lower, mask=valid, other=0).to(tl.float32)
+    result = total.to(out.dtype.element_ty)
+    if tile_row == tile_column:
+        result = tl.where(rows[:, None] >= columns[None, :], result, tl.trans(result))
+    tl.store(out + first + lower, result, mask=valid)
+    if tile_row != tile_column:
+        upper = columns[:, None] * size + rows[None, :]
+        tl.store(out + first + upper, tl.trans(result), mask=(columns[:, None] < size) & (rows[None, :] < size))
+
+
+def symmetric_product(a: Tensor, b: Tensor, scale: float, addend: tuple[float, Tensor] | None) -> Tensor:
+    """`a` and `b` are contiguous batches, or their transposes, and the addend is contiguous."""
+    count, size, inner = a.shape
+    out = a.new_empty((count, size, size))
+    weight, matrix = addend or (0.0, out)
+    tiles, whole_tiles = -(-size // _TILE), size % _TILE == inner % _DEPTH == 0
+    shape = (size, inner, *a.stride()[1:], *b.stride()[1:], addend is not None, whole_tiles, _TILE, _DEPTH)
+    grid = (tiles * (tiles + 1) // 2, count)
+    _launch(_lower_triangle, grid, (a, b, matrix, out), (float(scale), float(weight)), shape)
+    return out

@@ -1,0 +1,31 @@
+"""torch.distributed.checkpoint makes state appear by stepping at lr 0 on zero gradients. That is no real step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fusestep import torch_compat
+from fusestep.runtime.gradients import is_sparse
+from fusestep.sharding.placements import covering_groups, sum_over
+
+
+def is_state_probe(
+    groups: Sequence[Mapping[str, Any]], params: list[Tensor], grads: list[Tensor | None], norm_group: Any
+) -> bool:
+    """Ask only while the state is empty. All ranks decide together."""
+    for group in groups:
+        lr = group["lr"]
+        if (isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0:
+            return False
+    present = [torch_compat.local(grad) for grad in grads if grad is not None]
+    nonzero = any(is_sparse(grad) or bool(grad.any()) for grad in present)
+    votes = torch.tensor([len(present), nonzero], dtype=torch.float64, device="cpu")
+    if dist.is_available():
+        for process_group in (*covering_groups(params), *filter(None, [norm_group])):
+            sum_over(process_group, votes)
+    return bool(votes[0] and not votes[1])

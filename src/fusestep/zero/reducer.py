@@ -1,0 +1,190 @@
+"""Stage 2: averages gradients by reduce-scatter while backward runs, and keeps only this rank's part."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from fusestep import torch_compat
+from fusestep.sharding.placements import transport
+from fusestep.zero.parts import Part
+
+_BUCKET_ELEMENTS = 2**23
+_FEWEST_BUCKETS = 8
+
+
+class _Progress(IntEnum):
+    IN_BACKWARD = 0
+    AFTER_BACKWARD = 1
+    STEPPING = 2
+
+
+@dataclass(eq=False)
+class Account:
+    """One parameter's gradient on its way from backward to the step."""
+
+    number: int  # the same on every rank, and never reused
+    param: Tensor
+    part: Callable[[], Part]
+    dtype: torch.dtype  # of the reduction
+    hook: RemovableHandle | None = None
+    reduced: Tensor | None = None  # this rank's part, so far
+
+
+class _InFlight(NamedTuple):
+    handle: Any
+    table: Tensor  # must live until the collective ends
+    received: Tensor
+    members: list[tuple[Account, Part]]
+
+
+class Reducer:
+    """Works in rounds. A rank starts one when it has a bucket's worth of gradients.
+
+    The ranks first agree, on the host, which parameters any of them has waiting, then reduce those, with zeros for
+    what a rank lacks. So no order of gradients is assumed, and a parameter that a rank never uses holds nothing up.
+    All optimizers on a process group share one reducer: two could not tell their rounds apart.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self._group = self._host_group = group
+        if transport(group, "cpu") is None:  # agreeing through a GPU would wait for it
+            ranks = dist.get_process_group_ranks(group)
+            self._host_group = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+        self._opened = 0
+        self._accounts: dict[int, Account] = {}
+        self._owners: dict[int, Account] = {}  # by the parameter's id
+        self._elements = 0  # of the parameters with hooks
+        self._waiting: dict[int, Tensor] = {}
+        self._waiting_elements = 0
+        self._in_flight: _InFlight | None = None
+        self._will_drain = False
+
+    def open(self, param: Tensor, part: Callable[[], Part], dtype: torch.dtype) -> Account:
+        if (older := self._owners.get(id(param))) is not None:
+            self.close([older])  # a scheduler may be keeping a replaced optimizer alive
+        account = Account(self._opened, param, part, dtype)
+        self._accounts[account.number] = self._owners[id(param)] = account
+        self._opened += 1
+        return account
+
+    def is_open(self, account: Account) -> bool:
+        return account.number in self._accounts
+
+    def listen(self, account: Account) -> None:
+        if account.hook is None and account.param.requires_grad:
+            account.hook = account.param.register_post_accumulate_grad_hook(lambda _: self._on_gradient(account))
+            self._elements += account.param.numel()
+
+    def close(self, accounts: Iterable[Account]) -> None:
+        for account in filter(self.is_open, list(accounts)):
+            del self._accounts[account.number], self._owners[id(account.param)]
+            self._waiting.pop(account.number, None)
+            if account.hook is not None:
+                account.hook.remove()
+                self._elements -= account.param.numel()
+
+    def finish(self, accounts: Iterable[Account]) -> None:
+        """Also reduces gradients that no hook has seen, such as those assigned by hand."""
+        for account in accounts:
+            self._take(account)
+        self._drain(_Progress.STEPPING)
+
+    def clear(self, accounts: Iterable[Account]) -> None:
+        self._collect()
+        self._will_drain = False  # a backward pass that raised never reached its end
+        for account in accounts:
+            account.reduced = None
+            self._waiting.pop(account.number, None)
+
+    def _on_gradient(self, account: Account) -> None:
+        if not self._will_drain:
+            self._will_drain = True
+            torch_compat.after_backward(lambda: self._drain(_Progress.AFTER_BACKWARD))
+        self._take(account)
+
+    def _take(self, account: Account) -> None:
+        param, number = account.param, account.number
+        if param.grad is None:
+            return
+        self._waiting[number] = (
+            param.grad.detach().to_dense() if number not in self._waiting else self._waiting[number] + param.grad
+        )
+        param.grad = None
+        self._waiting_elements += param.numel()
+        if self._waiting_elements >= min(_BUCKET_ELEMENTS, self._elements // _FEWEST_BUCKETS):
+            self._round(_Progress.IN_BACKWARD)
+
+    def _drain(self, progress: _Progress) -> None:
+        """Joins the other ranks' rounds until they have come as far."""
+        while self._round(progress) < progress:
+            pass
+        self._collect()
+        self._will_drain = False
+
+    @torch.no_grad()
+    def _round(self, progress: _Progress) -> int:
+        """Returns the progress of the slowest rank."""
+        votes = torch.zeros(self._opened + 1, dtype=torch.int32, device="cpu")
+        votes[list(self._waiting)], votes[-1] = 1, -int(progress)
+        dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._host_group)
+        kinds = defaultdict(list)
+        for number in votes[:-1].nonzero().flatten().tolist():
+            if (account := self._accounts.get(number)) is None:
+                raise RuntimeError("another rank still has a Zero that this rank has deleted: delete it on all ranks")
+            narrow = account.param.dtype in (torch.float16, torch.bfloat16, torch.float32)
+            kinds[account.param.device, account.dtype if narrow else account.param.dtype].append(
+                (account, account.part())
+            )
+        for (device, dtype), members in kinds.items():
+            self._collect()
+            self._in_flight = self._start(members, device, dtype)
+        self._waiting_elements = 0
+        return -int(votes[-1])
+
+    def _start(self, members: list[tuple[Account, Part]], device: torch.device, dtype: torch.dtype) -> _InFlight:
+        widths, ranks = [part.width for _, part in members], members[0][1].ranks
+        table = torch.zeros(ranks, sum(widths), dtype=dtype, device=device)
+        for (account, part), columns in zip(members, table.split(widths, dim=1), strict=True):
+            if account.number in self._waiting:
+                for source, target in part.pair_up(self._waiting.pop(account.number), columns):
+                    target.copy_(source)
+        table.div_(ranks)  # before the sum, which could overflow a narrow dtype
+        received = torch.empty_like(table[0])
+        flat = [torch.view_as_real(t).view(-1) if t.is_complex() else t.view(-1) for t in (received, table)]
+        handle = torch_compat.reduce_scatter_flat(flat[0], flat[1], self._group) if table.numel() else None
+        return _InFlight(handle, table, received, members)
+
+    @torch.no_grad()
+    def _collect(self) -> None:
+        flight, self._in_flight = self._in_flight, None
+        if flight is None:
+            return
+        if flight.handle is not None:
+            flight.handle.wait()
+        cells = flight.received.split([part.width for _, part in flight.members])
+        for (account, part), cell in zip(flight.members, cells, strict=True):
+            if account.reduced is None:
+                account.reduced = part.on_wire(cell).to(torch.promote_types(cell.dtype, torch.float32))
+            else:
+                account.reduced += part.on_wire(cell)
+
+
+_reducers: dict[Any, Reducer] = {}
+
+
+def reducer_for(group: Any) -> Reducer:
+    """It outlives its optimizers, which the ranks may collect at different moments."""
+    for gone in [each for each in _reducers if not torch_compat.is_alive(each)]:
+        del _reducers[gone]
+    if group not in _reducers:
+        _reducers[group] = Reducer(group)
+    return _reducers[group]
