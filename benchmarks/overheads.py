@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -21,6 +22,19 @@ def optimizer_for(shapes: list[tuple[int, ...]], device: torch.device) -> fusest
     for param in params:
         param.grad = torch.randn_like(param)
     return fusestep.AdamW(params)
+
+
+def one_bucket(count: int, device: torch.device) -> Callable[[], None]:
+    """Steps a bucket of one bf16 tensor, in an optimizer that has `count` in all. It uses internal names."""
+    optimizer = optimizer_for([(64,)] * (count - 1), device)
+    alone = torch.nn.Parameter(torch.randn(64, device=device, dtype=torch.bfloat16))
+    alone.grad = torch.randn_like(alone)
+    optimizer.add_param_group({"params": [alone]})
+    optimizer.step()
+    bucket, tensors = optimizer._stepper.plan.buckets[-1], optimizer._tensors()
+    tensors.grads[-1] = alone.grad
+    _, hyperparameters = optimizer._stepper.read(optimizer.param_groups, optimizer._rules())
+    return lambda: bucket.check(tensors) or bucket.run(0, tensors, hyperparameters, capturing=False)
 
 
 def main() -> None:
@@ -49,6 +63,9 @@ def main() -> None:
         optimizer = optimizer_for([(64,)] * count, device)
         optimizer.step()
         print(f"host time for {count} tensors: {measure.time_steps(optimizer.step, device)['host_ms']:.3f} ms")
+    for count in (20, 2000):
+        times = measure.time_steps(one_bucket(count, device), device)
+        print(f"host time for one bucket among {count} tensors: {times['host_ms']:.4f} ms")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
 
 from hypothesis import HealthCheck, settings
 
+from fusestep.runtime.guard import native as native_guard
 from tests import metal_shim
 from tests.table import NATIVE, TARGETS
 
@@ -44,6 +45,13 @@ def target(request):
 def native(request):
     """The back ends that run at full speed here, for long tests."""
     return request.param
+
+
+@pytest.fixture(params=["native", "python"])
+def either_guard(request, monkeypatch):
+    assert native_guard.functions() is not None
+    if request.param == "python":
+        monkeypatch.setattr(native_guard, "functions", lambda: None)
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import sys
 import torch
 from triton.backends.compiler import GPUTarget
 
-from fusestep.backends.triton.kernel import compile_function, load_functions
+from fusestep.backends.triton.compiler import compile_function, load_functions
+from fusestep.backends.triton.kernel import resources
 from fusestep.backends.triton.source import generate
 from tests.table import ALGORITHMS, BY_NAME, FORMATS, Formats, make_params, train
 
@@ -25,11 +26,11 @@ for algorithm, formats, options in cases:
         make_params([(4, 32)], dtype=formats.dtype), backend="torch", **formats.options, **options
     )
     train(optimizer, steps=1)
-    for bucket in (*optimizer._engine.plan.measures, *optimizer._engine.plan.updates):
-        for name, function in load_functions(generate(bucket.program)).items():
-            kernel = compile_function(bucket.program, name, function, TARGET)
+    for program in optimizer._stepper.plan.params[0].scheduled(writes_early=True).passes:
+        for name, function in load_functions(generate(program), program.kernels).items():
+            kernel = compile_function(function, TARGET, *resources(program, name))
             (language,) = WIDE.keys() & kernel.asm.keys()
-            for pattern in WIDE[language][: 1 if bucket.program.sums else 2] if name == "elements" else ():
-                if language == "amdgcn" and bucket.program.blocked:
+            for pattern in WIDE[language][: 2 if program.stored else 1] if name == "elements" else ():
+                if language == "amdgcn" and program.blocked:
                     pattern = pattern.replace("x4", "x2")  # the one-warp tile, spread over a wave of 64 lanes
                 assert re.search(pattern, kernel.asm[language]), f"{algorithm} in {formats} has no {pattern}"

@@ -70,7 +70,7 @@ def test_a_cache_that_others_can_write_is_not_used(mode, tmp_path, monkeypatch):
 
 
 def test_a_named_back_end_raises_and_auto_warns_once(monkeypatch):
-    monkeypatch.setattr(backends, "_build", lambda *_: OSError("no executable memory"))
+    monkeypatch.setattr(backends, "_build", lambda *_: "OSError: no executable memory")
     params = make_params()
     exact = twins(params)
     named = fusestep.AdamW(params, backend="cpu")
@@ -86,7 +86,7 @@ def test_a_named_back_end_raises_and_auto_warns_once(monkeypatch):
 def test_explain_names_the_back_end_the_bytes_and_the_kernel(target):
     ours = fusestep.AdamW(make_params(device=target.device), max_grad_norm=1, backend=target.backend)
     text = ours.explain()
-    assert f"{target.backend} back end" in text and "16 held" in text and "32 moved" in text and "2 bucket(s)" in text
+    assert f"{target.backend} back end" in text and "16 held" in text and "32 moved" in text and "1 bucket(s)" in text
     paths = re.findall(r"kernel: (.*)", text)
     assert len(paths) == (0 if target.backend == "torch" else 2) and all(map(os.path.isfile, paths))
     assert not ours.state
@@ -101,7 +101,7 @@ def test_cpu_kernels_follow_set_num_threads(count, openmp, monkeypatch):
     worker = threads.NATIVE(lambda _: seen.add(threading.get_ident()) or everyone.wait())
     torch.set_num_threads(count)
     try:
-        threads.run_in_parallel(worker, 0)
+        threads.on_threads(worker, 0, count)()
         # Large enough for several work items on the CPU, and for several chunks in torch.
         optimizers = [
             BY_NAME["adamw"].build(

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import fusestep
-from fusestep.state.conversion import Conformer
+from fusestep.state.conversion import Converter
 from tests.table import (
     ALGORITHMS,
     BY_NAME,
@@ -175,13 +175,13 @@ def test_loading_replaces_one_entry_at_a_time(monkeypatch):
     source, ours = (ADAMW.build(make_params([(4, 32)] * 5), state_format=name) for name in ("fp32", "int8"))
     train(source, ours)
     old = [weakref.ref(entry["exp_avg_int8_v1"]) for entry in ours.state.values()]
-    alive, conform = [], Conformer.conform
+    alive, convert = [], Converter.convert
 
     def counting(*args, **kwargs):
         alive.append(sum(ref() is not None for ref in old))
-        return conform(*args, **kwargs)
+        return convert(*args, **kwargs)
 
-    monkeypatch.setattr(Conformer, "conform", counting)
+    monkeypatch.setattr(Converter, "convert", counting)
     ours.load_state_dict(source.state_dict())
     assert alive == [5, 4, 3, 2, 1]
 

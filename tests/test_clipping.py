@@ -62,7 +62,7 @@ def test_zero_is_off_and_infinity_only_measures():
     measuring, plain = fusestep.AdamW(make_params(), max_grad_norm=math.inf), fusestep.AdamW(make_params())
     train(off, measuring, plain)
     assert_same_bits(snapshot(off), snapshot(plain)), assert_same_bits(snapshot(measuring), snapshot(plain))
-    assert off.grad_norm is None and off._engine.plan.measures == [] and measuring.grad_norm > 1
+    assert off.grad_norm is None and "28 moved" in off.explain() and measuring.grad_norm > 1
 
 
 @pytest.mark.parametrize(

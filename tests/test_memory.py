@@ -13,8 +13,6 @@ from hypothesis import strategies as st
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fusestep
-from fusestep.runtime import table as board
-from fusestep.runtime.guard import native as native_watch
 from tests.table import (
     ALGORITHMS,
     BY_NAME,
@@ -33,13 +31,6 @@ from tests.table import (
 ADAMW = BY_NAME["adamw"]
 
 
-@pytest.fixture(params=["native", "python"])
-def either_watch(request, monkeypatch):
-    assert native_watch.native_functions() is not None
-    if request.param == "python":
-        monkeypatch.setattr(native_watch, "native_functions", lambda: None)
-
-
 def pair(params, target, **options):
     exact = twins(params)
     return ADAMW.build(params, target, **options), ADAMW.build_oracle(exact), exact
@@ -54,7 +45,7 @@ GRADIENT_VIEWS = {
 }
 
 
-@pytest.mark.usefixtures("either_watch")
+@pytest.mark.usefixtures("either_guard")
 @pytest.mark.parametrize("view", GRADIENT_VIEWS)
 def test_gradients_pair_by_index_and_are_not_written(view, target):
     params = make_params([(37, 37)], target.device)
@@ -251,7 +242,7 @@ CHANGES = [replace_data, transpose_in_place, widen, replace_state, repoint_state
 CHANGES += [seven_dimensions, clear_state, set_count, swap_parameter, regroup]
 
 
-@pytest.mark.usefixtures("either_watch")
+@pytest.mark.usefixtures("either_guard")
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_next_step_uses_what_is_there_now(change, native):
     params = make_params([(12, 12), (12, 12)], native.device)
@@ -262,7 +253,7 @@ def test_the_next_step_uses_what_is_there_now(change, native):
     assert_close(params, exact)
 
 
-@pytest.mark.usefixtures("either_watch")
+@pytest.mark.usefixtures("either_guard")
 def test_a_lazy_clone_keeps_its_values(native):
     params = make_params([(133,)], native.device)
     ours, oracle, exact = pair(params, native)
@@ -273,7 +264,7 @@ def test_a_lazy_clone_keeps_its_values(native):
     assert_close(params, exact)
 
 
-@pytest.mark.usefixtures("either_watch")
+@pytest.mark.usefixtures("either_guard")
 def test_nothing_keeps_freed_memory_alive(target):
     params = make_params([(133,), (5, 7)], target.device)
     params[1].data = torch.randn(5, 9, device=target.device)[:, :7]
@@ -346,7 +337,7 @@ def test_the_others_refuse_sparse_gradients_by_name(algorithm):
         algorithm.build([("table", param)]).step()
 
 
-@pytest.mark.usefixtures("either_watch")
+@pytest.mark.usefixtures("either_guard")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_subclass_with_no_storage_goes_to_the_torch_back_end(dtype):
     (plain,) = make_params([(5, 27)], dtype=dtype)
@@ -381,9 +372,7 @@ def test_a_side_stream_is_used():
 
 
 @needs_gpu
-@pytest.mark.parametrize("inline_bytes", [0, board._INLINE_COPY_BYTES])
-def test_the_host_may_run_far_ahead_of_the_gpu(inline_bytes, monkeypatch):
-    monkeypatch.setattr(board, "_INLINE_COPY_BYTES", inline_bytes)
+def test_the_host_may_run_far_ahead_of_the_gpu():
     params = make_params([(133,)] * 3, "cuda")
     ours, oracle, exact = pair(params, NATIVE[-1])
     train(ours, oracle, steps=1)
@@ -426,7 +415,7 @@ def test_a_step_in_a_forked_child_does_not_hang(two_threads):
     assert ended == (child, 0)
 
 
-@pytest.mark.usefixtures("either_watch")
+@pytest.mark.usefixtures("either_guard")
 def test_autograd_notices_what_a_step_wrote(target):
     params = make_params([(133,), (5,)], target.device)
     ours = ADAMW.build(params, target)
@@ -472,7 +461,7 @@ def alias_states(param, state):
     state["exp_avg"] = state["exp_avg_sq"]
 
 
-@pytest.mark.usefixtures("either_watch")
+@pytest.mark.usefixtures("either_guard")
 @pytest.mark.parametrize(
     "damage", [free_weights, free_gradient, free_state, grow, shrink_state, expand, drop_state, alias_states]
 )

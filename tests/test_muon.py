@@ -9,8 +9,10 @@ from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 
 import fusestep
 from examples import gpt
-from fusestep.algorithms import muon_batches as batches
 from fusestep.backends import matrices, newton_schulz
+from fusestep.backends.interface import run_calls
+from fusestep.language.ops import Iteration
+from fusestep.runtime import matrices as scratch
 from tests import oracles
 from tests.table import (
     FORMATS,
@@ -39,7 +41,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def tolerance(device):
-    work = newton_schulz.precision_for(device).work
+    work = getattr(torch, newton_schulz.dtypes_for(device)[1])
     return {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.06}[work]
 
 
@@ -86,7 +88,8 @@ def test_the_iteration_is_stable_on_hard_matrices(work, coefficients, columns):
     batch = torch.stack([with_spectrum(values, columns) for values in SPECTRA.values()]).to(DEVICE, raw)
     inputs = batch.cpu().double()
     wanted = [oracles.newton_schulz(matrix, coefficients) for matrix in inputs]
-    newton_schulz.orthogonalise(batch, newton_schulz.Recipe(96, columns, coefficients, 1e-7, 1.0, True), work)
+    workspace = batch.new_full([newton_schulz.workspace_size(batch.shape, work)], math.nan, dtype=work)
+    run_calls(newton_schulz.orthogonalise(batch, Iteration(coefficients, 1e-7), workspace, use_triton=True))
     results = batch.view(work).cpu().double()
     assert torch.linalg.svdvals(results).max() < 1.3
     assert not results[-1].any()
@@ -102,7 +105,7 @@ def test_the_iteration_is_stable_on_hard_matrices(work, coefficients, columns):
 @needs_gpu
 @pytest.mark.parametrize("shape", [(512, 1024), (1100, 520), (640, 640)])
 def test_matrices_large_enough_for_the_symmetric_kernel(shape):
-    assert matrices._kernels(torch.device("cuda", 0)) is not None
+    assert matrices._triton_kernels(torch.device("cuda", 0)) is not None
     params = make_params([shape] * 2, "cuda")
     start, exact = twins(params), twins(params, torch.float64)
     train(fusestep.Muon(params, lr=0.02), oracles.Muon(exact, lr=0.02), steps=1)
@@ -129,9 +132,9 @@ def test_normalising_is_exact_at_any_size_and_in_place(shape, use_triton, reques
     batch = (sizes * torch.randn(shape[0], shape[1], 1).mul(torch.randn(shape[2]))).to(DEVICE)
     exact = batch.cpu().double()
     if use_triton:
-        request.getfixturevalue("kernels").normalise(batch, batch, 1e-37)
+        run_calls(request.getfixturevalue("kernels").normalise(batch, batch, 1e-37))
     else:
-        matrices.normalise(batch, batch, 0.0, use_triton)
+        run_calls(matrices.normalise(batch, batch, 0.0, use_triton))
     wanted = exact / exact.norm(dim=(1, 2), keepdim=True).clamp(min=1e-37)
     torch.testing.assert_close(batch.cpu().double(), wanted, rtol=3e-7, atol=1e-12)
 
@@ -142,7 +145,8 @@ def test_the_symmetric_kernel_matches_a_whole_product(shape, transposed, kernels
     a = torch.randn(shape, device=DEVICE).half()
     a = a.mT.contiguous().mT if transposed else a
     addend = (a @ a.mT).sign()
-    found = kernels.symmetric_product(a, a.mT, 0.5, (3.0, addend))
+    found = torch.full_like(addend, math.nan)
+    kernels.symmetric_product(a, a.mT, found, 0.5, (3.0, addend))()
     assert torch.equal(found, found.mT)
     assert_close([found], [0.5 * a.double() @ a.double().mT + 3 * addend], 1e-3)
 
@@ -185,7 +189,7 @@ def mixed(params, **options):
 
 
 def test_one_norm_and_one_skip_for_muon_and_adamw_in_bounded_batches(native, monkeypatch):
-    monkeypatch.setattr(batches, "BATCH_ELEMENTS", {native.device: 1200})
+    monkeypatch.setattr(scratch, "MOST_ELEMENTS", {native.device: 1200})
     params = make_params([*MATRICES, (133,), (9, 9)], native.device)
     start, exact = twins(params), twins(params, torch.float64)
     ours = mixed(params, max_grad_norm=1, skip_nonfinite=True, ema_decay=0.5)
@@ -203,7 +207,8 @@ def test_one_norm_and_one_skip_for_muon_and_adamw_in_bounded_batches(native, mon
         ours.step(), pair[0].step(), pair[1].step()
     assert_moved_alike(params[:-2], exact[:-2], start[:-2], tolerance(native.device))
     assert_close(params[-2:], exact[-2:])
-    assert max(each.numel for each in ours._engine.plan.description.interludes.values()) <= 1200
+    with_scratch = [bucket for bucket in ours._stepper.plan.buckets if bucket.schedule.matrix_ops]
+    assert max(sum(param.layout.numel for param in bucket.params) for bucket in with_scratch) <= 1200
 
 
 @pytest.mark.parametrize("formats", FORMATS[:4], ids=str)

@@ -45,12 +45,12 @@ def test_a_changing_pattern_of_gradients_keeps_the_plan():
     params = make_params()
     ours = fusestep.AdamW(params)
     train(ours, steps=1)
-    plan = ours._engine.plan
+    planned = dict(ours._stepper.plan.params)
     for step in range(len(params)):
         give_gradients(step, params)
         params[step].grad = None
         ours.step()
-    assert ours._engine.plan is plan
+    assert ours._stepper.plan.params == planned
 
 
 SCHEDULERS = {
@@ -103,7 +103,7 @@ def test_a_group_for_each_parameter_is_still_one_bucket(target):
     ours = fusestep.AdamW(groups(params), backend=target.backend)
     train(ours, torch.optim.AdamW(groups(exact)))
     assert_close(params, exact)
-    assert len(ours._engine.plan.updates) == 1
+    assert len(ours._stepper.plan.buckets) == 1
 
 
 @every_algorithm

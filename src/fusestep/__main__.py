@@ -10,7 +10,7 @@ import torch
 
 import fusestep
 from fusestep.backends import NATIVE_BACKEND, cache
-from fusestep.runtime.guard.native import native_functions
+from fusestep.runtime import guard
 
 _TOLERANCE = 1e-5
 
@@ -51,7 +51,7 @@ def main() -> int:
     if torch.backends.mps.is_available():
         devices.append("mps")
     print(f"kernel cache: {cache.directory()}")
-    print(f"check of tensors on each step: {'native' if native_functions() else 'in Python, which is slower'}")
+    print(f"check of tensors on each step: {'native' if guard.is_native() else 'in Python, which is slower'}")
 
     failures = 0
     for device, backend in NATIVE_BACKEND.items():

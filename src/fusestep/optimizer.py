@@ -1,166 +1,89 @@
-"""The one optimizer that every class is: a rule, its hyperparameters, and the engine."""
+"""The `torch.optim.Optimizer` that every class is. It hands each job to the module that does it."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep import torch_compat
-from fusestep.language.formats import FP64, Rounded
-from fusestep.language.rule import Rule
-from fusestep.options import (
-    FLAGS,
-    GROUP_OPTIONS,
-    Config,
-    Options,
-    as_flag,
-    check_betas,
-    check_choice,
-    check_flags,
-    check_group_keys,
-    check_range,
-    plain,
-)
-from fusestep.runtime.describe import Describer, Member, make_ready, members
-from fusestep.runtime.engine import Engine, check_capturable, is_capturing
-from fusestep.runtime.explain import explain
-from fusestep.runtime.hyperparameters import Numbers, states_in_use
+from fusestep import loading, torch_compat
+from fusestep.groups import check_keys, normalised, params_of
+from fusestep.language.inputs import EMA
+from fusestep.language.rule import Group, Rule
+from fusestep.options import FLAGS, GROUP_OPTIONS, Config, Options, check_flags
+from fusestep.runtime.params import Tensors
 from fusestep.runtime.plan import home_device
-from fusestep.runtime.slots import Setting
-from fusestep.runtime.work import Description, Work
 from fusestep.state import checkpoints
 from fusestep.state.averages import Averages
-from fusestep.state.conversion import is_ready, master_weight
-from fusestep.state.dcp import is_state_probe
-from fusestep.state.layout import PLAIN_FORMATS
+from fusestep.state.decoding import master_weight
 from fusestep.state.store import StateStore
+from fusestep.stepper import Stepper
 
-Group = dict[str, Any]
 _Loss = TypeVar("_Loss")
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """A subclass names its rule and passes its defaults. It may override the hooks below to say more."""
+    """A subclass names its rule and passes its defaults."""
 
     _rule: Rule
-    _keeps_count: ClassVar[bool] = True
-    _beta_count: ClassVar[int] = 2
-    _optional_keys: ClassVar[tuple[str, ...]] = ()  # of a group, beyond the defaults
+    _other_keys: ClassVar[tuple[str, ...]] = ()  # that a group may have, beyond its rule's keywords
+    _never_loaded: ClassVar[tuple[str, ...]] = ()  # keywords that are what the class is
 
-    def __init__(self, params: ParamsT, defaults: Group, options: Mapping[str, Any]) -> None:
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
         self._config = Config.parse(type(self).__name__, options, defaults)
         flags = {name: value for name, value in (*defaults.items(), *options.items()) if name in FLAGS}
         check_flags(flags)
         if flags.get("fused"):
             self._step_supports_amp_scaling = True
         self._start()
-        super().__init__(params, self._normalised(defaults))
+        super().__init__(params, normalised(self._rule, defaults))
         self.state = StateStore()  # type: ignore[assignment]
 
     def _start(self) -> None:
-        self._engine = Engine(self._config.backend)
-        self._shared = self._config.numbers()
+        self._stepper = Stepper(type(self).__name__, self._config)
         self._averages = Averages()
-        self._warned_of_no_gradients = False
 
-    # Hooks.
+    # Muon, which has two kinds of group, overrides these two.
 
     def _rule_for(self, group: Group) -> Rule:
         return self._rule
 
-    def _check_group(self, group: Group) -> None:
-        """Refuses bad hyperparameters. Unless a subclass knows better, numbers are at least 0."""
-        for name in self._rule_for(group).keywords:
-            if name == "betas":
-                check_betas(group[name], self._beta_count)
-            elif name in group and name not in self._rule_for(group).switches:
-                check_range(name, group[name])
-
-    def _has_count(self, group: Group) -> bool:
-        """Whether `step` is part of the algorithm's state whatever the options."""
-        return self._keeps_count
-
-    def _needs_count(self, group: Group) -> bool:
-        return self._has_count(group)
-
-    def _ignores_zero_gradients(self, group: Group) -> bool | None:
-        """May the rows that a sparse gradient leaves out be left alone? None refuses such gradients."""
-        return None
-
-    def _setting(self, group: Group, numbers: Numbers) -> Setting:
-        rule, config = self._rule_for(group), self._config
-        formats = {name: group[name] for name in GROUP_OPTIONS if name in group and name not in rule.keywords}
-        return Setting(
-            rule,
-            numbers.read(rule, group),
-            states_in_use(rule, group),
-            bool(group.get("maximize")) and "maximize" not in rule.keywords,
-            formats.get("weight_format", config.weight_format),
-            formats.get("state_format", config.state_format),
-            self._needs_count(group),
-            self._has_count(group),
-            self._ignores_zero_gradients(group),
-        )
-
-    def _arrange(self, description: Description, listed: Sequence[Member]) -> None:
-        """May split slots into phases."""
-
-    # Groups.
-
-    def _normalised(self, group: Group) -> Group:
-        """A checked copy, with plain Python values."""
-        rule, group = self._rule_for(group), dict(group)
-        for name in group.keys() & {*rule.keywords, "maximize"}:
-            is_switch = name in rule.switches or name not in rule.keywords
-            group[name] = as_flag(name, group[name]) if is_switch else plain(group[name])
-        for name in (group.keys() & GROUP_OPTIONS) - {*rule.keywords}:
-            check_choice(name, group[name])
-        check_flags({name: group.get(name) for name in FLAGS if name not in rule.keywords})
-        self._check_group(group)
-        return group
-
-    def _defaults_for(self, group: Group) -> Group:
+    def _defaults_for(self, group: Group) -> dict[str, Any]:
         return self.defaults
 
-    def add_param_group(self, param_group: Group) -> None:
+    def _weights(self, params: list[Tensor]) -> list[Tensor]:
+        """The tensors that this process updates. For `Zero` they are its shards of the parameters."""
+        return params
+
+    def _rules(self) -> list[Rule]:
+        return list(map(self._rule_for, self.param_groups))
+
+    def _params(self) -> list[Tensor]:
+        return params_of(self.param_groups)
+
+    def _tensors(self) -> Tensors:
+        """With no gradients."""
+        if not isinstance(self.state, dict):
+            self.state = StateStore(self.state)
+        params = self._params()
+        return Tensors(self._weights(params), [None] * len(params), self.state, params)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        defaults = self._defaults_for(param_group)
-        check_group_keys(param_group, {*defaults, *self._optional_keys, *self._rule_for(param_group).keywords})
-        checked = self._normalised(defaults | param_group)
+        defaults, rule = self._defaults_for(param_group), self._rule_for(param_group)
+        check_keys(param_group, {*defaults, *self._other_keys, *rule.keywords})
+        checked = normalised(rule, defaults | param_group)
         general, self.defaults = self.defaults, defaults
         try:
             super().add_param_group(param_group)
         finally:
             self.defaults = general
         param_group.update(checked, params=param_group["params"])
-
-    def _params(self) -> list[Tensor]:
-        return list(chain.from_iterable([group["params"] for group in self.param_groups]))
-
-    def _read(self, groups: Sequence[Group]) -> tuple[Numbers, list[Setting], list[int]]:
-        numbers, settings, offsets = Numbers(self._shared), [], []
-        for group in groups:
-            offsets.append(len(numbers.values))
-            settings.append(self._setting(group, numbers))
-        return numbers, settings, offsets
-
-    def _describer(self, groups: Sequence[Group]) -> Describer:
-        _, settings, offsets = self._read(groups)
-        for setting in settings:
-            for name in GROUP_OPTIONS:
-                check_choice(name, getattr(setting, name))
-        wide = any(PLAIN_FORMATS.get(member.param.dtype) is FP64 for member in members(groups))
-        return Describer(settings, offsets, self._config.clipping(wide), self._config.ema_decay is not None)
-
-    # The step.
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -181,78 +104,21 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if self._averages.own_weights is not None:
+            raise RuntimeError("step() inside ema_weights() would train the averages: leave the `with` block first")
         self._update(grad_scale, getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
         return loss
 
     @torch_compat.opaque_to_compile
-    def _update(
-        self, grad_scale: object, amp_scale: object, found_inf: object, grads: list[Tensor | None] | None = None
-    ) -> None:
-        if self._averages.own_weights is not None:
-            raise RuntimeError("step() inside ema_weights() would train the averages: leave the `with` block first")
-        groups, params = self.param_groups, self._params()
-        grads = torch_compat.gradients_of(params) if grads is None else grads
-        numbers, settings, _ = self._read(groups)
-        numbers.set_scales(grad_scale, amp_scale, found_inf)
-        if capturing := is_capturing():
-            check_capturable(groups, [setting.rule for setting in settings], grad_scale)
-        if not isinstance(self.state, dict):
-            self.state = StateStore(self.state)
-        if not self.state and is_state_probe(groups, params, grads, self._config.norm_group):
-            self.init_state()
-            if self.state:  # an algorithm with no state has nothing to protect
-                return
-
-        created: list[Tensor] = []
-        key = (settings, [len(group["params"]) for group in groups])
-        work = Work(
-            params,
-            grads,
-            self.state,
-            key,
-            numbers,
-            entry=lambda index: self.state[params[index]],
-            name=lambda index: list(members(groups))[index].name,
-            describe=lambda grads: self._describe(grads, created),
-        )
-        try:
-            with torch.no_grad():
-                had_gradients = self._engine.step(work, capturing)
-        except Exception:
-            for param in created:
-                self.state.pop(param, None)
-            raise
-        if not had_gradients and not self._warned_of_no_gradients:
-            self._warned_of_no_gradients = True
-            warnings.warn(
-                "fusestep: step() found no parameter with a gradient. Either backward() has not run, or the model's "
-                "parameters were replaced after the optimizer was made (by fully_shard, say): make it afterwards",
-                stacklevel=2,
-            )
-
-    def _describe(self, grads: Sequence[Tensor | None], created: list[Tensor]) -> Description:
-        listed = list(members(self.param_groups))
-        describer = self._describer(self.param_groups)
-        description, unready = describer.describe(listed, grads, self.state, type(self).__name__)
-        description.norm_group = self._config.norm_group
-        for slot in description.slots:
-            slot.gathers &= self._config.backend in ("auto", "torch")
-        self._arrange(description, listed)
-        for member, slot in unready:
-            if member.param not in self.state:
-                created.append(member.param)
-            make_ready(member, slot, self.state)
-        return description
+    def _update(self, *scales: object) -> None:
+        tensors = self._tensors()
+        tensors.grads[:] = torch_compat.gradients_of(tensors.weights)
+        with torch.no_grad():
+            self._stepper.step(self.param_groups, self._rules(), tensors, *scales)
 
     def init_state(self) -> None:
         """Creates all state now, at step 0. Otherwise a parameter's state appears with its first gradient."""
-        describer = self._describer(self.param_groups)
-        trained = [member for member in members(self.param_groups) if member.is_trained]
-        slots = [describer.checked_slot(member, self.state.get(member.param) or {}) for member in trained]
-        with torch.inference_mode(False), torch.no_grad():
-            for member, slot in zip(trained, slots, strict=True):
-                if not is_ready(self.state.get(member.param) or {}, slot.spec, slot.layout):
-                    make_ready(member, slot, self.state)
+        self._stepper.init_state(self.param_groups, self._rules(), self._tensors())
 
     def share_memory(self) -> None:
         """Creates all state and moves it to shared memory, for training in several processes."""
@@ -262,33 +128,32 @@ class FusedOptimizer(torch.optim.Optimizer):
                 if isinstance(tensor, Tensor):
                     tensor.share_memory_()
 
-    # What users can look at.
-
     @property
     def grad_norm(self) -> Tensor | None:
         """The last global norm, unscaled and before any clip: a float64 scalar on the device.
 
         None unless `max_grad_norm` or `skip_nonfinite` is set.
         """
-        if not self._config.clipping(wide=False).reports:
+        if not self._config.reports_norm:
             return None
-        if (plan := self._engine.plan) is None:
+        if (plan := self._stepper.plan) is None or not plan.reports:
             return torch.zeros((), dtype=torch.float64, device=home_device(self._params()))
-        return plan.norms.grad_norm()
+        return plan.reports["grad_norm"].clone()
 
     @property
     def skipped_steps(self) -> Tensor:
         """How many steps have been skipped since construction: an int64 scalar on the device."""
-        if (skipped := self._engine.skipped) is None:
+        if (skipped := self._stepper.skipped) is None:
             return torch.zeros((), dtype=torch.int64, device=home_device(self._params()))
-        return skipped.clone()
+        return skipped.to(torch.int64, copy=True)
 
     @torch.no_grad()
     def master_weight(self, p: Tensor) -> Tensor:
         """A copy of the value that the optimizer holds for `p`, with any hidden bits, in fp32 or wider."""
         if p not in self.state and not any(p is param for param in self._params()):
             raise ValueError("master_weight() needs one of this optimizer's parameters: pass the Parameter itself")
-        return master_weight((self._averages.own_weights or {}).get(p, p), self.state.get(p) or {})
+        (weight,) = self._weights([p])
+        return master_weight((self._averages.own_weights or {}).get(weight, weight), self.state.get(p) or {})
 
     @contextmanager
     def ema_weights(self, model: torch.nn.Module | None = None) -> Iterator[None]:
@@ -298,29 +163,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         if self._config.ema_decay is None:
             raise RuntimeError("ema_weights() needs an average: pass ema_decay to the optimizer's constructor")
-        with self._averages.in_place(self.state, model):
+        params = [key for key, entry in self.state.items() if isinstance(key, Tensor) and EMA in entry]
+        averages = dict(zip(self._weights(params), (self.state[param][EMA] for param in params), strict=True))
+        with self._averages.in_place(averages, model):
             yield
 
     def explain(self) -> str:
-        """The back ends, buckets, launches, bytes held and moved for each parameter, and the generated kernels."""
-        listed, describer = list(members(self.param_groups)), self._describer(self.param_groups)
-        trained = {id(member.param): member for member in reversed(listed) if member.is_trained}
-        slots = [describer.checked_slot(member, {}, member.param.grad) for member in reversed(trained.values())]
-        wider = [
-            listed[slot.index].name
-            for slot in slots
-            if listed[slot.index].group.get("state_format", self._config.state_format) == "int8"
-            and any(isinstance(stored_as, Rounded) for stored_as in slot.spec.states)
-        ]
-        description = Description(slots, describer.clipping)
-        self._arrange(description, listed)
-        return explain(type(self).__name__, description, self._engine.selector, self._engine.plan, wider)
-
-    # Checkpoints.
-
-    def _pack(self, convert: Callable[[Member, Mapping[str, Any]], dict[str, Any]]) -> dict[str, Any]:
-        unsaved = [{*GROUP_OPTIONS} - {*self._rule_for(group).keywords} for group in self.param_groups]
-        return checkpoints.pack(self.param_groups, self.state, convert, unsaved)
+        """The buckets, their stages and back ends, the bytes held and moved, and the generated kernels."""
+        return self._stepper.explain(self.param_groups, self._rules(), self._tensors())
 
     @torch_compat.opaque_to_compile
     def state_dict(self) -> dict[str, Any]:
@@ -328,7 +178,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return checkpoints.save_with_hooks(self, self._save)
 
     def _save(self) -> dict[str, Any]:
-        return self._pack(lambda _, entry: dict(entry))
+        return checkpoints.pack(self.param_groups, self._rules(), self.state, checkpoints.stored_entry, GROUP_OPTIONS)
 
     @torch.no_grad()
     def torch_state_dict(self) -> dict[str, Any]:
@@ -336,11 +186,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         What needs no decoding is shared, as in `state_dict()`.
         """
-        return self._pack(
-            lambda member, entry: checkpoints.plain_entry(
-                entry, self._rule_for(member.group), self._has_count(member.group)
-            )
-        )
+        return checkpoints.pack(self.param_groups, self._rules(), self.state, checkpoints.plain_entry, GROUP_OPTIONS)
 
     @torch_compat.opaque_to_compile
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -348,32 +194,22 @@ class FusedOptimizer(torch.optim.Optimizer):
         checkpoints.load_with_hooks(self, self._load, state_dict)
 
     def _load(self, state_dict: dict[str, Any]) -> None:
-        checkpoints.check_outline(state_dict, self.param_groups)
-        pairs = zip(self.param_groups, state_dict["param_groups"], strict=True)
-        merged = [self._normalised(self._merged_group(ours, saved)) for ours, saved in pairs]
-        loader = checkpoints.Loader(state_dict, merged, self._describer(merged))
-        in_place = bool(self._engine.captured)
-        if in_place and not loader.covers(self.state):
-            raise checkpoints.refusal("it lacks state that a captured CUDA graph uses: load it into a new optimizer")
-        with torch.inference_mode(False), torch.no_grad():
-            rules = list(map(self._rule_for, merged))
-            fills = checkpoints.plan_hyperparameters(self.param_groups, merged, rules, in_place)
-            loader.commit(self.state, in_place)
-            for tensor, value in fills:
-                tensor.fill_(value)
-        for group, values in zip(self.param_groups, merged, strict=True):
-            group.update(values)
-
-    def _merged_group(self, ours: Group, saved: Group) -> Group:
-        return checkpoints.merged_group(ours, saved, self._rule_for(ours), {*FLAGS, *Options.__annotations__})
+        loading.check_outline(state_dict, self.param_groups)
+        merged = []
+        for ours, rule, saved in zip(self.param_groups, self._rules(), state_dict["param_groups"], strict=True):
+            not_loaded = {*FLAGS, *Options.__annotations__}.difference(rule.keywords).union(self._never_loaded)
+            group = loading.merged_group(ours, saved, rule, not_loaded)
+            merged.append(normalised(self._rule_for(group), group))
+        rules, tensors = list(map(self._rule_for, merged)), self._tensors()
+        loader = loading.Loader(state_dict, merged, self._stepper.describer(merged, rules, tensors), tensors)
+        loader.commit(self.param_groups, rules, in_place=bool(self._stepper.captured))
 
     def __getstate__(self) -> dict[str, Any]:
         if self._averages.own_weights is not None:
             raise RuntimeError("a copy made inside ema_weights() would train the averages: make it outside")
         names = ("defaults", "state", "param_groups", "_config", "_rule", "_step_supports_amp_scaling")
-        return {name: self.__dict__[name] for name in names if name in self.__dict__} | {
-            "skipped": self._engine.skipped
-        }
+        own = {name: self.__dict__[name] for name in names if name in self.__dict__}
+        return own | {"skipped": self._stepper.skipped}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -381,4 +217,4 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         self.defaults = defaults  # torch adds a flag of its own
         self._start()
-        self._engine.skipped = None if skipped is None else skipped.clone()
+        self._stepper.skipped = None if skipped is None else skipped.clone()

@@ -181,6 +181,11 @@ def cpu_has_fast_bf16() -> bool:
     return bool(torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported())
 
 
+def gpu_flushes_fp16() -> bool:
+    """The matrix units of AMD's MI200 cards flush fp16 subnormals to zero."""
+    return bool(torch.version.hip) and torch.cuda.get_device_properties().gcnArchName.startswith("gfx90a")
+
+
 def unless_unobserved(observed_step: Callable[..., Any], plain_step: Callable[..., Any]) -> Callable[..., Any]:
     """torch's wrapper runs hooks and opens a profiler range. With neither in use, it is a third of a small step."""
     hooks_for_all = sys.modules["torch.optim.optimizer"]

@@ -7,13 +7,16 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep.language import ops
 from fusestep.language.expr import Expr
-from fusestep.language.rule import State, rule
-from fusestep.optimizer import FusedOptimizer, Group
+from fusestep.language.rule import State, algorithm
+from fusestep.optimizer import FusedOptimizer
 from fusestep.options import Options
-from fusestep.runtime.hyperparameters import is_on
+from fusestep.runtime.hyperparameters import is_nonzero
 
 
-@rule([State("sum", init="initial_accumulator_value", nonnegative=True)])
+@algorithm(
+    [State("sum", init="initial_accumulator_value", nonnegative=True)],
+    ignores_zeros=lambda group: not is_nonzero(group["weight_decay"]),
+)
 def adagrad(
     p: Expr,
     g: Expr,
@@ -65,6 +68,3 @@ class Adagrad(FusedOptimizer):
         defaults["initial_accumulator_value"] = initial_accumulator_value
         flags = dict(foreach=foreach, maximize=maximize, differentiable=differentiable, fused=fused)
         super().__init__(params, {**defaults, **flags}, options)
-
-    def _ignores_zero_gradients(self, group: Group) -> bool:
-        return not is_on(group["weight_decay"])

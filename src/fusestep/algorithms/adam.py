@@ -5,14 +5,31 @@ from typing import Any, Unpack
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fusestep.arguments import as_flag
 from fusestep.language import ops
 from fusestep.language.expr import Expr
-from fusestep.language.rule import State, rule
-from fusestep.optimizer import FusedOptimizer, Group
-from fusestep.options import Options, as_flag
+from fusestep.language.rule import FRACTION, Group, State, algorithm
+from fusestep.optimizer import FusedOptimizer
+from fusestep.options import Options
 
 
-@rule(["exp_avg", State("exp_avg_sq", nonnegative=True), State("max_exp_avg_sq", when="amsgrad", nonnegative=True)])
+def _check(group: Group) -> None:
+    # These would work here. They are refused because torch refuses them, so that code can move both ways.
+    tensors = [isinstance(value, Tensor) for value in (group["lr"], *group["betas"])]
+    if "foreach" in group and tensors[1] != tensors[2]:
+        raise ValueError(f"betas must be either both floats or both Tensors, but they are {group['betas']}")
+    if group.get("foreach") and not group.get("capturable") and any(tensors):
+        name = "lr" if tensors[0] else "betas[0]"
+        raise ValueError(f"{name} as a Tensor is not supported for capturable=False and foreach=True: drop foreach")
+    if group.get("cautious_weight_decay") and not group.get("decoupled_weight_decay", True):
+        raise ValueError("cautious_weight_decay needs decoupled weight decay: use AdamW")
+
+
+@algorithm(
+    ["exp_avg", State("exp_avg_sq", nonnegative=True), State("max_exp_avg_sq", when="amsgrad", nonnegative=True)],
+    ranges={"betas": (FRACTION, FRACTION)},
+    check=_check,
+)
 def adam(
     p: Expr,
     g: Expr,
@@ -77,22 +94,6 @@ class Adam(FusedOptimizer):
         flags = dict(foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused)
         super().__init__(params, {**defaults, **flags, "decoupled_weight_decay": decoupled_weight_decay}, options)
 
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        # These would work here. They are refused because torch refuses them, so that code can move both ways.
-        tensors = [isinstance(value, Tensor) for value in (group["lr"], *group["betas"])]
-        if tensors[1] != tensors[2]:
-            raise ValueError(f"betas must be either both floats or both Tensors, but they are {group['betas']}")
-        if group["foreach"] and not group["capturable"] and any(tensors):
-            name = "lr" if tensors[0] else "betas[0]"
-            raise ValueError(f"{name} as a Tensor is not supported for capturable=False and foreach=True: drop foreach")
-        if group.get("cautious_weight_decay") and not group["decoupled_weight_decay"]:
-            raise ValueError("cautious_weight_decay needs decoupled weight decay: use AdamW")
-
-    def _merged_group(self, ours: Group, saved: Group) -> Group:
-        merged = super()._merged_group(ours, saved)
-        return merged | {"decoupled_weight_decay": True} if isinstance(self, AdamW) else merged
-
 
 class AdamW(Adam):
     """`torch.optim.AdamW`, fused: `Adam` with p ← p·(1 − lr·λ) in place of a decay term in the gradient.
@@ -100,6 +101,8 @@ class AdamW(Adam):
     `cautious_weight_decay` decays only the elements where p ≥ 0 agrees with the new m ≥ 0.
     It also takes the keyword options that all fusestep optimizers share.
     """
+
+    _never_loaded = ("decoupled_weight_decay",)
 
     def __init__(
         self,

@@ -8,14 +8,17 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep.language import ops
 from fusestep.language.expr import Expr
-from fusestep.language.rule import State, rule
+from fusestep.language.inputs import EMA, Role
+from fusestep.language.rule import FRACTION, State, algorithm
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options import OptionsAndFlags
-from fusestep.runtime.work import STEP
-from fusestep.state.conversion import forms_of
+from fusestep.state.schema import known_buffers
 
 
-@rule(["exp_avg", "exp_avg_diff", State("exp_avg_sq", nonnegative=True), "neg_pre_grad"])
+@algorithm(
+    ["exp_avg", "exp_avg_diff", State("exp_avg_sq", nonnegative=True), "neg_pre_grad"],
+    ranges={"betas": (FRACTION,) * 3},
+)
 def adan(
     p: Expr,
     g: Expr,
@@ -55,7 +58,6 @@ class Adan(FusedOptimizer):
     """
 
     _rule = adan
-    _beta_count = 3
 
     def __init__(
         self,
@@ -75,7 +77,7 @@ class Adan(FusedOptimizer):
     @torch.no_grad()
     def restart_opt(self) -> None:
         """Returns the algorithm to t = 0. Hidden weight bits and the average stay."""
-        keys = {STEP}.union(*map(forms_of, adan.states))
+        keys = {key for key, buffer in known_buffers(adan).items() if buffer.name not in (Role.WEIGHT, EMA)}
         for entry in (self.state[param] for param in self._params()):
             for key in keys & entry.keys():
                 entry[key].zero_()  # in every format, zero bytes mean zero

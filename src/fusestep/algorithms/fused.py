@@ -4,12 +4,13 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
-from fusestep.language.formats import FP32
-from fusestep.language.pipeline import Spec, update_program
+from fusestep.groups import normalised
+from fusestep.language.inputs import Storage
 from fusestep.language.rule import Rule
-from fusestep.optimizer import FusedOptimizer, Group
-from fusestep.options import FLAGS, Config, check_range
-from fusestep.runtime.hyperparameters import Numbers
+from fusestep.language.update import trace
+from fusestep.optimizer import FusedOptimizer
+from fusestep.options import FLAGS, Config
+from fusestep.runtime.hyperparameters import Hyperparameters
 
 
 class Fused(FusedOptimizer):
@@ -29,15 +30,11 @@ class Fused(FusedOptimizer):
             raise TypeError(f"rule {rule.name} ({rule.place}): torch.optim gives {taken.pop()!r} a meaning: rename it")
         super().__init__(params, defaults, kwargs)
 
-    def _has_count(self, group: Group) -> bool:
-        return self._rule.uses_step
-
-    def _check_group(self, group: Group) -> None:
-        if "lr" in group:
-            check_range("lr", group["lr"])
-        if "params" in group:  # the defaults alone may lack what every group gives
-            # Tracing now puts a rule's mistakes at the constructor, not at the first step.
-            setting = self._setting(group, Numbers([]))
-            keywords = tuple(zip(self._rule.keywords, setting.shapes, strict=True))
-            states = tuple(FP32 if in_use else None for in_use in setting.states)
-            update_program(Spec(self._rule, keywords, FP32, FP32, states, counted=True))
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            # Tracing now shows a rule's mistakes at the constructor, not at the first step.
+            group = normalised(self._rule, self.defaults | param_group)
+            settings = Hyperparameters({}).read_group(self._rule, group, "Fused")
+            keywords = dict(zip(self._rule.keywords, settings.keywords, strict=True))
+            trace(self._rule, keywords, settings.in_use, counted=True, work=Storage.FLOAT32)
+        super().add_param_group(param_group)

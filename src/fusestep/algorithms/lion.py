@@ -7,12 +7,12 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep.language import ops
 from fusestep.language.expr import Expr
-from fusestep.language.rule import rule
+from fusestep.language.rule import FRACTION, algorithm
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options import OptionsAndFlags
 
 
-@rule(["exp_avg"])
+@algorithm(["exp_avg"], ranges={"betas": (FRACTION, FRACTION)})
 def lion(p: Expr, g: Expr, m: Expr, *, lr: Expr, betas: tuple[Expr, Expr], weight_decay: Expr) -> tuple[Expr, Expr]:
     beta1, beta2 = betas
     direction = ops.sign(beta1 * m + (1 - beta1) * g)
@@ -29,7 +29,6 @@ class Lion(FusedOptimizer):
     """
 
     _rule = lion
-    _keeps_count = False
 
     def __init__(
         self,

@@ -7,17 +7,18 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep.language import ops
 from fusestep.language.expr import Expr
-from fusestep.language.rule import State, rule
+from fusestep.language.rule import State, algorithm
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options import Options
 
 
-@rule(
+@algorithm(
     [
         State("square_avg", nonnegative=True),
         State("momentum_buffer", when="momentum"),
         State("grad_avg", when="centered"),
-    ]
+    ],
+    counted=True,
 )
 def rmsprop(
     p: Expr,

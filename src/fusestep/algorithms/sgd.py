@@ -7,13 +7,27 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep.language import ops
 from fusestep.language.expr import Expr
-from fusestep.language.rule import State, rule
-from fusestep.optimizer import FusedOptimizer, Group
+from fusestep.language.rule import Group, State, algorithm
+from fusestep.optimizer import FusedOptimizer
 from fusestep.options import Options
-from fusestep.runtime.hyperparameters import is_on
+from fusestep.runtime.hyperparameters import is_nonzero
 
 
-@rule([State("momentum_buffer", when="momentum")])
+def _check(group: Group) -> None:
+    if group["nesterov"] and (not is_nonzero(group["momentum"]) or is_nonzero(group["dampening"])):
+        raise ValueError(
+            "Nesterov momentum requires a momentum and zero dampening, "
+            f"but momentum={group['momentum']} and dampening={group['dampening']}"
+        )
+
+
+@algorithm(
+    [State("momentum_buffer", when="momentum")],
+    check=_check,
+    # Only dampening makes the first step differ from one on a buffer of zeros.
+    counted=lambda group: is_nonzero(group["momentum"]) and is_nonzero(group["dampening"]),
+    ignores_zeros=lambda group: not is_nonzero(group["momentum"]) and not is_nonzero(group["weight_decay"]),
+)
 def sgd(
     p: Expr,
     g: Expr,
@@ -44,7 +58,6 @@ class SGD(FusedOptimizer):
     """
 
     _rule = sgd
-    _keeps_count = False
 
     def __init__(
         self,
@@ -65,22 +78,3 @@ class SGD(FusedOptimizer):
         defaults = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov)
         flags = dict(maximize=maximize, foreach=foreach, differentiable=differentiable, fused=fused)
         super().__init__(params, {**defaults, **flags}, options)
-
-    def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
-        check_nesterov(group)
-
-    def _needs_count(self, group: Group) -> bool:
-        """Only dampening makes the first step differ from one on a buffer of zeros."""
-        return is_on(group["momentum"]) and is_on(group["dampening"])
-
-    def _ignores_zero_gradients(self, group: Group) -> bool:
-        return not is_on(group["momentum"]) and not is_on(group["weight_decay"])
-
-
-def check_nesterov(group: Group) -> None:
-    if group["nesterov"] and (not is_on(group["momentum"]) or is_on(group["dampening"])):
-        raise ValueError(
-            "Nesterov momentum requires a momentum and zero dampening, "
-            f"but momentum={group['momentum']} and dampening={group['dampening']}"
-        )

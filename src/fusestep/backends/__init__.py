@@ -18,8 +18,11 @@ NATIVE_BACKEND = {"cuda": "triton", "cpu": "cpu", "mps": "metal"}
 
 
 @lru_cache(maxsize=512)
-def _build(backend: str, program: Program, device: _torch.device) -> Kernel | Exception:
-    """Failures are remembered too, so that a back end that cannot work is tried once."""
+def _build(backend: str, program: Program, device: _torch.device) -> Kernel | str:
+    """A failure's message is remembered too, so that a back end that cannot work is tried once.
+
+    The exception itself would keep its frames alive, and with them the model.
+    """
     try:
         if backend == "triton":
             from fusestep.backends.triton.kernel import TritonKernel
@@ -29,42 +32,46 @@ def _build(backend: str, program: Program, device: _torch.device) -> Kernel | Ex
             from fusestep.backends.cpu.kernel import CpuKernel
 
             return CpuKernel(program)
+        if backend == "metal" and device.type != "cuda" and not program.elements.outputs:
+            return TorchKernel(program)
         if backend == "metal" and device.type != "cuda":
             from fusestep.backends.metal.kernel import MetalKernel
 
             return MetalKernel(program, device)
         if backend == "torch":
             return TorchKernel(program)
-        return UnavailableError(f"it has no kernels for {device.type} tensors")
+        return f"it has no kernels for {device.type} tensors"
     except _torch.OutOfMemoryError:
         raise
     except Exception as error:  # compilers and drivers fail in too many ways to list
-        return error
+        return str(error) if isinstance(error, UnavailableError) else f"{type(error).__name__}: {error}"
 
 
 class Selector:
     """Gives each program the kernel that the `backend` option asks for."""
 
     def __init__(self, backend: str) -> None:
-        self._backend = backend
+        self.backend = backend
         self._warned = False
+
+    def first_choice(self, device: _torch.device) -> str:
+        return NATIVE_BACKEND.get(device.type, "cpu") if self.backend == "auto" else self.backend
 
     def kernel(self, program: Program, device: _torch.device, obstacle: str | None = None) -> tuple[str, Kernel]:
         """`obstacle` says why the tensors can only be reached through torch, if that is so."""
-        name = NATIVE_BACKEND.get(device.type, "cpu") if self._backend == "auto" else self._backend
-        result = UnavailableError(obstacle) if obstacle and name != "torch" else _build(name, program, device)
-        if not isinstance(result, Exception):
+        name = self.first_choice(device)
+        result = obstacle if obstacle and name != "torch" else _build(name, program, device)
+        if not isinstance(result, str):
             return name, result
-        reason = str(result) if isinstance(result, UnavailableError) else f"{type(result).__name__}: {result}"
-        if self._backend != "auto":
+        if self.backend != "auto":
             raise RuntimeError(
-                f"fusestep: backend={name!r} cannot update the parameters on {device}: {reason}. "
+                f"fusestep: backend={name!r} cannot update the parameters on {device}: {result}. "
                 "Pass backend='auto' to use what works here"
-            ) from result
+            )
         if not self._warned:
             warnings.warn(
                 f"fusestep: using the slow 'torch' back end on {device}, because the {name!r} one cannot run: "
-                f"{reason}. Pass backend='torch' to accept this",
+                f"{result}. Pass backend='torch' to accept this",
                 stacklevel=2,
             )
             self._warned = True

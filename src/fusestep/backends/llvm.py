@@ -123,12 +123,12 @@ class Function:
     def when(self, condition: Word) -> Any:
         return self.builder.if_then(self.truth(condition))
 
-    def give(self, result: Word | int = 0) -> None:
+    def return_(self, result: Word | int = 0) -> None:
         self.builder.ret(self.raw(result))
 
-    def give_if(self, condition: Word, result: Word | int = 0) -> None:
+    def return_if(self, condition: Word, result: Word | int = 0) -> None:
         with self.when(condition):
-            self.give(result)
+            self.return_(result)
 
     @contextmanager
     def forever(self) -> Iterator[None]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from fusestep.backends.interface import Call
 
 _SMALLEST_TILED = 512  # below this, half the tiles are too few to fill a GPU
 _MOST_MATRICES = 2**16 - 1  # in a launch's grid
@@ -14,53 +16,72 @@ _WIDENED_ELEMENTS = 2**22  # torch copies what it sums in float64
 
 
 @cache
-def _kernels(device: torch.device) -> Any:
+def _triton_kernels(device: torch.device) -> Any:
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return None
     try:
-        from fusestep.backends.triton import matrices as triton_matrices
+        from fusestep.backends.triton import matrices
 
-        trial = torch.zeros(1, _SMALLEST_TILED, _SMALLEST_TILED, dtype=torch.float16, device=device)
-        triton_matrices.symmetric_product(trial, trial.mT, 1.0, None)
+        a, out = torch.zeros(2, 1, _SMALLEST_TILED, _SMALLEST_TILED, dtype=torch.float16, device=device)
+        with torch.cuda.device(device):
+            matrices.symmetric_product(a, a.mT, out, 1.0, None)()
+    except torch.OutOfMemoryError:
+        raise
     except Exception:  # the elementwise kernels will have said what is wrong with Triton
         return None
-    return triton_matrices
+    return matrices
 
 
-def normalise(batch: Tensor, out: Tensor, eps: float, use_triton: bool) -> None:
+def normalise(batch: Tensor, out: Tensor, eps: float, use_triton: bool) -> list[Call]:
     """Divides each matrix by its Frobenius norm, or by `eps` if that is larger. `out` may be the same memory.
 
-    The sum is in float64. In float32 it comes out low for large matrices, and a singular value over 1 can diverge.
+    The sum is in float64 where the device has it. In one float32 sum it comes out low for large matrices, and a
+    singular value over 1 can diverge.
     """
-    count, elements = len(batch), batch.numel() // len(batch)
-    floor = max(eps, torch.finfo(torch.float32).tiny)
-    if use_triton and count <= _MOST_MATRICES and (kernels := _kernels(batch.device)):
-        kernels.normalise(batch, out, floor)
-        return
-    squares = torch.zeros(count, dtype=torch.float64, device=batch.device)
-    for columns in batch.view(count, elements).split(max(_WIDENED_ELEMENTS // count, 1), dim=1):
-        squares += torch.linalg.vector_norm(columns, dim=1, dtype=torch.float64).square_()
-    torch.div(batch, squares.sqrt_().clamp_(min=floor).float().view(-1, 1, 1), out=out)
+    count, floor = len(batch), max(eps, torch.finfo(torch.float32).tiny)
+    if use_triton and count <= _MOST_MATRICES and (kernels := _triton_kernels(batch.device)):
+        return kernels.normalise(batch, out, floor)
+    wide = torch.float64 if batch.is_cpu or batch.is_cuda else torch.float32
+    pieces = batch.view(count, -1).split(max(_WIDENED_ELEMENTS // count, 1), dim=1)
+    norms = batch.new_empty(len(pieces) + 1, count, dtype=wide)
+    divisor, norm = batch.new_empty(count, 1, 1, dtype=torch.float32), torch.linalg.vector_norm
+    return [
+        *(partial(norm, piece, dim=1, dtype=wide, out=norms[1 + index]) for index, piece in enumerate(pieces)),
+        partial(norm, norms[1:], dim=0, out=norms[0]),
+        partial(torch.clamp_min_, norms[0], floor),
+        partial(divisor.copy_, norms[0].view(-1, 1, 1)),
+        partial(torch.div, batch, divisor, out=out),
+    ]
 
 
 def symmetric_product(
     a: Tensor,
     b: Tensor,
+    out: Tensor,
     *,
     scale: float = 1.0,
     addend: tuple[float, Tensor] | None = None,
-    use_triton: bool = False,
-) -> Tensor:
-    """a·b, or weight·matrix + scale·a·b for `addend` = (weight, matrix). A GPU computes only the lower triangle.
+    spare: Tensor,
+    use_triton: bool,
+) -> list[Call]:
+    """a·b, or weight·matrix + scale·a·b for `addend` = (weight, matrix). `spare` is working memory like `out`.
 
     In fp16 the result is exactly symmetric. Iterating on products that are only nearly so diverges.
     """
-    _, size, inner = a.shape
-    suits = size >= _SMALLEST_TILED and size * max(size, inner) < 2**31  # its offsets have 32 bits
-    if use_triton and suits and (kernels := _kernels(a.device)):
-        return kernels.symmetric_product(a, b, scale, addend)
-    product = torch.bmm(a, b) if addend is None else torch.baddbmm(addend[1], a, b, beta=addend[0], alpha=scale)
-    if a.dtype is not torch.float16:
-        return product
-    lower = torch.ones(product.shape[1:], dtype=torch.bool, device=a.device).tril_()
-    return torch.where(lower, product, product.mT).contiguous()
+    count, size, inner = a.shape
+    suits = size >= _SMALLEST_TILED and size * max(size, inner) < 2**31 and count <= _MOST_MATRICES  # 32-bit offsets
+    if use_triton and suits and (kernels := _triton_kernels(a.device)):
+        return [kernels.symmetric_product(a, b, out, scale, addend)]
+    product = spare if a.dtype is torch.float16 else out
+    if addend is None:
+        multiply = partial(torch.bmm, a, b, out=product)
+    else:
+        multiply = partial(torch.baddbmm, addend[1], a, b, beta=addend[0], alpha=scale, out=product)
+    if product is out:
+        return [multiply]
+    return [
+        multiply,
+        partial(torch.tril, spare, out=out),
+        partial(spare.tril_, -1),
+        partial(out.add_, spare.mT),
+    ]

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fusestep import torch_compat
+from fusestep.backends.interface import Call
 from fusestep.backends.matrices import normalise, symmetric_product
-
-Coefficients = tuple[float, float, float]
+from fusestep.language.ops import Coefficients, Iteration
 
 # Rounding gives a Gram matrix small negative eigenvalues, and each iteration multiplies them by a². It is formed
 # afresh from X before they have grown by more than this. Later Gram matrices are larger, and so is their rounding.
@@ -23,31 +22,12 @@ _ROUNDING_GAIN = 1.001
 _GRAM_FROM_ASPECT = 1.5  # nearer to square, iterating on the Gram matrix saves nothing
 
 
-class Precision(NamedTuple):
-    raw: torch.dtype  # of the momentum, which can have any size
-    work: torch.dtype  # once normalised
-
-
-def precision_for(device_type: str) -> Precision:
-    if device_type != "cpu":
-        return Precision(torch.bfloat16, torch.float16)  # as fast as bf16, with the bits that the Gram form needs
-    dtype = torch.bfloat16 if torch_compat.cpu_has_fast_bf16() else torch.float32
-    return Precision(dtype, dtype)
-
-
-class Recipe(NamedTuple):
-    """How one shape of matrix is orthogonalised."""
-
-    rows: int
-    columns: int
-    coefficients: tuple[Coefficients, ...]  # one for each iteration
-    eps: float
-    gain: float  # the result is multiplied by it
-    use_triton: bool
-
-    @property
-    def cost(self) -> int:
-        return self.rows * self.columns * min(self.rows, self.columns)
+def dtypes_for(device_type: str) -> tuple[str, str]:
+    """Of the input, which can have any size, and of the work and the result. They are equally wide."""
+    if device_type == "cpu":
+        return ("bfloat16",) * 2 if torch_compat.cpu_has_fast_bf16() else ("float32",) * 2
+    # fp16 is as fast as bf16, and has the bits that the Gram form needs.
+    return "bfloat16", "bfloat16" if device_type == "cuda" and torch_compat.gpu_flushes_fp16() else "float16"
 
 
 def diverges_when_rounded(coefficients: Sequence[Coefficients]) -> bool:
@@ -72,52 +52,74 @@ def _runs(coefficients: Sequence[Coefficients], on_gram: bool) -> Iterator[Seque
         yield run
 
 
-def _polynomial(gram: Tensor, run: Sequence[Coefficients], use_triton: bool) -> tuple[float, Tensor]:
-    """Returns (a, Q) such that the run takes X to a·X + Q·X. Everything here is a polynomial in `gram`."""
-    product = partial(symmetric_product, use_triton=use_triton)
-    total = None
-    for index, (a, b, c) in enumerate(run):
-        z = product(gram, gram.mT, scale=c, addend=(b, gram))
-        if len(run) == 1:
-            return a, z
-        if index + 1 < len(run):
-            half = product(gram, z.mT, addend=(a, gram))
-            gram = product(z, half.mT, addend=(a, half))
-        if total is None:
-            total = z
-            total.diagonal(dim1=1, dim2=2).add_(a)
-        else:
-            total = product(total, z.mT, addend=(a, total))
-    assert total is not None
-    return 0.0, total
+def _iterates_on_gram(rows: int, columns: int, work: torch.dtype) -> bool:
+    return work is not torch.bfloat16 and max(rows, columns) >= _GRAM_FROM_ASPECT * min(rows, columns)
 
 
-def orthogonalise(batch: Tensor, recipe: Recipe, work: torch.dtype) -> None:
-    """Overwrites a contiguous batch of matrices with the results, as `work` numbers of the same size."""
+def _workspace_sizes(shape: Sequence[int], work: torch.dtype) -> list[int]:
+    """A second batch, then the Gram matrices, of which the first is `symmetric_product`'s spare."""
+    count, rows, columns = shape
+    grams = 5 if _iterates_on_gram(rows, columns, work) else 3
+    return [aligned(count * rows * columns), *[aligned(count * min(rows, columns) ** 2)] * grams]
+
+
+def aligned(elements: int) -> int:
+    """Rounds up, so that what follows starts where wide accesses can."""
+    return -(-elements // 128) * 128
+
+
+def workspace_size(shape: Sequence[int], work: torch.dtype) -> int:
+    return sum(_workspace_sizes(shape, work))
+
+
+def orthogonalise(batch: Tensor, iteration: Iteration, workspace: Tensor, use_triton: bool) -> list[Call]:
+    """The calls that overwrite a contiguous batch of matrices with their results, in the workspace's dtype.
+
+    The calls allocate nothing large, so running out of memory cannot stop them halfway.
+    """
     if not batch.numel():
-        return
-    short, long = sorted((recipe.rows, recipe.columns))
-    runs = list(_runs(recipe.coefficients, work is not torch.bfloat16 and long >= _GRAM_FROM_ASPECT * short))
+        return []
+    work, (count, rows, columns) = workspace.dtype, batch.shape
+    sizes, short, wide = _workspace_sizes(batch.shape, work), min(rows, columns), rows <= columns
+    second, *pieces = workspace[: sum(sizes)].split(sizes)
+    spare, *grams = (piece[: count * short**2].view(count, short, short) for piece in pieces)
+    product = partial(symmetric_product, spare=spare, use_triton=use_triton)
+    runs = list(_runs(iteration.coefficients, _iterates_on_gram(rows, columns, work)))
 
     # Each run moves X to the other buffer, so it starts in the one that makes it end in `batch`.
-    buffers = (batch.view(work), torch.empty_like(batch, dtype=work))
-    x, spare = buffers[::-1] if len(runs) % 2 else buffers
-    normalise(batch, x, recipe.eps, recipe.use_triton)
-    wide = recipe.rows <= recipe.columns
-    with torch.autocast(batch.device.type, enabled=False):
-        for index, run in enumerate(runs):
-            factors = (x, x.mT) if wide else (x.mT, x)
-            a, q = _polynomial(symmetric_product(*factors, use_triton=recipe.use_triton), run, recipe.use_triton)
-            if a and work is not torch.bfloat16:
-                # Adding to the diagonal spares baddbmm a copy of X. bf16 has too few bits to spare for that.
-                q.diagonal(dim1=1, dim2=2).add_(a)
-                a = 0.0
-            gain = recipe.gain if index == len(runs) - 1 else 1.0
-            left, right = (q, x) if wide else (x, q)
-            if a:
-                torch.baddbmm(x, left, right, beta=a * gain, alpha=gain, out=spare)
-            else:
-                spare.baddbmm_(left, right, beta=0, alpha=gain)
-            x, spare = spare, x
-    if not runs:
-        x.mul_(recipe.gain)
+    buffers = (batch.view(work), second[: batch.numel()].view(batch.shape))
+    x, new_x = buffers[::-1] if len(runs) % 2 else buffers
+    calls = normalise(batch, x, iteration.eps, use_triton)
+    for run in runs:
+        calls += product(*((x, x.mT) if wide else (x.mT, x)), grams[0])
+        if work is torch.bfloat16:  # it has too few bits to add `a` to the diagonal
+            ((a, b, c),), q = run, grams[1]
+            calls += product(grams[0], grams[0].mT, q, scale=c, addend=(b, grams[0]))
+            calls.append(partial(torch.baddbmm, x, *((q, x) if wide else (x, q)), beta=a, out=new_x))
+        else:
+            q = _polynomial(run, grams, product, calls)
+            calls.append(partial(torch.bmm, *((q, x) if wide else (x, q)), out=new_x))
+        x, new_x = new_x, x
+    return calls
+
+
+def _polynomial(
+    run: Sequence[Coefficients], buffers: Sequence[Tensor], product: Callable[..., list[Call]], calls: list[Call]
+) -> Tensor:
+    """Appends the calls that compute Q, such that the run takes X to Q·X, from the Gram matrix in the first buffer."""
+    gram, *free = buffers
+    q = None
+    for index, (a, b, c) in enumerate(run):
+        z = free.pop()
+        calls += product(gram, gram.mT, z, scale=c, addend=(b, gram))
+        if index + 1 < len(run):  # the next Gram matrix is (a + Z)·G·(a + Z)
+            calls += product(gram, z.mT, free[-1], addend=(a, gram))
+            calls += product(z, free[-1].mT, gram, addend=(a, free[-1]))
+        if q is None:
+            q = z
+            calls.append(partial(q.diagonal(dim1=1, dim2=2).add_, a))
+        else:
+            calls += product(q, z.mT, free[-1], addend=(a, q))
+            q, free = free[-1], [*free[:-1], q, z]
+    assert q is not None
+    return q

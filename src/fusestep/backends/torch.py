@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from fusestep.backends.interface import Operands, TensorKernel
-from fusestep.language.expr import Kind
-from fusestep.language.program import BLOCK, Graph, Node, Program, Storage
+from fusestep.backends.interface import Call, Operands, TensorKernel
+from fusestep.language.expr import Kind, Per
+from fusestep.language.inputs import BLOCK, Storage
+from fusestep.language.program import Graph, Node, Program
 
 _CHUNK = 2**20  # elements at a time, which bounds the temporaries
 
@@ -60,9 +62,10 @@ def dtype_of(storage: Storage) -> torch.dtype:
 def evaluate(
     graph: Graph, read: Callable[..., Tensor], device: torch.device, real: torch.dtype = torch.float64
 ) -> list[Tensor]:
-    """`read(node, *args)` supplies the graph's inputs, and `block_max`."""
+    """Returns a value for each output. `read(node, *args)` supplies the graph's inputs, and `block_max`."""
     dtypes = {Kind.REAL: real, Kind.INT: torch.int32, Kind.BOOL: torch.bool}
     last_use = {arg: index for index, node in enumerate(graph.nodes) for arg in node.args}
+    last_use |= {output.node: len(graph.nodes) for output in graph.outputs}
     values: dict[int, Tensor] = {}
     for index, node in enumerate(graph.nodes):
         args = [values[arg] for arg in node.args]
@@ -74,9 +77,9 @@ def evaluate(
             result = _OPS[node.op](*args) if node.op in _OPS else read(node, *args)
         values[index] = result.to(dtypes[node.kind])
         for arg in node.args:
-            if last_use[arg] == index and arg not in graph.outputs:
+            if last_use[arg] == index:
                 values.pop(arg, None)
-    return [values[output] for output in graph.outputs]
+    return [values[output.node] for output in graph.outputs]
 
 
 def _to_blocks(x: Tensor, segment: int) -> Tensor:
@@ -88,19 +91,24 @@ class TorchKernel(TensorKernel):
     def __init__(self, program: Program) -> None:
         self._program = program
 
-    def run(self, rows: Sequence[Operands], uniforms: Sequence[Tensor]) -> Tensor | None:
-        sums = []
-        for row in rows:
-            typed = zip(uniforms, self._program.uniforms, strict=True)
-            values = [uniform[row.row].to(dtype_of(storage)).to(row.tensors[0].device) for uniform, storage in typed]
-            parts = [self._run_chunk(start, chunk, values) for start, chunk in self._chunks(row)]
-            if self._program.sums:
-                sums.append(torch.stack(parts).sum(0))
-        return torch.stack(sums) if sums else None
+    def prepare(self, rows: Sequence[Operands], uniforms: Sequence[Tensor]) -> tuple[list[Call], Callable[[], Tensor]]:
+        (row,) = rows
+        typed = zip(uniforms, self._program.uniforms, strict=True)
+        values = [uniform[0].to(dtype_of(storage)).to(row.tensors[0].device) for uniform, storage in typed]
+        calls: list[Call] = []
+        sums = [self._compute(start, chunk, values, calls) for start, chunk in self._chunks(row)]
+        return calls, lambda: torch.stack(list(map(torch.stack, sums))).sum(0, keepdim=True)
+
+    def calls_by_chunk(self, row: Operands) -> Iterator[list[Call]]:
+        """For a program with no uniforms or sums. Only one chunk's results are held at a time."""
+        for start, chunk in self._chunks(row):
+            calls: list[Call] = []
+            self._compute(start, chunk, [], calls)
+            yield calls
 
     def _chunks(self, row: Operands) -> Iterator[tuple[int, Operands]]:
         numel = row.tensors[0].numel()
-        if numel <= _CHUNK or any(type(tensor) is not Tensor or tensor.dim() != 1 for tensor in row.tensors):
+        if numel <= _CHUNK or any(type(tensor) is not Tensor or tensor.dim() != 1 for tensor in row.tensors.values()):
             yield 0, row
             return
         segment = row.segment if self._program.blocked else 1
@@ -109,13 +117,15 @@ class TorchKernel(TensorKernel):
         blocks = -(-segment // BLOCK)
         size = max(1, _CHUNK // segment) * segment
         for start in range(0, numel, size):
-            elements = slice(start, start + size)
-            scales = slice(start // segment * blocks, (start + size) // segment * blocks)
-            pairs = zip(row.tensors, self._program.buffers, strict=True)
-            tensors = [tensor[scales if buffer.per_block else elements] for tensor, buffer in pairs]
-            yield start, Operands(tensors, segment, row.position)
+            spans = {
+                Per.ELEMENT: slice(start, start + size),
+                Per.BLOCK: slice(start // segment * blocks, (start + size) // segment * blocks),
+            }
+            tensors = {which: t[spans[self._program.buffers[which].per]] for which, t in row.tensors.items()}
+            yield start, Operands(tensors, segment)
 
-    def _run_chunk(self, start: int, row: Operands, uniforms: Sequence[Tensor]) -> Tensor:
+    def _compute(self, start: int, row: Operands, uniforms: Sequence[Tensor], calls: list[Call]) -> list[Tensor]:
+        """Appends the chunk's writes to `calls`, and returns its sums."""
         program, first = self._program, row.tensors[0]
         device, segment = first.device, max(row.segment, 1)
         blocks = -(-segment // BLOCK)
@@ -124,33 +134,33 @@ class TorchKernel(TensorKernel):
             return per_block.view(-1, blocks).repeat_interleave(BLOCK, 1)[:, :segment].reshape(-1)
 
         def read(node: Node, *args: Tensor) -> Tensor:
-            which = int(node.value)
             if node.op == "load":
-                return spread(row.tensors[which]) if program.buffers[which].per_block else row.tensors[which]
+                tensor = row.tensors[node.value]
+                return spread(tensor) if program.buffers[node.value].per is Per.BLOCK else tensor
             if node.op == "uniform":
-                return uniforms[which]
-            if node.op == "position":
-                return torch.full((), row.position[which], dtype=torch.int64, device=device)
+                return uniforms[node.value]
             if node.op == "index":
                 return torch.arange(start, start + first.numel(), device=device).view(first.shape)
             return spread(_to_blocks(args[0].expand(first.shape).contiguous(), segment).amax(1))
 
+        def if_it_applies(new: Tensor, old: Tensor | float) -> Tensor:
+            return torch.where(uniforms[0] != 0, new, old) if uniforms else new
+
+        sums = []
         results = evaluate(program.elements, read, device, dtype_of(program.work))
-        # Every new value is made before any is stored: a result may be one of the loaded tensors itself.
-        updates = []
-        for which, result in zip(program.stores, results, strict=False):
-            target = row.tensors[which]
-            if program.buffers[which].per_block:
+        for output, result in zip(program.elements.outputs, results, strict=True):
+            if output.op != "store":
+                terms = _widened(if_it_applies(result, 0.0).expand(first.shape))
+                sums.append((terms.square() if output.op == "sum_squares" else terms).sum())
+                continue
+            target = row.tensors[output.target]
+            if program.buffers[output.target].per is Per.BLOCK:
                 result = result.reshape(-1, segment)[:, ::BLOCK].reshape(-1)
-            result = result.to(target.dtype)
-            updates.append((target, torch.where(uniforms[0] != 0, result, target) if uniforms else result))
-        for target, result in updates:
-            target.copy_(result)
-        squares = [_sum_of_squares(result) for result in results[len(program.stores) :]]
-        return torch.stack(squares) if squares else first
+            # A copy, because a result may be one of the loaded tensors itself.
+            new = if_it_applies(result.to(target.dtype, copy=not uniforms), target)
+            calls.append(partial(target.copy_, new))
+        return sums
 
 
-def _sum_of_squares(x: Tensor) -> Tensor:
-    if not (x.is_cpu or x.is_cuda):  # other devices may have no float64
-        x = x.cpu()
-    return x.double().square().sum()
+def _widened(x: Tensor) -> Tensor:
+    return (x if x.is_cpu or x.is_cuda else x.cpu()).double()  # other devices may have no float64

@@ -1,1 +1,1 @@
-"""What to compute: rules, formats and options become one typed graph. Nothing here knows a device."""
+"""What to compute: a rule and its options become one graph, which is cut into stages. Nothing here knows a device."""

@@ -1,6 +1,6 @@
 """Integer operations, for formats and rounding noise. Rules do not get these."""
 
-from fusestep.language.expr import Expr, Kind, Level, Value, apply, arithmetic
+from fusestep.language.expr import Expr, Kind, Per, Value, apply, arithmetic
 
 SIGN = 0x8000_0000
 MAGNITUDE = 0x7FFF_FFFF
@@ -42,4 +42,4 @@ def quotient(a: Value, b: Value) -> Expr:
 
 def block_max(x: Expr) -> Expr:
     """The largest of a block's non-negative integers, in each of its elements."""
-    return Expr("block_max", Kind.INT, Level.ELEMENT, (x,))
+    return Expr("block_max", Kind.INT, Per.ELEMENT, (x,))

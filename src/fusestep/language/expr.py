@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, IntEnum
 from typing import Any, NoReturn, TypeAlias
+from weakref import WeakValueDictionary
 
 
 class Kind(Enum):
-    REAL = "real"  # float64 below Level.ELEMENT, the kernel's working precision at it
+    REAL = "real"  # float64 if it is the same for a whole tensor, and otherwise the kernel's working precision
     INT = "int"  # 32 bits, wrapping
     BOOL = "bool"
 
 
-class Level(IntEnum):
-    """How often a value changes, and so where it is computed."""
+class Per(IntEnum):
+    """What there is one of a value for. That decides where it is computed, and the shape of a tensor that stores it."""
 
     CONSTANT = 0
-    TENSOR = 1
-    ELEMENT = 2
+    ALL = 1  # one for all parameters
+    TENSOR = 2
+    BLOCK = 3  # of stored tensors only: in a graph, each element has a copy
+    ELEMENT = 4
 
 
 class RuleError(TypeError):
@@ -31,14 +35,26 @@ _MAX_UNROLLED_POWER = 64
 
 
 class Expr:
-    """One element of a tensor, or one number, while a rule is being traced."""
+    """One element of a tensor, or one number, while a rule is being traced.
 
-    __slots__ = ("args", "kind", "level", "op", "value")
+    Equal expressions are one object, so they can be the keys of a dict, and nothing is computed twice.
+    """
+
+    __slots__ = ("__weakref__", "args", "kind", "op", "per", "value")
     __array_ufunc__ = None  # makes `numpy_scalar * expr` come here
     __hash__ = object.__hash__
 
-    def __init__(self, op: str, kind: Kind, level: Level, args: tuple[Expr, ...] = (), value: float = 0) -> None:
-        self.op, self.kind, self.level, self.args, self.value = op, kind, level, args, value
+    op: str
+    kind: Kind
+    per: Per
+    args: tuple[Expr, ...]
+    value: Any  # of a constant; or which input it is; or the operation's own settings
+
+    def __new__(cls, op: str, kind: Kind, per: Per, args: tuple[Expr, ...] = (), value: Any = None) -> Expr:
+        expr = super().__new__(cls)
+        expr.op, expr.kind, expr.per, expr.args, expr.value = op, kind, per, args, value
+        # repr keeps 0.0 and -0.0 apart, and NaN equal to itself.
+        return _existing.setdefault((op, kind, per, *map(id, args), repr(value)), expr)
 
     def __add__(self, other: Value) -> Expr:
         return arithmetic("add", self, other)
@@ -147,6 +163,31 @@ class Expr:
 
 
 Value: TypeAlias = Expr | float
+_existing: WeakValueDictionary[tuple[Any, ...], Expr] = WeakValueDictionary()
+
+
+def walk(outputs: Iterable[Expr], stop_at: Callable[[Expr], bool] = lambda _: False) -> list[Expr]:
+    """All that the outputs depend on, arguments first. It does not recurse, because a rule may be any length."""
+    ordered: dict[Expr, None] = {}
+    stack = [(output, False) for output in outputs][::-1]
+    while stack:
+        expr, arguments_done = stack.pop()
+        if arguments_done or stop_at(expr):
+            ordered[expr] = None
+        elif expr not in ordered:
+            stack += [(expr, True), *((arg, False) for arg in reversed(expr.args))]
+    return list(ordered)
+
+
+def rewrite(
+    outputs: Iterable[Expr], replace: Callable[[Expr], Expr] = lambda expr: expr, known: Mapping[Expr, Expr] = {}
+) -> list[Expr]:
+    """Rebuilds the outputs, with `known` values in place of its keys. `replace` sees every other rebuilt expression."""
+    outputs, new = list(outputs), dict(known)
+    for expr in walk(outputs, known.__contains__):
+        if expr not in known:
+            new[expr] = replace(Expr(expr.op, expr.kind, expr.per, tuple(new[arg] for arg in expr.args), expr.value))
+    return [new[output] for output in outputs]
 
 
 def constant(value: object, kind: Kind) -> Expr:
@@ -164,11 +205,11 @@ def constant(value: object, kind: Kind) -> Expr:
         number = (int(number) + 2**31) % 2**32 - 2**31
     elif kind is Kind.BOOL:
         number = bool(number)
-    return Expr("const", kind, Level.CONSTANT, value=number)
+    return Expr("const", kind, Per.CONSTANT, value=number)
 
 
 def apply(op: str, kind: Kind, *args: Expr) -> Expr:
-    return Expr(op, kind, max(Level.TENSOR, *(arg.level for arg in args)), args)
+    return Expr(op, kind, max(Per.ALL, *(arg.per for arg in args)), args)
 
 
 def real(value: Value) -> Expr:

@@ -1,6 +1,17 @@
 """The functions of `fusestep.ops`, each built from the few operations that back ends implement."""
 
-from fusestep.language.expr import Expr, Kind, RuleError, Value, apply, real, select
+from typing import NamedTuple
+
+from fusestep.language.expr import Expr, Kind, Per, RuleError, Value, apply, real, select
+
+Coefficients = tuple[float, float, float]
+
+
+class Iteration(NamedTuple):
+    """The settings of `orthogonalize`."""
+
+    coefficients: tuple[Coefficients, ...]  # one triple for each iteration
+    eps: float  # the least that a matrix's norm is taken to be
 
 
 def where(condition: Expr | bool, a: Value, b: Value) -> Expr:
@@ -65,3 +76,8 @@ def lerp(start: Value, end: Value, weight: Value) -> Expr:
 def add_decay(g: Expr, p: Expr, weight_decay: Expr) -> Expr:
     """g + weight_decay·p, and exactly g at no decay, even where p is infinite. For the built-in rules."""
     return where(weight_decay == 0, g, g + weight_decay * p)
+
+
+def orthogonalize(x: Value, iteration: Iteration) -> Expr:
+    """Each matrix of `x` with its singular values driven towards 1, by Newton-Schulz iterations."""
+    return Expr("orthogonalize", Kind.REAL, Per.ELEMENT, (real(x),), iteration)

@@ -1,167 +1,148 @@
-"""What a back end is given: two straight-line graphs, and the buffers that they read and write."""
+"""What a back end is given: one pass over a bucket's tensors, as two straight-line graphs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from fusestep.language.expr import Expr, Kind, Level
+from fusestep.language.expr import Expr, Kind, Per, constant, walk
+from fusestep.language.inputs import Buffer, Number, Role, Storage
 
-BLOCK = 16
-"""Elements that `block_max` spans. Checkpoints depend on it."""
-
-
-class Storage(Enum):
-    """How memory is loaded and stored. Half-precision floats are INT16: formats decode them in the graph."""
-
-    FLOAT32 = "float32", 4, Kind.REAL
-    FLOAT64 = "float64", 8, Kind.REAL
-    INT32 = "int32", 4, Kind.INT
-    INT16 = "int16", 2, Kind.INT
-    INT8 = "int8", 1, Kind.INT
-    UINT8 = "uint8", 1, Kind.INT
-
-    def __init__(self, dtype: str, size: int, kind: Kind) -> None:
-        self.dtype, self.size, self.kind = dtype, size, kind
-
-
-class Source(Enum):
-    """Buffers that are not entries of the optimizer's state."""
-
-    GRADIENT = "gradient"
-    WEIGHT = "weight"
-    SCRATCH = "scratch"
-
-
-class Buffer(NamedTuple):
-    key: Source | str  # tells the runtime which tensor it is; a back end never looks at it
-    storage: Storage
-    per_block: bool = False
+ALWAYS = constant(True, Kind.BOOL)
 
 
 class Node(NamedTuple):
     op: str
     kind: Kind
     args: tuple[int, ...]
-    value: float  # of a constant, or which input
+    value: Any  # of a constant; or an input's index in the program's buffers, numbers, fields or uniforms
+
+
+class Output(NamedTuple):
+    op: str
+    node: int
+    target: int  # an index in the program's uniforms, buffers or numbers
 
 
 class Graph(NamedTuple):
     nodes: tuple[Node, ...]
-    outputs: tuple[int, ...]
+    outputs: tuple[Output, ...]
 
     def reads(self, op: str) -> list[int]:
-        """Which inputs of this sort the graph uses."""
-        return sorted(int(node.value) for node in self.nodes if node.op == op)
+        return sorted({node.value for node in self.nodes if node.op == op})
+
+    def writes(self, *ops: str) -> list[Output]:
+        return [output for output in self.outputs if output.op in ops]
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """One pass over a bucket of tensors.
+    """Either graph may be empty. Both leave out a tensor that has no gradient.
 
-    `scalars` runs once for each tensor, in float64. Its inputs are `shared`, `group` and `own` numbers, the tensor's
-    `ordinal`, and its `step`. Its outputs are the uniforms. If there are any, the first says whether the tensor takes
-    part in this pass.
+    `scalars` runs first, once for each tensor, in float64. It reads with "load", "number" and "field", and writes with
+    "store", "number" and "uniform". If there are uniforms, the first says whether the pass applies to the tensor. If
+    not, neither graph stores anything, and the sums are 0.
 
-    `elements` runs for each element, in `work` precision. Its inputs are `load`, `uniform`, `index`, and the row's
-    `position` integers. Its outputs are stored in `stores`; those left over are squared and summed over the tensor,
-    in float64, into the `own` numbers that `sums` names.
+    `elements` runs for each element, in `work` precision. It reads with "load", "uniform" and "index", and writes with
+    "store". Its "sum" and "sum_squares" outputs are added over the tensor, in float64, into numbers.
     """
 
-    buffers: tuple[Buffer, ...]  # the gradient comes first
+    buffers: tuple[Buffer, ...]  # the gradient comes first, even if it is not read
+    numbers: tuple[Number, ...]
+    fields: tuple[str, ...]
     work: Storage
     scalars: Graph
     elements: Graph
-    stores: tuple[int, ...]
-    sums: tuple[int, ...] = ()
-    advances: bool = False  # whether the pass adds one to the count of each tensor that takes part
 
-    @property
+    @cached_property
     def uniforms(self) -> list[Storage]:
-        kinds = (self.scalars.nodes[output].kind for output in self.scalars.outputs)
+        kinds = (self.scalars.nodes[output.node].kind for output in self.scalars.writes("uniform"))
         return [self.work if kind is Kind.REAL else Storage.INT32 for kind in kinds]
 
+    @cached_property
+    def sums(self) -> list[Output]:
+        return self.elements.writes("sum", "sum_squares")
+
+    @cached_property
+    def stored(self) -> set[int]:
+        return {output.target for graph in (self.scalars, self.elements) for output in graph.writes("store")}
+
+    @cached_property
+    def streamed(self) -> list[int]:
+        """The buffers that `elements` is given."""
+        return [index for index, buffer in enumerate(self.buffers) if buffer.per > Per.TENSOR]
+
     @property
-    def counted(self) -> bool:
-        return self.advances or bool(self.scalars.reads("step"))
+    def kernels(self) -> list[str]:
+        """What a back end with tables launches, in order. The last adds up each tensor's partial sums."""
+        needed = {"scalars": self.scalars.outputs, "elements": self.elements.outputs, "sums": self.sums}
+        return [name for name, outputs in needed.items() if outputs]
+
+    @property
+    def changes_state(self) -> bool:
+        return any(self.buffers[index].name is not Role.SCRATCH for index in self.stored)
 
     @property
     def blocked(self) -> bool:
-        return any(buffer.per_block for buffer in self.buffers)
+        return any(buffer.per is Per.BLOCK for buffer in self.buffers)
 
     @property
     def bytes_moved(self) -> float:
         """For each element."""
-        touched = (self.buffers[index] for index in (*self.elements.reads("load"), *self.stores))
-        return sum(buffer.storage.size / (BLOCK if buffer.per_block else 1) for buffer in touched)
+        return sum(self.buffers[index].bytes_per_element for index in (*self.elements.reads("load"), *self.stored))
+
+    # Equal programs share a kernel. Comparing their nodes would take 0.0 for -0.0.
+    @cached_property
+    def _text(self) -> str:
+        return repr(self)
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._text == other._text
 
 
-def number(table: str, index: int = 0) -> Expr:
-    """An input of the scalar graph."""
-    return Expr(table, Kind.REAL, Level.TENSOR, value=index)
+def build_program(
+    work: Storage,
+    first: Buffer,
+    stores: Mapping[Buffer, Expr],
+    numbers: Mapping[Number, Expr] | None = None,
+    sums: Mapping[Number, tuple[str, Expr]] | None = None,
+    applies: Expr = ALWAYS,
+) -> Program:
+    """Splits a pass at the values that are the same for a whole tensor. Each sum is an operation and its argument."""
+    indices: dict[str, dict[Any, int]] = {"load": {first: 0}, "number": {}, "field": {}, "uniform": {applies: 0}}
 
+    def index(op: str, item: object) -> int:
+        return indices[op].setdefault(item, len(indices[op]))
 
-def linearise(outputs: Sequence[Expr], replace: Callable[[Expr], Expr] = lambda expr: expr) -> Graph:
-    """Orders the operations that `outputs` need, each once."""
-    nodes: list[Node] = []
-    known: dict[object, int] = {}
-    visited: dict[int, int] = {}
+    def graph(outputs: Sequence[tuple[str, Expr, int]], hoists: bool) -> Graph:
+        def is_uniform(expr: Expr) -> bool:
+            return hoists and Per.CONSTANT < expr.per <= Per.TENSOR
 
-    def visit(original: Expr) -> int:
-        if id(original) not in visited:
-            expr = replace(original)
-            node = Node(expr.op, expr.kind, tuple(map(visit, expr.args)), expr.value)
-            # repr keeps 0.0 and -0.0 apart, and NaN equal to itself.
-            visited[id(original)] = known.setdefault((*node[:3], repr(node.value)), len(nodes))
-            if visited[id(original)] == len(nodes):
-                nodes.append(node)
-        return visited[id(original)]
+        nodes: list[Node] = []
+        place: dict[Expr, int] = {}
+        for expr in walk([expr for _, expr, _ in outputs], is_uniform):
+            if not is_uniform(expr):
+                value = index(expr.op, expr.value) if expr.op in indices else expr.value
+                nodes.append(Node(expr.op, expr.kind, tuple(place[arg] for arg in expr.args), value))
+            elif expr.kind is not Kind.BOOL:
+                nodes.append(Node("uniform", expr.kind, (), index("uniform", expr)))
+            else:  # a bool is stored as an integer
+                nodes += [Node("const", Kind.INT, (), 0), Node("uniform", Kind.INT, (), index("uniform", expr))]
+                nodes.append(Node("lt", Kind.BOOL, (len(nodes) - 2, len(nodes) - 1), None))
+            place[expr] = len(nodes) - 1
+        return Graph(tuple(nodes), tuple(Output(op, place[expr], target) for op, expr, target in outputs))
 
-    results = tuple(map(visit, outputs))
-    return Graph(tuple(nodes), results)
-
-
-class Builder:
-    """Collects a pass's loads and stores, then splits its graph at the values that are the same for a whole tensor."""
-
-    def __init__(self, work: Storage) -> None:
-        self._work = work
-        self._buffers: list[Buffer] = []
-        self._stores: dict[int, Expr] = {}
-        self._sums: dict[int, Expr] = {}
-
-    def _index(self, buffer: Buffer) -> int:
-        if buffer not in self._buffers:
-            self._buffers.append(buffer)
-        return self._buffers.index(buffer)
-
-    def load(self, buffer: Buffer) -> Expr:
-        return Expr("load", buffer.storage.kind, Level.ELEMENT, value=self._index(buffer))
-
-    def store(self, buffer: Buffer, value: Expr) -> None:
-        self._stores[self._index(buffer)] = value
-
-    def sum_squares(self, slot: int, value: Expr) -> None:
-        self._sums[slot] = value
-
-    def finish(self, keep: Expr | None = None, advances: bool = False) -> Program:
-        hoisted = [keep if keep is not None else Expr("const", Kind.BOOL, Level.CONSTANT, value=True)]
-
-        def hoist(expr: Expr) -> Expr:
-            if expr.level is not Level.TENSOR:
-                return expr
-            hoisted.append(expr)
-            # A bool travels as an integer.
-            kind = Kind.REAL if expr.kind is Kind.REAL else Kind.INT
-            uniform = Expr("uniform", kind, Level.ELEMENT, value=len(hoisted) - 1)
-            alive.append(uniform > 0 if expr.kind is Kind.BOOL else uniform)
-            return alive[-1]
-
-        alive: list[Expr] = []  # `linearise` goes by id(), so what it has seen must not be freed
-        elements = linearise([*self._stores.values(), *self._sums.values()], hoist)
-        scalars = linearise(hoisted if keep is not None or len(hoisted) > 1 else [])
-        return Program(
-            tuple(self._buffers), self._work, scalars, elements, tuple(self._stores), tuple(self._sums), advances
-        )
+    by_element = [("store", x, index("load", buffer)) for buffer, x in stores.items() if buffer.per > Per.TENSOR]
+    by_element += [(op, x, index("number", number)) for number, (op, x) in (sums or {}).items()]
+    elements = graph(by_element, hoists=True)
+    by_tensor = [("store", x, index("load", buffer)) for buffer, x in stores.items() if buffer.per <= Per.TENSOR]
+    by_tensor += [("number", x, index("number", number)) for number, x in (numbers or {}).items()]
+    if by_tensor or len(indices["uniform"]) > 1 or applies is not ALWAYS:
+        by_tensor[:0] = [("uniform", x, slot) for x, slot in indices["uniform"].items()]
+    scalars = graph(by_tensor, hoists=False)
+    return Program(tuple(indices["load"]), tuple(indices["number"]), tuple(indices["field"]), work, scalars, elements)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import math
 import numbers
 import re
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -35,16 +36,53 @@ class State:
     nonnegative: bool = False
 
 
-class Rule:
-    """An update rule, as `fusestep.rule` returns it."""
+@dataclass(frozen=True)
+class Range:
+    """The values that a hyperparameter may have: from `low` up to, but not including, `high`."""
 
-    def __init__(self, function: Callable[..., Any], states: Sequence[State]) -> None:
-        self.function, self.states = function, tuple(states)
+    low: float = 0
+    high: float = math.inf
+
+    def __contains__(self, value: float) -> bool:
+        return self.low <= value < self.high
+
+    def __str__(self) -> str:
+        if self.high == math.inf:
+            return f"finite and at least {self.low}"
+        return f"at least {self.low} and below {self.high}"
+
+
+NONNEGATIVE, FRACTION = Range(), Range(high=1)
+Group = Mapping[str, Any]
+
+
+@dataclass(eq=False, repr=False)
+class Rule:
+    """An update rule, as `fusestep.rule` returns it. Only built-in algorithms set the keyword fields."""
+
+    function: Callable[..., Any]
+    states: Sequence[State]
+    _: KW_ONLY
+    ranges: Mapping[str, Range | tuple[Range, ...]] = field(default_factory=lambda: {"lr": NONNEGATIVE})
+    constants: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    """Keywords that specialise the kernel, each with a function that checks a value and makes it hashable."""
+    check: Callable[[Group], None] = lambda group: None
+    """Refuses hyperparameters that are valid alone but not together."""
+    counted: bool | Callable[[Group], bool] = False
+    """Whether the state has a `step`. With a function, the rule uses it only to tell the first step from the rest."""
+    ignores_zeros: Callable[[Group], bool] | None = None
+    """Whether a zero gradient leaves an element as it is. Without this, sparse gradients are refused."""
+    flattens: Callable[[Group], bool] = lambda group: False
+    """Whether a tensor is one matrix of its first dimension by the rest, and not a matrix in each last two."""
+
+    def __post_init__(self) -> None:
+        function, self.states = self.function, tuple(self.states)
         self.name: str = getattr(function, "__name__", type(function).__name__)
         self.__doc__ = function.__doc__
         parameters = list(inspect.signature(function).parameters.values())
         named = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
         self.uses_step = "step" in named
+        self.counted = self.counted or self.uses_step
         self.keywords = tuple(name for name in named if name != "step")
         self.defaults = {name: named[name] for name in self.keywords if named[name] is not inspect.Parameter.empty}
         self.switches = {
@@ -52,9 +90,9 @@ class Rule:
             for p in parameters
             if p.name in named and (p.annotation in (bool, "bool") or type(p.default) is bool)
         }
-        self._check(parameters, len(parameters) - len(named))
+        self._check_declaration(parameters, len(parameters) - len(named))
 
-    def _check(self, parameters: list[inspect.Parameter], positional: int) -> None:
+    def _check_declaration(self, parameters: list[inspect.Parameter], positional: int) -> None:
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
             raise self._error("name every argument instead of using *args or **kwargs")
         if positional != 2 + len(self.states):
@@ -78,6 +116,18 @@ class Rule:
             for keyword in (state.when, None if isinstance(state.init, numbers.Real) else state.init):
                 if keyword is not None and keyword not in self.keywords:
                     raise self._error(f"state {state.name!r} refers to {keyword!r}, which is not one of its keywords")
+
+    @property
+    def keeps_count(self) -> bool:
+        """Whether `step` is part of the algorithm's state whatever the options."""
+        return self.counted is True
+
+    def keyword(self, group: Group, name: str) -> Any:
+        if name in group:
+            return group[name]
+        if name in self.defaults:
+            return self.defaults[name]
+        raise TypeError(f"rule {self.name} ({self.place}) needs the hyperparameter {name!r}: pass {name}=...")
 
     def trace(
         self, p: Expr, g: Expr, states: Sequence[Expr | None], keywords: Mapping[str, Any]
@@ -150,3 +200,16 @@ def rule(state: Iterable[str | State] = ()) -> Callable[[Callable[..., Any]], Ru
         raise RuleError(f"state is a list: write state=[{state!r}]")
     states = [item if isinstance(item, State) else State(item) for item in state]
     return lambda function: Rule(function, states)
+
+
+def algorithm(
+    state: Iterable[str | State], ranges: Mapping[str, Any] | None = None, **fields: Any
+) -> Callable[[Callable[..., Any]], Rule]:
+    """`rule` for a built-in algorithm, with `Rule`'s other fields. A number that `ranges` leaves out is at least 0."""
+
+    def declare(function: Callable[..., Any]) -> Rule:
+        plain = rule(state)(function)
+        inputs = [name for name in plain.keywords if name not in {*plain.switches, *fields.get("constants", ())}]
+        return Rule(function, plain.states, ranges={**dict.fromkeys(inputs, NONNEGATIVE), **(ranges or {})}, **fields)
+
+    return declare

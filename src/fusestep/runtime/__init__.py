@@ -1,1 +1,1 @@
-"""Which memory a kernel gets, and whether it is safe to touch."""
+"""Runs schedules on parameters: which memory each kernel gets, whether that is safe, and in what order."""

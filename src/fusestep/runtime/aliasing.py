@@ -2,48 +2,68 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from torch import Tensor
 
-from fusestep import torch_compat
-from fusestep.state.layout import extent, is_dense
+from fusestep.state.strides import extent, is_dense
 
 
-class SelfOverlapError(Exception):
-    """Two tensors of one update share memory. Its argument is that update's position."""
+class Span(NamedTuple):
+    """The addresses from a tensor's first byte to the end of its last. CPUs and CUDA devices never share an address."""
+
+    start: int
+    end: int
+    owner: int
+    dense: bool
 
 
-def _start(tensor: Tensor) -> int:
+def spans_of(tensor: Tensor, owner: int) -> list[Span]:
+    """One, or none if the tensor is empty."""
+    start, size = tensor.data_ptr(), extent(tensor)
     if tensor.is_mps:  # its data pointer is a buffer object's, plus the offset
-        return (tensor.untyped_storage().data_ptr() << 64) + int(tensor.storage_offset()) * tensor.itemsize
-    return tensor.data_ptr()
+        start = (tensor.untyped_storage().data_ptr() << 64) + int(tensor.storage_offset()) * tensor.itemsize
+    return [Span(start, start + size, owner, is_dense(tensor))] if size else []
 
 
-def waves(updates: Sequence[Sequence[Tensor]]) -> list[int]:
-    """Given what each update writes, numbers them so that each comes after the earlier ones that it overlaps."""
-    spans = []
-    for position, tensors in enumerate(updates):
-        for tensor in tensors:
-            if torch_compat.has_memory(tensor) and (size := extent(tensor)):
-                spans.append((start := _start(tensor), start + size, position, tensor))
-    spans.sort(key=lambda span: span[0])
+def _overlapping(spans: Iterable[Span]) -> Iterator[tuple[Span, Span]]:
+    unfinished: list[Span] = []
+    for span in sorted(spans):
+        unfinished = [other for other in unfinished if other.end > span.start]
+        yield from ((other, span) for other in unfinished)
+        unfinished.append(span)
 
-    earlier: dict[int, set[int]] = defaultdict(set)
-    unfinished: list[tuple[int, int, Tensor]] = []
-    for start, end, position, tensor in spans:
-        unfinished = [span for span in unfinished if span[0] > start]
-        for _, other, other_tensor in unfinished:
-            if other_tensor.device != tensor.device:
-                continue
-            if other != position:
-                earlier[max(position, other)].add(min(position, other))
-            elif (is_dense(tensor) and is_dense(other_tensor)) or _start(other_tensor) == start:
-                raise SelfOverlapError(position)
-        unfinished.append((end, position, tensor))
 
-    numbers = [0] * len(updates)
-    for position in sorted(earlier):
-        numbers[position] = 1 + max(numbers[other] for other in earlier[position])
-    return numbers
+def overlaps_itself(spans: Iterable[Span]) -> bool:
+    """Tensors with gaps may lie in each other's, as the columns of one matrix do."""
+    return any((a.dense and b.dense) or a.start == b.start for a, b in _overlapping(spans))
+
+
+class MemoryMap:
+    """Gives each owner a turn, after those of the lower owners that it overlaps."""
+
+    def __init__(self, spans: Iterable[Span]) -> None:
+        self._spans = sorted(spans)
+        pairs = [sorted((a.owner, b.owner), reverse=True) for a, b in _overlapping(self._spans)]
+        self._disjoint = not pairs
+        self.turns: dict[int, int] = defaultdict(int)
+        for later, earlier in sorted(pairs):
+            if later != earlier:
+                self.turns[later] = max(self.turns[later], self.turns[earlier] + 1)
+
+    def move(self, old: Iterable[Span], new: Iterable[Span]) -> bool:
+        """Returns whether nothing overlaps, before or after. If something does, make a new map."""
+        for span in old:
+            del self._spans[bisect.bisect_left(self._spans, span)]
+        for span in new:
+            place = bisect.bisect_left(self._spans, span)
+            if any(
+                other.start < span.end and span.start < other.end
+                for other in self._spans[max(place - 1, 0) : place + 1]
+            ):
+                return False
+            self._spans.insert(place, span)
+        return self._disjoint

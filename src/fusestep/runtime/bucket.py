@@ -1,241 +1,190 @@
-"""A bucket is the tensors that share one kernel, and so one launch."""
+"""Params with one schedule, and their own table and guard. A bucket runs alone, at a cost set by its own size."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep import torch_compat
-from fusestep.backends.interface import (
-    UNIFORM_BYTES,
-    Field,
-    Kernel,
-    Operands,
-    TableKernel,
-    Tables,
-    TensorKernel,
-    address_field,
-    position_field,
-    row_width,
-)
-from fusestep.backends.torch import dtype_of, evaluate
-from fusestep.language.program import BLOCK, Buffer, Node, Program, Source
-from fusestep.runtime.guard.portable import Addresses
-from fusestep.runtime.table import Board, upload
-from fusestep.runtime.work import STEP, Slot, Work
+from fusestep.backends import Selector
+from fusestep.backends.interface import Kernel, TableKernel, row_width, run_calls
+from fusestep.backends.torch import TorchKernel
+from fusestep.language.inputs import Number, Role, Scope
+from fusestep.language.program import Program
+from fusestep.language.schedule import Barrier, MatrixOp, Schedule
+from fusestep.runtime import guard
+from fusestep.runtime.barriers import Sums
+from fusestep.runtime.hyperparameters import Hyperparameters
+from fusestep.runtime.launches import Launch, Places, TableLaunch, TensorLaunch
+from fusestep.runtime.matrices import MatrixStage, Scratch, check_matrices, split_by_size
+from fusestep.runtime.params import Param, Tensors
+from fusestep.runtime.table import Table
 
 
-class Step(NamedTuple):
-    work: Work
-    addresses: Addresses
-    scratch: dict[torch.device, Tensor]  # bytes
+def bucket_key(param: Param) -> tuple[Any, ...]:
+    """Params can share a bucket if this is equal."""
+    layout = param.layout
+    mesh = layout.sharding.mesh if layout.sharding and param.schedule.matrix_ops else None
+    return param.schedule, layout.device, layout.opaque, param.skips_zeros, mesh
 
 
-class Draft(NamedTuple):
-    """A bucket before it has a place on a board."""
-
-    slots: list[Slot]
-    program: Program
-    backend: str
-    kernel: Kernel
-
-
-def held_tensor(work: Work, slot: Slot, key: Source | str) -> Tensor:
-    """The parameter, or one of its state tensors."""
-    return work.params[slot.index] if isinstance(key, Source) else work.entry(slot.index)[key]
+def sort_into_buckets(params: Iterable[Param], turns: Mapping[int, int]) -> Iterator[list[Param]]:
+    """In the order in which they must run. `turns` separates parameters that share memory."""
+    alike: dict[tuple[Any, ...], list[Param]] = defaultdict(list)
+    for param in params:
+        alike[turns.get(param.index, 0), *bucket_key(param)].append(param)
+    for _, members in sorted(alike.items(), key=lambda item: item[0][0]):
+        yield from split_by_size(members) if members[0].schedule.matrix_ops else [members]
 
 
-def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A dense tensor's memory, in order."""
-    if not tensor.numel():
-        return torch.zeros(0, dtype=dtype, device=tensor.device)
-    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(dtype)
+class Compiled(NamedTuple):
+    schedule: Schedule
+    kernels: list[tuple[str, Kernel]]  # for each pass, with its back end's name
+    gathers: bool  # only the rows of sparse gradients are updated
 
 
-def _require(tensor: Tensor, device: torch.device, nbytes: int, work: Work, slot: Slot) -> Tensor:
-    """The last gate before an address is handed out. The earlier checks should make it unreachable."""
-    if tensor.device != device or tensor.numel() * tensor.itemsize != nbytes:
-        raise RuntimeError(
-            f"{work.name(slot.index)}: its kernel needs {nbytes} bytes on {device}, but would get {tensor.nbytes} on "
-            f"{tensor.device}. This is a fault in fusestep: please report it"
-        )
-    return tensor
+def compile_schedule(param: Param, selector: Selector) -> Compiled:
+    if param.skips_zeros and selector.backend in ("auto", "torch"):
+        return Compiled(param.schedule, [("torch", TorchKernel(program)) for program in param.schedule.passes], True)
+    device = param.layout.device
+    obstacle = "a tensor has no plain storage (it is a subclass, or its device is unknown)" * param.layout.opaque
+
+    def compiled(schedule: Schedule) -> Compiled:
+        return Compiled(schedule, [selector.kernel(program, device, obstacle) for program in schedule.passes], False)
+
+    if selector.first_choice(device) in ("triton", "cpu"):
+        early = compiled(param.scheduled(writes_early=True))
+        if all(isinstance(kernel, TableKernel) for _, kernel in early.kernels):
+            return early
+    return compiled(param.schedule)
 
 
-class Bucket(ABC):
-    def __init__(self, draft: Draft, board: Board, work: Work, first_sum: int, sums: int) -> None:
-        self.slots, self.program = draft.slots, draft.program
-        self.board = board
-        self.kept: Tensor | None = None  # after a launch, 0 if it was skipped
-        self._rows = board.claim([slot.index for slot in self.slots], row_width(self.program))
-        rows = self._rows.host
-        rows[:, Field.NUMEL] = [slot.layout.numel for slot in self.slots]
-        blocked = self.program.blocked
-        rows[:, Field.SEGMENT] = [s.layout.segment if blocked else max(s.layout.numel, 1) for s in self.slots]
-        rows[:, Field.GROUP] = [slot.numbers for slot in self.slots]
-        rows[:, Field.ORDINAL] = [slot.index for slot in self.slots]
-        rows[:, Field.OWN] = first_sum + sums * rows[:, Field.ORDINAL]
-        if self.program.elements.reads("position"):
-            rows[:, position_field(self.program, 0) :] = [slot.layout.position for slot in self.slots]
-        # Tensors that are not in the kernels' order go through a copy that is: (row, buffer).
-        self.staged: set[tuple[int, int]] = set()
-        for which, buffer in enumerate(self.program.buffers):
-            if buffer.key not in (Source.GRADIENT, Source.SCRATCH):
-                self._locate(work, which, buffer)
+class _Part(NamedTuple):
+    """The stages between two barriers."""
 
-    def _locate(self, work: Work, which: int, buffer: Buffer) -> None:
-        addresses = []
-        for row, slot in enumerate(self.slots):
-            tensor, layout = torch_compat.local(held_tensor(work, slot, buffer.key)), slot.layout
-            elements = (
-                layout.numel // layout.segment * -(-layout.segment // BLOCK) if buffer.per_block else layout.numel
-            )
-            _require(tensor, layout.device, elements * buffer.storage.size, work, slot)
-            # Encoded buffers have shapes of their own, and are always made in order.
-            plain = tensor.is_floating_point() or tensor.is_complex()
-            if plain and not layout.opaque and not layout.in_order(tensor):
-                self.staged.add((row, which))
-            addresses.append(0 if layout.opaque else tensor.data_ptr())
-        self._rows.host[:, address_field(which)] = addresses
-
-    def arm(self, step: Step) -> None:  # noqa: B027
-        """Does what must precede the board's upload."""
-
-    @abstractmethod
-    def run(self, step: Step) -> None: ...
+    launches: list[Launch]
+    reading: list[Launch | MatrixStage]
+    writing: list[Launch | MatrixStage]  # from the first that changes a weight or its state
+    uses_scratch: bool
 
 
-class TableBucket(Bucket):
-    def __init__(self, draft: Draft, board: Board, work: Work, first_sum: int, sums: int) -> None:
-        super().__init__(draft, board, work, first_sum, sums)
-        assert isinstance(draft.kernel, TableKernel)
-        program, rows, device = self.program, self._rows.host, board.device
-        numel, segment = rows[:, Field.NUMEL], rows[:, Field.SEGMENT]
-        blocks = numel // segment * -(-segment // BLOCK)
-        items = np.maximum(-(-blocks // draft.kernel.span), 1)
-        rows[:, Field.ITEMS], rows[:, Field.FIRST_ITEM] = items, np.cumsum(items) - items
-        if program.counted:
-            counts = (_require(work.entry(slot.index)[STEP], device, 4, work, slot) for slot in self.slots)
-            rows[:, Field.COUNT] = [count.data_ptr() for count in counts]
-        owners = upload(np.repeat(np.arange(len(rows), dtype=np.int32), items), device)
-        uniforms = torch.zeros(len(rows) * len(program.uniforms) * UNIFORM_BYTES, dtype=torch.uint8, device=device)
-        partials = torch.zeros(len(owners) * len(program.sums), dtype=torch.float64, device=device)
-        self.kept = uniforms.view(torch.int32)[0] if program.uniforms else None
-        first = (self._rows.device.data_ptr(), self._rows.gradients, board.numbers.data_ptr())
-        tables = Tables(*first, board.keep(owners), board.keep(uniforms), board.keep(partials), len(rows), len(owners))
-        self._launch = draft.kernel.bind(tables, int(numel.sum()))
-        self._scratch = [
-            (address_field(which), np.array([slot.scratch for slot in self.slots]) * buffer.storage.size)
-            for which, buffer in enumerate(program.buffers)
-            if buffer.key is Source.SCRATCH
-        ]
-        self._copies: list[tuple[Tensor, Tensor, bool]] = []
+class Bucket:
+    def __init__(self, params: list[Param], selector: Selector, hyperparameters: Hyperparameters, sums: Sums) -> None:
+        first = params[0]
+        for param in params if first.schedule.matrix_ops else ():
+            check_matrices(param)
+        self.params, self.device = params, first.layout.scalar_device
+        self.schedule, kernels, self._gathers = compile_schedule(first, selector)
+        self.is_collective = bool(self.schedule.matrix_ops and first.layout.sharding)  # other ranks wait for it
+        self.present = 0  # how many of its parameters had a gradient at the last check
+        self._irregular: list[int] = []
 
-    def arm(self, step: Step) -> None:
-        for field, offsets in self._scratch:
-            self._rows.host[:, field] = step.scratch[self.board.device].data_ptr() + offsets
-            self.board.rows_changed = True
-        self._copies.clear()
-        for row, which in self.staged:
-            slot = self.slots[row]
-            if step.addresses[slot.index]:
-                original = torch_compat.local(held_tensor(step.work, slot, self.program.buffers[which].key)).detach()
-                copy = slot.layout.blank(original.dtype)
-                self._copies.append((copy, original, which in self.program.stores))
-                self._rows.host[row, address_field(which)] = copy.data_ptr()
-                self.board.rows_changed = True
+        passes = self.schedule.passes
+        numbers = dict.fromkeys(number for program in passes for number in program.numbers)
+        own = [number for number in numbers if number.scope in (Scope.SUM, Scope.REPORT)]
+        groups = map(hyperparameters.group_places, dict.fromkeys(param.group for param in params))
+        wanted = [*range(len(hyperparameters.option_names)), *chain.from_iterable(groups)]
+        self._table = Table(self.device, wanted, len(params), list(map(row_width, passes)), len(own) * len(params))
+        self._table.keep(sums.arrays[self.device])
+        self._own = {number: self._table.first_result + k * len(params) for k, number in enumerate(own)}
+        places = {number: self._place(number, hyperparameters, sums) for number in numbers}
+        self.reports: dict[Any, Tensor] = {
+            number.name: self._table.numbers[at] for number, at in self._own.items() if number.scope is Scope.REPORT
+        }
 
-    def run(self, step: Step) -> None:
-        copies, self._copies = self._copies, []
-        for copy, original, _ in copies:
-            copy.copy_(original)
-        self._launch()
-        for copy, original, written in copies:
-            if written:
-                original.copy_(copy)
-
-
-class TensorBucket(Bucket):
-    def __init__(self, draft: Draft, board: Board, work: Work, first_sum: int, sums: int) -> None:
-        super().__init__(draft, board, work, first_sum, sums)
-        assert isinstance(draft.kernel, TensorKernel)
-        self._kernel = draft.kernel
-
-    def _uniforms(self, counts: Sequence[Tensor]) -> list[Tensor]:
-        rows, numbers = self._rows.device, self.board.numbers
-
-        def read(node: Node) -> Tensor:
-            if node.op == "step":
-                return torch.stack(list(counts)) + 1
-            if node.op == "ordinal":
-                return rows[:, Field.ORDINAL]
-            which = int(node.value)
-            return numbers[which] if node.op == "shared" else numbers[rows[:, Field[node.op.upper()]] + which]
-
-        return [value.expand(len(rows)) for value in evaluate(self.program.scalars, read, self.board.device)]
-
-    def run(self, step: Step) -> None:
-        present = [row for row, slot in enumerate(self.slots) if step.addresses[slot.index]]
-        counts = [step.work.entry(slot.index)[STEP] for slot in self.slots] if self.program.counted else []
-        uniforms = self._uniforms(counts)
-        self.kept = uniforms[0][0] if uniforms else None
-        copies: list[tuple[Tensor, Tensor, tuple[Tensor, ...] | None]] = []
-        operands = [self._operands(step, row, copies) for row in present]
-        sums = self._kernel.run(operands, uniforms) if operands else None
-        for copy, original, where in copies:
-            original.copy_(copy) if where is None else original.index_put_(where, copy)
-        if self.program.advances:
-            for row in present:
-                counts[row].add_(uniforms[0][row])
-        if self.program.sums:
-            found = {} if sums is None else dict(zip(present, sums.to(self.board.device), strict=True))
-            for row, first in enumerate(self._rows.host[:, Field.OWN].tolist()):
-                for column, slot in enumerate(self.program.sums):
-                    target = self.board.numbers[first + slot]
-                    target.copy_(found[row][column]) if row in found else target.zero_()
-
-    def _operands(
-        self, step: Step, row: int, copies: list[tuple[Tensor, Tensor, tuple[Tensor, ...] | None]]
-    ) -> Operands:
-        slot = self.slots[row]
-        layout, grad = slot.layout, step.work.grads[slot.index]
-        assert grad is not None
-        where = tuple(grad.indices()) if slot.gathers else None
-        tensors = []
-        for which, buffer in enumerate(self.program.buffers):
-            dtype = dtype_of(buffer.storage)
-            if buffer.key is Source.GRADIENT:
-                tensor = torch_compat.local(grad) if where is None else grad.values().contiguous()
-            elif buffer.key is Source.SCRATCH:
-                tensor = step.scratch[layout.device].view(dtype)[slot.scratch : slot.scratch + layout.numel]
-                tensor = tensor.view(layout.local_shape)
+        self._scratch = Scratch(params, self.schedule.matrix_ops)
+        self._launches: list[Launch] = []
+        for which, (program, (_, kernel)) in enumerate(zip(passes, kernels, strict=True)):
+            arguments = (program, params, self._table, which, [places[n] for n in program.numbers], self._scratch)
+            if isinstance(kernel, TableKernel):
+                self._launches.append(TableLaunch(*arguments).bind(kernel))
             else:
-                tensor = original = torch_compat.local(held_tensor(step.work, slot, buffer.key)).detach()
-                if where is not None:
-                    tensor = original[where].contiguous()
-                elif (row, which) in self.staged:
-                    tensor = layout.blank(original.dtype).copy_(original)
-                if tensor is not original and which in self.program.stores:
-                    copies.append((tensor, original, where))
-            tensors.append(_reinterpret(tensor, dtype) if layout.opaque else flat(tensor, dtype))
-        return Operands(tensors, int(self._rows.host[row, Field.SEGMENT]), layout.position, row)
+                self._launches.append(TensorLaunch(*arguments).bind(kernel, self._gathers))
+        self._parts = self._split_at_barriers(use_triton=selector.backend in ("auto", "triton"))
 
+        indices, schema = [param.index for param in params], first.schema
+        self._guard = guard.make_guard(indices, list(schema.buffers), schema.rival_keys, self._table.gradients)
+        self._rows = {index: row for row, index in enumerate(indices)}
+        for param in params:
+            self.update(param)
 
-def _reinterpret(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Like `flat`, but asks as little of a subclass as it can."""
-    if tensor.is_complex():
-        return torch.view_as_real(tensor.resolve_conj())
-    if tensor.dtype is dtype:
-        return tensor
-    return tensor.view(dtype) if tensor.itemsize == dtype.itemsize else tensor.view(dtype).squeeze(-1)
+    def _place(self, number: Number, hyperparameters: Hyperparameters, sums: Sums) -> Places:
+        rows, table = np.arange(len(self.params)), self._table
+        if number.scope is Scope.OPTION:
+            return Places(table.numbers, 0 * rows + hyperparameters.option_names.index(str(number.name)))
+        if number.scope is Scope.GROUP:
+            starts = [table.places[hyperparameters.group_starts[param.group]] for param in self.params]
+            return Places(table.numbers, np.array(starts) + int(number.name))
+        if number in self._own:
+            return Places(table.numbers, self._own[number] + rows * (number.scope is Scope.SUM))
+        first, stride = sums.place(number, self.schedule.barriers)
+        return Places(sums.arrays[self.device], first + stride * np.array([param.index for param in self.params]))
 
+    def _split_at_barriers(self, use_triton: bool) -> list[_Part]:
+        parts, launches = [_Part([], [], [], False)], iter(self._launches)
+        for stage in self.schedule.stages:
+            part = parts[-1]
+            if isinstance(stage, Barrier):
+                parts.append(_Part([], [], [], False))
+            elif isinstance(stage, MatrixOp):
+                (part.writing or part.reading).append(MatrixStage(stage, self.params, self._scratch, use_triton))
+            elif isinstance(stage, Program):
+                part.launches.append(next(launches))
+                (part.writing if part.writing or stage.changes_state else part.reading).append(part.launches[-1])
+                if any(buffer.name is Role.SCRATCH for buffer in stage.buffers):
+                    parts[-1] = part._replace(uses_scratch=True)
+        return parts
 
-def make_bucket(draft: Draft, board: Board, work: Work, first_sum: int, sums: int) -> Bucket:
-    """A tensor's own numbers start at `first_sum + sums * index`."""
-    kind = TableBucket if isinstance(draft.kernel, TableKernel) else TensorBucket
-    return kind(draft, board, work, first_sum, sums)
+    def update(self, param: Param) -> None:
+        """Takes a new Param in the place of one with the same index, key and shape."""
+        row = self._rows[param.index]
+        self.params[row] = param
+        for launch in self._launches:
+            launch.update(row)
+        self._guard.watch(row, param.record)
+
+    def check(self, tensors: Tensors) -> list[int]:
+        """Finds the gradients. Returns the indices of the Params that have one and no longer fit their tensors."""
+        self.present, changed, self._irregular = self._guard.check(*tensors)
+        if not changed and not self._irregular:
+            return []
+        changed += [row for row in self._irregular if not self.params[row].takes(tensors.grads[self.params[row].index])]
+        return [self.params[row].index for row in changed]
+
+    def copy_irregular_gradients(self, tensors: Tensors) -> None:
+        for row in self._irregular:
+            param = self.params[row]
+            grad = tensors.grads[param.index] = param.readable(tensors.grads[param.index], self._gathers)  # type: ignore[arg-type]
+            has_address = not self._gathers and not param.layout.opaque
+            self._table.gradients[row] = (has_address and grad.data_ptr()) or guard.NO_ADDRESS
+
+    def run(self, part: int, tensors: Tensors, hyperparameters: Hyperparameters, capturing: bool) -> None:
+        """Runs the stages after this many barriers. `check` must have found nothing changed."""
+        if self.device.type == "cuda" and torch.cuda.current_device() != self.device.index:
+            with torch.cuda.device(self.device):
+                return self.run(part, tensors, hyperparameters, capturing)
+        launches, reading, writing, uses_scratch = self._parts[part]
+        if uses_scratch:
+            # Nothing writes the share of an absent gradient, and other ranks may read it.
+            self._scratch.acquire(zeroed=self.present < len(self.params))
+        for launch in launches:
+            launch.before_sending(tensors)
+        if part == 0 or self._table.rows_changed:
+            self._table.send(hyperparameters, capturing)
+        for stage in reading:
+            for calls in stage.calls(tensors):
+                run_calls(calls)
+        if writing:
+            self._guard.mark_written(*tensors)
+            for calls_of_stages in zip(*[stage.calls(tensors) for stage in writing], strict=True):
+                run_calls(chain(*calls_of_stages))
+            self.release_scratch()
+        return None
+
+    def release_scratch(self) -> None:
+        self._scratch.release()

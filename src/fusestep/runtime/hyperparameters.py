@@ -1,19 +1,21 @@
-"""Reads a step's run-time numbers from `param_groups`, without waiting for a device."""
+"""Reads a step's hyperparameters, without waiting for a device."""
 
 from __future__ import annotations
 
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.language.clipping import SHARED_COUNT, Shared
-from fusestep.language.pipeline import NUMBER
-from fusestep.language.rule import Rule
+from fusestep.language.rule import Group, Rule
+from fusestep.language.transforms import Transform, maximize
+from fusestep.language.update import NUMBER, Constant
 
 _MISSING = object()
 
@@ -27,93 +29,118 @@ def not_a_number(name: str, value: object) -> Exception:
     return TypeError(message)
 
 
-def shared_numbers(values: Mapping[Shared, float]) -> list[float]:
-    defaults = {Shared.GRAD_SCALE: 1.0, Shared.AMP_SCALE: 1.0, **values}
-    return [defaults.get(slot, 0.0) for slot in range(SHARED_COUNT)]  # type: ignore[call-overload]
+def is_nonzero(value: object) -> bool:
+    # Reading a device's tensor would wait for it, so it counts as not zero.
+    return (isinstance(value, Tensor) and not value.is_cpu) or bool(value)
 
 
-class Numbers:
-    """The shared numbers, then each group's. Those that live on a device are copied in there."""
+class Settings(NamedTuple):
+    """Everything about a parameter group that changes its kernels."""
 
-    __slots__ = ("live", "may_overflow", "values")
+    rule: Rule
+    keywords: tuple[Any, ...]  # as `trace` takes them: the rule's, in order, then perhaps `step`
+    in_use: tuple[bool, ...]  # for each state
+    counted: bool
+    ignores_zeros: bool
+    flattens: bool
+    transforms: tuple[Transform, ...]
+    weight_format: str
+    state_format: str
+    owner: str  # the class or function, for errors
 
-    def __init__(self, shared: list[float]) -> None:
-        self.values = shared.copy()
-        self.live: list[tuple[int, Tensor]] = []
-        self.may_overflow = False
 
-    def set(self, slot: int, name: str, value: object) -> None:
-        if isinstance(value, Tensor):
-            if value.numel() != 1 or value.is_complex():
-                raise not_a_number(name, value)
-            value = torch_compat.whole(value)
-            assert isinstance(value, Tensor)
-            if not value.is_cpu:
-                self.live.append((slot, value))
-                return
-            value = value.item()
-        if not isinstance(value, numbers.Real | np.bool_):
-            raise not_a_number(name, value)
-        self.values[slot] = float(value)
+class Hyperparameters:
+    """The numbers of one step: the options, then each group's. A number on a device is copied into place there."""
 
-    def set_scales(self, grad_scale: object, amp_scale: object, found_inf: object) -> None:
-        if grad_scale is not None:
-            self.set(Shared.GRAD_SCALE, "grad_scale", grad_scale)
-            if isinstance(grad_scale, Tensor):
-                self.may_overflow = True
-            elif not 0 < self.values[Shared.GRAD_SCALE] < math.inf:
-                raise ValueError(f"grad_scale is {grad_scale}, but gradients are divided by it: pass a positive number")
-        if amp_scale is not None:
-            self.set(Shared.AMP_SCALE, "GradScaler's scale", amp_scale)
-        if found_inf is not None:
-            self.set(Shared.FOUND_INF, "found_inf", found_inf)
-            self.may_overflow = True
+    def __init__(
+        self,
+        options: Mapping[str, float],
+        grad_scale: object = None,
+        amp_scale: object = None,
+        found_inf: object = None,
+    ) -> None:
+        self.option_names = ["grad_scale", "amp_scale", "found_inf", *options]
+        self.values = [1.0, 1.0, 0.0, *options.values()]
+        self.on_device: dict[int, Tensor] = {}  # by their place in `values`
+        self.group_starts: list[int] = []
+        self.may_overflow = found_inf is not None or isinstance(grad_scale, Tensor)
+        for place, value in enumerate((grad_scale, amp_scale, found_inf)):
+            if value is not None:
+                self._set(place, self.option_names[place], value)
+        if not isinstance(grad_scale, Tensor) and not 0 < self.values[0] < math.inf:
+            raise ValueError(f"grad_scale is {grad_scale}, but gradients are divided by it: pass a positive number")
 
-    def read(self, rule: Rule, group: Mapping[str, Any]) -> tuple[Any, ...]:
-        """Appends the rule's numbers, and returns what specialises it: one item for each keyword."""
-        shapes: list[Any] = []
+    @cached_property
+    def array(self) -> NDArray[np.float64]:
+        return np.array(self.values, dtype=np.float64)
+
+    def group_places(self, group: int) -> range:
+        return range(*[*self.group_starts[group : group + 2], len(self.values)][:2])
+
+    def read_group(
+        self,
+        rule: Rule,
+        group: Group,
+        owner: str,
+        transforms: tuple[Transform, ...] = (),
+        weight_format: str = "",
+        state_format: str = "",
+    ) -> Settings:
+        """Appends the group's numbers. The formats are those for a group that names none."""
+        self.group_starts.append(len(self.values))
+        keywords: list[Any] = []
         for name in rule.keywords:
             value = group.get(name, _MISSING)
-            if type(value) is float and value == value:
+            if name in rule.constants:
+                keywords.append(Constant(rule.constants[name](rule.keyword(group, name))))
+            elif type(value) is float and value == value:
                 self.values.append(value)
-                shapes.append(NUMBER)
-            elif value is False:
-                shapes.append(value)
+                keywords.append(NUMBER)
             else:
-                shapes.append(self.add(name, keyword(rule, group, name)))
-        return tuple(shapes)
+                keywords.append(value if value is False else self.add(name, rule.keyword(group, name)))
+
+        def option(name: str, default: Any) -> Any:
+            return group[name] if name in group and name not in rule.keywords else default
+
+        return Settings(
+            rule,
+            tuple(keywords),
+            tuple([state.when is None or is_nonzero(rule.keyword(group, state.when)) for state in rule.states]),
+            rule.counted(group) if callable(rule.counted) else rule.counted,
+            rule.ignores_zeros is not None and rule.ignores_zeros(group),
+            rule.flattens(group),
+            (maximize, *transforms) if option("maximize", False) else transforms,
+            option("weight_format", weight_format),
+            option("state_format", state_format),
+            owner,
+        )
 
     def add(self, name: str, value: object) -> Any:
+        """Appends the numbers in a keyword's value, and returns it with NUMBER in their place."""
         if type(value) is float or type(value) is int:
             self.values.append(value)
         elif value is None or type(value) is bool:
             return value
         elif isinstance(value, tuple | list):
             return tuple([self.add(name, item) for item in value])
-        elif isinstance(value, np.bool_):
-            return bool(value)
-        elif isinstance(value, np.ndarray):
+        elif isinstance(value, np.bool_ | np.ndarray):
             return self.add(name, value.tolist())
         else:
             self.values.append(0.0)
-            self.set(len(self.values) - 1, name, value)
+            self._set(len(self.values) - 1, name, value)
         if self.values[-1] != self.values[-1]:
             raise ValueError(f"{name} is NaN, which would destroy the weights: check the schedule or the config")
         return NUMBER
 
-
-def keyword(rule: Rule, group: Mapping[str, Any], name: str) -> Any:
-    if name in group:
-        return group[name]
-    if name in rule.defaults:
-        return rule.defaults[name]
-    raise TypeError(f"rule {rule.name} ({rule.place}) needs the hyperparameter {name!r}: pass {name}=...")
-
-
-def states_in_use(rule: Rule, group: Mapping[str, Any]) -> tuple[bool, ...]:
-    return tuple([state.when is None or is_on(keyword(rule, group, state.when)) for state in rule.states])
-
-
-def is_on(value: object) -> bool:
-    # Reading a device's tensor would wait for it, so it counts as not zero.
-    return (isinstance(value, Tensor) and not value.is_cpu) or bool(value)
+    def _set(self, place: int, name: str, value: object) -> None:
+        if isinstance(value, Tensor):
+            if value.numel() != 1 or value.is_complex():
+                raise not_a_number(name, value)
+            tensor = torch_compat.whole(value)
+            if tensor.is_cuda:
+                self.on_device[place] = tensor.reshape(())
+                return
+            value = tensor.item()  # the tables of other devices are on the host
+        if not isinstance(value, numbers.Real | np.bool_):
+            raise not_a_number(name, value)
+        self.values[place] = float(value)

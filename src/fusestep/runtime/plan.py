@@ -1,9 +1,9 @@
-"""A plan is everything about a step that stays the same while the tensors do."""
+"""The buckets, and the barriers between them. A plan lasts for as long as the groups' settings do."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,171 +11,151 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.backends import Selector
-from fusestep.backends.interface import row_width
-from fusestep.backends.torch import TorchKernel
-from fusestep.language.pipeline import Stage, norm_program, update_program
-from fusestep.language.program import Program, Source
-from fusestep.runtime import gradients
-from fusestep.runtime.aliasing import SelfOverlapError, waves
-from fusestep.runtime.bucket import Bucket, Draft, Step, held_tensor, make_bucket
-from fusestep.runtime.guard.native import make_watch
-from fusestep.runtime.guard.portable import EMPTY, Addresses
-from fusestep.runtime.norms import Norms
-from fusestep.runtime.table import Board
-from fusestep.runtime.work import STEP, Description, Slot, Work
-from fusestep.state.layout import scalar_device
+from fusestep.backends.torch import evaluate
+from fusestep.formats.base import FP32
+from fusestep.formats.encoding import encode
+from fusestep.language.inputs import EMA, Role, Scope, Storage
+from fusestep.language.program import Node
+from fusestep.language.schedule import Schedule, schedule
+from fusestep.language.transforms import Transform
+from fusestep.language.update import GRADIENT, Update
+from fusestep.runtime.aliasing import MemoryMap
+from fusestep.runtime.barriers import Sums
+from fusestep.runtime.bucket import Bucket, bucket_key, sort_into_buckets
+from fusestep.runtime.hyperparameters import Hyperparameters
+from fusestep.runtime.params import Param, Tensors
 
 
-def home_device(params: Sequence[Tensor]) -> torch.device:
+def home_device(weights: Sequence[Tensor]) -> torch.device:
     """Where the global norm and the count of skipped steps live."""
-    devices = (torch_compat.local(param).device for param in params)
+    devices = (torch_compat.local(weight).device for weight in weights)
     return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
 
 
-def sort_into_buckets(passes: Sequence[tuple[Any, Slot, Program]], selector: Selector) -> list[Draft]:
-    """Each pass comes with its place in the order of launches."""
-    groups: dict[tuple[Any, ...], list[Slot]] = defaultdict(list)
-    for order, slot, program in passes:
-        groups[order, program, slot.layout.device, slot.layout.opaque, slot.gathers].append(slot)
-    buckets = []
-    for (_, program, device, opaque, gathers), slots in sorted(groups.items(), key=lambda item: item[0][0]):
-        if gathers:
-            buckets.append(Draft(slots, program, "torch", TorchKernel(program)))
-        else:
-            obstacle = "a tensor has no plain storage (it is a subclass, or its device is unknown)" if opaque else None
-            buckets.append(Draft(slots, program, *selector.kernel(program, device, obstacle)))
-    return buckets
+@lru_cache(maxsize=64)
+def _without_a_rule(transforms: tuple[Transform, ...]) -> Schedule:
+    """Its barriers and reports are those of a rank that has no gradients, which must still join the others."""
+    update = Update(Storage.FLOAT32, {Role.WEIGHT: GRADIENT})
+    for transform in transforms:
+        update = transform(update)
+    encoded = encode(update, dict.fromkeys((*Role, EMA), FP32), (), 0, ("", ""))
+    return schedule(encoded, FP32.buffers(Role.GRADIENT)[0], sharded=False, writes_early=False)
 
 
-def measuring_passes(description: Description) -> list[tuple[int, Slot, Program]]:
-    slots = [slot for slot in description.slots if slot.spec.stage is not Stage.APPLY]
-    clipping = description.clipping
-    return [(0, s, norm_program(s.spec.gradient, s.spec.work, clipping)) for s in slots] if clipping.measures else []
+def _place(param: Param) -> tuple[Any, ...]:
+    """One Param can take another's row if this is equal."""
+    layout = param.layout
+    return param.index, bucket_key(param), layout.shape, layout.local_shape, layout.dtype, layout.sharding
 
 
 class Plan:
-    def __init__(self, work: Work, selector: Selector) -> None:
-        self.key = work.key
-        self.description = description = work.describe(work.grads)
-        self._slots = {slot.index: slot for slot in description.slots}
-        programs = [update_program(slot.spec) for slot in description.slots]
-        written = [
-            self._written(work, slot, program) for slot, program in zip(description.slots, programs, strict=True)
-        ]
-        order = self._order(work, written)
-        updates = sort_into_buckets(list(zip(order, description.slots, programs, strict=True)), selector)
-        measures = sort_into_buckets(measuring_passes(description), selector)
+    """A step is `check`, then `replace` if that found anything, then `run`. If `replace` raises, make a new plan."""
 
-        sums = description.clipping.sums
-        tables: dict[torch.device, list[tuple[int, int]]] = {home_device(work.params): []}
-        for draft in (*measures, *updates):
-            tables.setdefault(_device(draft), []).append((len(draft.slots), row_width(draft.program)))
-        numbers, own = len(work.numbers.values), 2 * sums * len(work.params)
-        boards = {device: Board(device, numbers, shapes, own) for device, shapes in tables.items()}
-        self.boards = list(boards.values())
-        self.norms = Norms(description, work.params, self.boards)
+    def __init__(self, count: int, selector: Selector, transforms: tuple[Transform, ...], norm_group: Any = None):
+        self._count, self._selector, self._norm_group = count, selector, norm_group
+        self._without_a_rule = _without_a_rule(transforms)
+        self.params: dict[int, Param] = {}
+        self.buckets: list[Bucket] = []
+        self.reports: Mapping[Any, Tensor] = {}  # of the last step
+        self._bucket_of: dict[int, Bucket] = {}
+        self._outside: list[int] = []  # the parameters that are in no bucket
+        self._sums: Sums | None = None
+        self._sums_layout: object = None
 
-        def place(draft: Draft, offset: int) -> Bucket:
-            board = boards[_device(draft)]
-            return make_bucket(draft, board, work, board.first_sum + offset, sums)
+    def check(self, tensors: Tensors) -> list[int]:
+        """The indices of the parameters that need a new Param."""
+        if self._sums is None:
+            return list(range(self._count))
+        stale = [index for index in self._outside if tensors.grads[index] is not None]
+        for bucket in self.buckets:
+            stale += bucket.check(tensors)
+        return stale
 
-        self.measures = [place(draft, 0) for draft in measures]
-        self.updates = [place(draft, self.norms.combined_offset) for draft in updates]
-        self._phases: dict[int, list[Bucket]] = {phase: [] for phase in description.interludes}
-        for bucket in self.updates:
-            self._phases.setdefault(bucket.slots[0].phase, []).append(bucket)
-        self._phases = dict(sorted(self._phases.items()))
-        self._scratch_bytes: dict[torch.device, int] = defaultdict(int)
-        for device, dtype, numel, _ in description.interludes.values():
-            self._scratch_bytes[device] = max(self._scratch_bytes[device], -(-numel * dtype.itemsize // 8) * 8)
+    def replace(self, new: Mapping[int, Param | None], tensors: Tensors, hyperparameters: Hyperparameters) -> None:
+        """A Param that has been located can be stepped. One that has not only reserves a row."""
+        pairs = [(self.params.pop(index, None), param) for index, param in new.items()]
+        self.params |= {index: param for index, param in new.items() if param}
+        kept = [(a, b) for a, b in pairs if a and b and a.index in self._bucket_of and _place(a) == _place(b)]
+        old_spans, new_spans = ([span for pair in kept for span in pair[side].spans] for side in (0, 1))
+        if pairs and len(kept) == len(pairs) and self._memory.move(old_spans, new_spans):
+            for _, param in kept:
+                self._bucket_of[param.index].update(param)
+        else:
+            self._regroup(tensors, hyperparameters)
+        if self.check(tensors):
+            raise RuntimeError("the optimizer's tensors changed during step(): do not change them from another thread")
 
-        targets = []
-        for slot, tensors in zip(description.slots, written, strict=True):
-            targets += [(slot.index, tensor) for tensor in tensors]
-            if slot.layout.sharding is not None:
-                targets += [(slot.index, torch_compat.local(t)) for t in tensors if torch_compat.is_dtensor(t)]
-        expected = [self._expected_dtype(index, param) for index, param in enumerate(work.params)]
-        self._watch = make_watch(work, expected, targets)
+    def _regroup(self, tensors: Tensors, hyperparameters: Hyperparameters) -> None:
+        params = [self.params[index] for index in sorted(self.params)]
+        self._memory: MemoryMap = MemoryMap(span for param in params for span in param.spans)
+        self.home = home_device(tensors.weights)
+        devices = list(dict.fromkeys([self.home, *(param.layout.scalar_device for param in params)]))
+        barriers = {schedule.barriers for schedule in {self._without_a_rule, *(param.schedule for param in params)}}
+        if self._sums is None or self._sums_layout != (barriers, devices):
+            self._sums, self._sums_layout = Sums(barriers, self._count, devices, self._norm_group), (barriers, devices)
+            self.buckets = []
+        self._sums.set_shardings(tensors.weights)
+        self._sums.clear()
 
-    @staticmethod
-    def _written(work: Work, slot: Slot, program: Program) -> list[Tensor]:
-        keys = [program.buffers[which].key for which in program.stores] + [STEP] * program.advances
-        return [held_tensor(work, slot, key) for key in keys if key is not Source.SCRATCH]
+        # A row is cheap, but a matrix operation would work on the matrices of parameters that may never be stepped.
+        members = (param for param in params if param.record or not param.schedule.matrix_ops)
+        existing = {tuple(map(_place, bucket.params)): bucket for bucket in self.buckets}
+        self.buckets = []
+        for alike in sort_into_buckets(members, self._memory.turns):
+            if existing and (bucket := existing.get(tuple(map(_place, alike)))):
+                for param in set(alike).difference(bucket.params):
+                    bucket.update(param)
+                self.buckets.append(bucket)
+            elif any(param.record for param in alike):
+                self.buckets.append(Bucket(alike, self._selector, hyperparameters, self._sums))
+        self._bucket_of = {param.index: bucket for bucket in self.buckets for param in bucket.params}
+        self._outside = [index for index in range(self._count) if index not in self._bucket_of]
 
-    def _order(self, work: Work, written: Sequence[Sequence[Tensor]]) -> list[tuple[int, int]]:
-        """Each slot's phase, and its wave in that phase."""
-        slots = self.description.slots
-        order = [(slot.phase, 0) for slot in slots]
-        by_phase: dict[int, list[int]] = defaultdict(list)
-        for position, slot in enumerate(slots):
-            by_phase[slot.phase].append(position)
-        for phase, positions in by_phase.items():
-            try:
-                numbers = waves([list(map(torch_compat.local, written[position])) for position in positions])
-            except SelfOverlapError as error:
-                name = work.name(slots[positions[error.args[0]]].index)
-                raise ValueError(f"{name}: its weights and state tensors share memory. Clone them apart") from None
-            for position, wave in zip(positions, numbers, strict=True):
-                order[position] = (phase, wave)
-        return order
+        # What runs before each of the plan's barriers, and then what runs after the last.
+        self._order: list[list[tuple[Bucket, int]]] = [[] for _ in range(len(self._sums) + 1)]
+        for bucket in self.buckets:
+            passed_at = self._sums.passed_at[bucket.schedule.barriers]
+            starts = [0, *(index + 1 for index in passed_at)]
+            for part, start in enumerate([*starts[:-1], len(self._sums)]):
+                self._order[start].append((bucket, part))
 
-    def _expected_dtype(self, index: int, param: Tensor) -> torch.dtype | None:
-        slot = self._slots.get(index)
-        direct = slot is not None and not slot.sparse and slot.layout.in_order(torch_compat.local(param))
-        return slot.grad_dtype if slot is not None and direct else None
+    def run(self, tensors: Tensors, hyperparameters: Hyperparameters, capturing: bool = False) -> bool:
+        """Returns whether any parameter had a gradient. Call it with gradients disabled."""
+        assert self._sums is not None
+        stepped = [bucket for bucket in self.buckets if bucket.present]
+        for bucket in stepped:
+            bucket.copy_irregular_gradients(tensors)
+        if len(self._sums) and sum([bucket.present for bucket in stepped]) < len(self._bucket_of):
+            self._sums.clear()
+        try:
+            for index, parts in enumerate(self._order):
+                if index:
+                    self._sums.combine(index - 1)
+                for bucket, part in parts:
+                    if bucket.present or bucket.is_collective:
+                        bucket.run(part, tensors, hyperparameters, capturing)
+        except BaseException:
+            for bucket in self.buckets:
+                bucket.release_scratch()
+            raise
+        at_home = [bucket for bucket in stepped if bucket.device == self.home]
+        self.reports = at_home[0].reports if at_home else self._reports_without_a_bucket(hyperparameters)
+        return bool(stepped)
 
-    def inspect(self, work: Work) -> tuple[Addresses, list[int]] | None:
-        """The gradients' addresses and which of them are awkward; or None if this plan does not fit the work."""
-        found = self._watch.scan(work) if work.key == self.key else None
-        if found is None:
-            return None
-        awkward = []
-        for index in found[1]:
-            slot, grad = self._slots.get(index), work.grads[index]
-            if slot is None and index in self.description.repeats:
-                continue
-            if slot is None or grad is None or gradients.gradient_problem(grad, slot.layout):
-                return None
-            if (grad.dtype, gradients.is_sparse(grad)) != (slot.grad_dtype, slot.sparse):
-                return None
-            awkward.append(index)
-        return found[0], awkward
+    def _reports_without_a_bucket(self, hyperparameters: Hyperparameters) -> dict[Any, Tensor]:
+        program, sums = self._without_a_rule.passes[-1], self._sums
+        assert sums is not None
 
-    def run(self, work: Work, addresses: Addresses, awkward: Sequence[int], capturing: bool) -> None:
-        for index in awkward:
-            slot, grad = self._slots[index], work.grads[index]
-            assert grad is not None
-            work.grads[index] = grad = gradients.readable(grad, slot)
-            addresses[index] = EMPTY if slot.gathers or slot.layout.opaque else grad.data_ptr() or EMPTY
-        scratch = {
-            device: torch.empty(size, dtype=torch.uint8, device=device) for device, size in self._scratch_bytes.items()
-        }
-        step = Step(work, addresses, scratch)
-        for bucket in self.updates:
-            bucket.arm(step)
-        for board in self.boards:
-            board.send(work.numbers, addresses, capturing)
+        def read(node: Node) -> Tensor:
+            number, value = program.numbers[node.value], 0.0
+            if number.scope is Scope.RESULT:
+                return sums.arrays[self.home][sums.place(number, ())[0]]
+            if number.scope is Scope.OPTION:
+                place = hyperparameters.option_names.index(str(number.name))
+                if place in hyperparameters.on_device:
+                    return hyperparameters.on_device[place].to(self.home)
+                value = hyperparameters.values[place]
+            return torch.full((), value, dtype=torch.float64, device=self.home)
 
-        if self.description.clipping.measures:
-            for bucket in self.measures:
-                bucket.run(step)
-            self.norms.combine()
-        for phase, buckets in self._phases.items():
-            interlude = self.description.interludes.get(phase)
-            memory = scratch[interlude.device].view(interlude.dtype)[: interlude.numel] if interlude else None
-            if memory is not None and not addresses.all():
-                memory.zero_()  # nothing writes the share of an absent gradient, and other ranks may read it
-            for bucket in buckets:
-                bucket.run(step)
-            if interlude and memory is not None:
-                interlude.run(memory)
-        self._watch.mark_written(work, addresses)
-
-    def skipped(self) -> Tensor:
-        """Whether the last step was skipped. Any kernel of the home device has worked that out already."""
-        kept = next((bucket.kept for bucket in self.updates if bucket.board is self.boards[0]), None)
-        return self.norms.skipped() if kept is None else kept == 0
-
-
-def _device(draft: Draft) -> torch.device:
-    return scalar_device(draft.slots[0].layout.device)
+        results = zip(program.scalars.outputs, evaluate(program.scalars, read, self.home), strict=True)
+        return {program.numbers[output.target].name: value for output, value in results if output.op == "number"}

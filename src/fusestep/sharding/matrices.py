@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,44 +13,54 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.backends.newton_schulz import Precision, Recipe, orthogonalise
-from fusestep.runtime.work import Slot
-from fusestep.sharding.placements import Box, Shape, group_of
+from fusestep.backends.interface import run_calls
+from fusestep.backends.newton_schulz import orthogonalise, workspace_size
+from fusestep.language.ops import Iteration
+from fusestep.sharding.groups import group_of
+from fusestep.sharding.placements import Box, Shape, Sharding
+
+
+class ShardedMatrices(NamedTuple):
+    """One parameter's matrices."""
+
+    sharding: Sharding
+    shape: Shape
+    matrix_shape: tuple[int, int]
+    stack_dims: int  # the leading dimensions, which count the matrices
+    offset: int  # of this rank's shard in the scratch memory
 
 
 class _Matrix(NamedTuple):
-    recipe: Recipe
+    matrix_shape: tuple[int, int]
     shape: Shape  # before it is flattened to rows and columns
     pieces: dict[int, Box]  # by rank; those that hold nothing are left out
-    scratch: int  # where this rank's piece lies
+    offset: int  # of this rank's piece
+
+    @property
+    def cost(self) -> int:
+        return math.prod(self.matrix_shape) * min(self.matrix_shape)
 
 
-def _matrices(slot: Slot, recipe: Recipe, stacked: bool, group: Any) -> list[_Matrix]:
-    layout, rank = slot.layout, dist.get_rank(group)
-    assert layout.sharding is not None
-    by_world_rank = layout.sharding.boxes(layout.shape)
-    boxes = {dist.get_group_rank(group, r): box for r, box in by_world_rank.items() if box.numel}
-    if not stacked:
-        return [_Matrix(recipe, layout.shape, boxes, slot.scratch)]
-    matrices, scratch = [], slot.scratch
-    for index in itertools.product(*map(range, layout.shape[:-2])):
+def _matrices(param: ShardedMatrices, group: Any) -> Iterator[_Matrix]:
+    rank, dims, offset = dist.get_rank(group), param.stack_dims, param.offset
+    boxes = {dist.get_group_rank(group, r): box for r, box in param.sharding.boxes(param.shape).items() if box.numel}
+    for index in itertools.product(*map(range, param.shape[:dims])):
         pieces = {
-            holder: Box(box.sizes[-2:], box.offsets[-2:])
+            holder: Box(box.sizes[dims:], box.offsets[dims:])
             for holder, box in boxes.items()
             if all(0 <= at - start < size for at, size, start in zip(index, box.sizes, box.offsets, strict=False))
         }
-        matrices.append(_Matrix(recipe, layout.shape[-2:], pieces, scratch))
-        scratch += pieces[rank].numel if rank in pieces else 0
-    return matrices
+        yield _Matrix(param.matrix_shape, param.shape[dims:], pieces, offset)
+        offset += pieces[rank].numel if rank in pieces else 0
 
 
 def assign_owners(matrices: Sequence[_Matrix], ranks: int) -> list[int]:
     """The costliest first, each to the least loaded rank; among equals, to the one that already holds most of it."""
     loads, owners = [0] * ranks, [0] * len(matrices)
-    for index in sorted(range(len(matrices)), key=lambda index: -matrices[index].recipe.cost):
+    for index in sorted(range(len(matrices)), key=lambda index: -matrices[index].cost):
         held = {rank: piece.numel for rank, piece in matrices[index].pieces.items()}
         owners[index] = owner = min(range(ranks), key=lambda rank: (loads[rank], -held.get(rank, 0)))
-        loads[owner] += matrices[index].recipe.cost
+        loads[owner] += matrices[index].cost
     return owners
 
 
@@ -63,10 +74,14 @@ class _Route(NamedTuple):
 class Exchange:
     """Every rank works out the same plan by itself, so making one needs no communication."""
 
-    def __init__(self, jobs: Sequence[tuple[Slot, Recipe, bool]], mesh: Any, precision: Precision) -> None:
-        self._group, self._precision, self._device_type = group_of(mesh), precision, mesh.device_type
+    def __init__(
+        self, params: Sequence[ShardedMatrices], iteration: Iteration, work: torch.dtype, use_triton: bool
+    ) -> None:
+        mesh = params[0].sharding.mesh
+        self._group, self._device_type = group_of(mesh), mesh.device_type
+        self._iteration, self._work, self._use_triton = iteration, work, use_triton
         rank, ranks = dist.get_rank(self._group), dist.get_world_size(self._group)
-        matrices = [matrix for job in jobs for matrix in _matrices(*job, self._group) if matrix.pieces]
+        matrices = [matrix for param in params for matrix in _matrices(param, self._group) if matrix.pieces]
         self._inward, self._outward = (_Route([[] for _ in range(ranks)], [[] for _ in range(ranks)]) for _ in "io")
         self._mine: list[_Matrix] = []
         for matrix, owner in zip(matrices, assign_owners(matrices, ranks), strict=True):
@@ -76,7 +91,7 @@ class Exchange:
             for holder, piece in matrix.pieces.items():
                 for route in (self._inward, self._outward) if senders[piece] == holder else (self._outward,):
                     if holder == rank:
-                        route.held[owner].append(slice(matrix.scratch, matrix.scratch + piece.numel))
+                        route.held[owner].append(slice(matrix.offset, matrix.offset + piece.numel))
                     if owner == rank:
                         route.owned[holder].append((len(self._mine), piece))
             if owner == rank:
@@ -84,17 +99,17 @@ class Exchange:
 
     def __call__(self, scratch: Tensor) -> None:
         device = scratch.device if scratch.device.type == self._device_type else torch.device(self._device_type)
-        by_recipe = defaultdict(list)
+        by_shape = defaultdict(list)
         for index, matrix in enumerate(self._mine):
-            by_recipe[matrix.recipe].append(index)
+            by_shape[matrix.matrix_shape].append(index)
         batches = {
-            recipe: torch.empty(len(indices), recipe.rows, recipe.columns, dtype=scratch.dtype, device=device)
-            for recipe, indices in by_recipe.items()
+            shape: torch.empty(len(indices), *shape, dtype=scratch.dtype, device=device)
+            for shape, indices in by_shape.items()
         }
         wholes = {
             index: whole.view(self._mine[index].shape)
-            for recipe, indices in by_recipe.items()
-            for index, whole in zip(indices, batches[recipe], strict=True)
+            for shape, indices in by_shape.items()
+            for index, whole in zip(indices, batches[shape], strict=True)
         }
 
         def ends(route: _Route) -> tuple[list[list[Tensor]], list[list[Tensor]]]:
@@ -102,8 +117,9 @@ class Exchange:
             return [[scratch[span] for span in spans] for spans in route.held], owned
 
         self._all_to_all(*ends(self._inward), scratch.dtype, device)
-        for recipe, batch in batches.items():
-            orthogonalise(batch, recipe, self._precision.work)
+        for batch in batches.values():
+            workspace = batch.new_empty(workspace_size(batch.shape, self._work), dtype=self._work)
+            run_calls(orthogonalise(batch, self._iteration, workspace, self._use_triton))
         held, owned = ends(self._outward)
         self._all_to_all(owned, held, scratch.dtype, device)
 
@@ -113,17 +129,17 @@ class Exchange:
         """Moves bits, not numbers: on the way back they are of another dtype."""
         bits = {2: torch.int16, 4: torch.int32}[dtype.itemsize]
 
-        def wire(by_rank: list[list[Tensor]]) -> tuple[Tensor, list[int], list[Tensor], list[Tensor]]:
+        def pack(by_rank: list[list[Tensor]]) -> tuple[Tensor, list[int], list[Tensor], list[Tensor]]:
             tensors = [tensor.view(bits) for tensors in by_rank for tensor in tensors]
             sizes = [tensor.numel() for tensor in tensors]
             buffer = torch.empty(sum(sizes), dtype=bits, device=device)
             cells = [cell.view(t.shape) for cell, t in zip(buffer.split(sizes), tensors, strict=True)] if sizes else []
             return buffer.view(torch.uint8), [sum(t.nbytes for t in tensors) for tensors in by_rank], tensors, cells
 
-        sent, sent_sizes, originals, cells = wire(sources)
+        sent, sent_sizes, originals, cells = pack(sources)
         if cells:
             torch_compat.copy_each(cells, originals)
-        received, received_sizes, originals, cells = wire(targets)
+        received, received_sizes, originals, cells = pack(targets)
         dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self._group)
         if cells:
             torch_compat.copy_each(originals, cells)

@@ -1,14 +1,12 @@
-"""Where a DTensor's local shard lies in its whole tensor, and which ranks hold the rest."""
+"""Where a DTensor's local shard lies in its whole tensor."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
 from torch import Tensor
 
 from fusestep import torch_compat
@@ -84,56 +82,22 @@ class Sharding(NamedTuple):
     def wrap(self, shard: Tensor, shape: Shape) -> Tensor:
         return torch_compat.make_dtensor(shard, *self, shape, contiguous_strides(shape))
 
-    def position(self, shape: Shape) -> Shape:
-        """The integers that `global_position` reads."""
+    def inner_dims(self, ndim: int) -> list[int]:
+        """The dimensions after the first that are sharded."""
+        return [dim for dim in range(1, ndim) if self.pieces(dim) > 1]
+
+    def position(self, shape: Shape) -> dict[str, int]:
+        """What gives a local element's index in the whole tensor.
+
+        That is the first element's and, for each inner dimension, the length of a run of elements and the gap after it.
+        """
         sizes, offsets = self.box(shape)
         strides = contiguous_strides(shape)
-        fields = [sum(offset * stride for offset, stride in zip(offsets, strides, strict=True))]
-        for dim in range(1, len(shape)):
-            if sizes[dim] != shape[dim]:
-                fields += [max(math.prod(sizes[dim:]), 1), (shape[dim] - sizes[dim]) * strides[dim]]
-        return tuple(fields)
+        fields = {"first_position": sum(offset * stride for offset, stride in zip(offsets, strides, strict=True))}
+        for count, dim in enumerate(self.inner_dims(len(shape))):
+            fields[f"run{count}"] = max(math.prod(sizes[dim:]), 1)
+            fields[f"gap{count}"] = (shape[dim] - sizes[dim]) * strides[dim]
+        return fields
 
     def __str__(self) -> str:
         return f"{self.placements} over a mesh of shape {tuple(self.mesh.shape)}"
-
-
-def ranks_of(mesh: Any) -> tuple[int, ...]:
-    return tuple(sorted(mesh.mesh.flatten().tolist()))
-
-
-def group_of(mesh: Any) -> Any:
-    """One process group with all the ranks of a mesh."""
-    ranks = ranks_of(mesh)
-    for dim, size in enumerate(mesh.shape):
-        if size == len(ranks):
-            return mesh.get_group(dim)
-    return dist.group.WORLD if len(ranks) == dist.get_world_size() else _subgroup(dist.group.WORLD, ranks)
-
-
-@lru_cache(maxsize=32)
-def _subgroup(world: Any, ranks: tuple[int, ...]) -> Any:
-    return dist.new_group(list(ranks), use_local_synchronization=True)
-
-
-def covering_groups(params: Iterable[Tensor]) -> list[Any]:
-    """Process groups that reach every shard of these tensors. A mesh that lies inside another needs none."""
-    meshes = {id(s.mesh): s.mesh for s in map(Sharding.of, params) if s and s.mesh.get_coordinate() is not None}
-    by_ranks = {frozenset(ranks_of(mesh)): mesh for mesh in meshes.values()}
-    return [group_of(mesh) for ranks, mesh in by_ranks.items() if not any(ranks < other for other in by_ranks)]
-
-
-def transport(group: Any, device_type: str) -> str | None:
-    """The library that carries this kind of device's tensors in a process group, such as "gloo", if any does."""
-    pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    return next((library for kind, library in pairs if kind == device_type), None)
-
-
-def sum_over(group: Any, values: Tensor) -> None:
-    """An in-place all-reduce, through the GPU if the group cannot carry CPU tensors."""
-    if values.is_cpu and transport(group, "cpu") is None:
-        on_device = values.cuda()
-        dist.all_reduce(on_device, group=group)
-        values.copy_(on_device)
-    else:
-        dist.all_reduce(values, group=group)

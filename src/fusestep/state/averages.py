@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.language.pipeline import EMA
 
 
 def _reshard(modules: Iterable[Any]) -> None:
@@ -33,16 +32,15 @@ class Averages:
         self.own_weights: dict[Tensor, Tensor] | None = None  # while the parameters hold their averages
 
     @contextmanager
-    def in_place(self, state: Mapping[Any, Any], model: torch.nn.Module | None) -> Iterator[None]:
+    def in_place(self, averages: Mapping[Tensor, Tensor], model: torch.nn.Module | None) -> Iterator[None]:
         if self.own_weights is not None:
             raise RuntimeError("the parameters already hold their averages: ema_weights() cannot be nested")
-        averaged = [param for param, entry in state.items() if isinstance(param, Tensor) and EMA in entry]
-        modules = torch_compat.fsdp_modules_of(averaged) if model is None else list(model.modules())
+        modules = torch_compat.fsdp_modules_of(list(averages)) if model is None else list(model.modules())
         _reshard(modules)
         # All are copied first: parameters may share memory.
-        self.own_weights = own = {param: param.detach().clone() for param in averaged}
+        self.own_weights = own = {param: param.detach().clone() for param in averages}
         try:
-            _assign({param: state[param][EMA] for param in averaged})
+            _assign(averages)
             yield
         finally:
             self.own_weights = None

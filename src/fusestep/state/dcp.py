@@ -10,11 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.runtime.gradients import is_sparse
-from fusestep.sharding.placements import covering_groups, sum_over
+from fusestep.sharding.groups import covering_groups, sum_over
 
 
-def is_state_probe(
+def only_asks_for_state(
     groups: Sequence[Mapping[str, Any]], params: list[Tensor], grads: list[Tensor | None], norm_group: Any
 ) -> bool:
     """Ask only while the state is empty. All ranks decide together."""
@@ -23,7 +22,7 @@ def is_state_probe(
         if (isinstance(lr, Tensor) and not lr.is_cpu) or lr != 0:
             return False
     present = [torch_compat.local(grad) for grad in grads if grad is not None]
-    nonzero = any(is_sparse(grad) or bool(grad.any()) for grad in present)
+    nonzero = any(grad.layout is not torch.strided or bool(grad.any()) for grad in present)
     votes = torch.tensor([len(present), nonzero], dtype=torch.float64, device="cpu")
     if dist.is_available():
         for process_group in (*covering_groups(params), *filter(None, [norm_group])):

@@ -1,4 +1,4 @@
-"""Stage 2: averages gradients by reduce-scatter while backward runs, and keeps only this rank's part."""
+"""Stage 2: averages gradients by reduce-scatter while backward runs, and keeps only this rank's shard."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from fusestep import torch_compat
-from fusestep.sharding.placements import transport
-from fusestep.zero.parts import Part
+from fusestep.sharding.groups import transport
+from fusestep.zero.shards import ParamShard
 
 _BUCKET_ELEMENTS = 2**23
 _FEWEST_BUCKETS = 8
@@ -28,22 +28,22 @@ class _Progress(IntEnum):
 
 
 @dataclass(eq=False)
-class Account:
+class Gradient:
     """One parameter's gradient on its way from backward to the step."""
 
     number: int  # the same on every rank, and never reused
     param: Tensor
-    part: Callable[[], Part]
+    shard: Callable[[], ParamShard]
     dtype: torch.dtype  # of the reduction
     hook: RemovableHandle | None = None
-    reduced: Tensor | None = None  # this rank's part, so far
+    reduced: Tensor | None = None  # this rank's shard, so far
 
 
 class _InFlight(NamedTuple):
     handle: Any
     table: Tensor  # must live until the collective ends
     received: Tensor
-    members: list[tuple[Account, Part]]
+    members: list[tuple[Gradient, ParamShard]]
 
 
 class Reducer:
@@ -59,60 +59,60 @@ class Reducer:
         if transport(group, "cpu") is None:  # agreeing through a GPU would wait for it
             ranks = dist.get_process_group_ranks(group)
             self._host_group = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
-        self._opened = 0
-        self._accounts: dict[int, Account] = {}
-        self._owners: dict[int, Account] = {}  # by the parameter's id
+        self._registered = 0
+        self._gradients: dict[int, Gradient] = {}
+        self._owners: dict[int, Gradient] = {}  # by the parameter's id
         self._elements = 0  # of the parameters with hooks
         self._waiting: dict[int, Tensor] = {}
         self._waiting_elements = 0
         self._in_flight: _InFlight | None = None
         self._will_drain = False
 
-    def open(self, param: Tensor, part: Callable[[], Part], dtype: torch.dtype) -> Account:
+    def register(self, param: Tensor, shard: Callable[[], ParamShard], dtype: torch.dtype) -> Gradient:
         if (older := self._owners.get(id(param))) is not None:
-            self.close([older])  # a scheduler may be keeping a replaced optimizer alive
-        account = Account(self._opened, param, part, dtype)
-        self._accounts[account.number] = self._owners[id(param)] = account
-        self._opened += 1
-        return account
+            self.unregister([older])  # a scheduler may be keeping a replaced optimizer alive
+        gradient = Gradient(self._registered, param, shard, dtype)
+        self._gradients[gradient.number] = self._owners[id(param)] = gradient
+        self._registered += 1
+        return gradient
 
-    def is_open(self, account: Account) -> bool:
-        return account.number in self._accounts
+    def is_registered(self, gradient: Gradient) -> bool:
+        return gradient.number in self._gradients
 
-    def listen(self, account: Account) -> None:
-        if account.hook is None and account.param.requires_grad:
-            account.hook = account.param.register_post_accumulate_grad_hook(lambda _: self._on_gradient(account))
-            self._elements += account.param.numel()
+    def add_hook(self, gradient: Gradient) -> None:
+        if gradient.hook is None and gradient.param.requires_grad:
+            gradient.hook = gradient.param.register_post_accumulate_grad_hook(lambda _: self._on_gradient(gradient))
+            self._elements += gradient.param.numel()
 
-    def close(self, accounts: Iterable[Account]) -> None:
-        for account in filter(self.is_open, list(accounts)):
-            del self._accounts[account.number], self._owners[id(account.param)]
-            self._waiting.pop(account.number, None)
-            if account.hook is not None:
-                account.hook.remove()
-                self._elements -= account.param.numel()
+    def unregister(self, gradients: Iterable[Gradient]) -> None:
+        for gradient in filter(self.is_registered, list(gradients)):
+            del self._gradients[gradient.number], self._owners[id(gradient.param)]
+            self._waiting.pop(gradient.number, None)
+            if gradient.hook is not None:
+                gradient.hook.remove()
+                self._elements -= gradient.param.numel()
 
-    def finish(self, accounts: Iterable[Account]) -> None:
+    def finish(self, gradients: Iterable[Gradient]) -> None:
         """Also reduces gradients that no hook has seen, such as those assigned by hand."""
-        for account in accounts:
-            self._take(account)
+        for gradient in gradients:
+            self._take(gradient)
         self._drain(_Progress.STEPPING)
 
-    def clear(self, accounts: Iterable[Account]) -> None:
+    def clear(self, gradients: Iterable[Gradient]) -> None:
         self._collect()
         self._will_drain = False  # a backward pass that raised never reached its end
-        for account in accounts:
-            account.reduced = None
-            self._waiting.pop(account.number, None)
+        for gradient in gradients:
+            gradient.reduced = None
+            self._waiting.pop(gradient.number, None)
 
-    def _on_gradient(self, account: Account) -> None:
+    def _on_gradient(self, gradient: Gradient) -> None:
         if not self._will_drain:
             self._will_drain = True
             torch_compat.after_backward(lambda: self._drain(_Progress.AFTER_BACKWARD))
-        self._take(account)
+        self._take(gradient)
 
-    def _take(self, account: Account) -> None:
-        param, number = account.param, account.number
+    def _take(self, gradient: Gradient) -> None:
+        param, number = gradient.param, gradient.number
         if param.grad is None:
             return
         self._waiting[number] = (
@@ -133,16 +133,16 @@ class Reducer:
     @torch.no_grad()
     def _round(self, progress: _Progress) -> int:
         """Returns the progress of the slowest rank."""
-        votes = torch.zeros(self._opened + 1, dtype=torch.int32, device="cpu")
+        votes = torch.zeros(self._registered + 1, dtype=torch.int32, device="cpu")
         votes[list(self._waiting)], votes[-1] = 1, -int(progress)
         dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._host_group)
         kinds = defaultdict(list)
         for number in votes[:-1].nonzero().flatten().tolist():
-            if (account := self._accounts.get(number)) is None:
+            if (gradient := self._gradients.get(number)) is None:
                 raise RuntimeError("another rank still has a Zero that this rank has deleted: delete it on all ranks")
-            narrow = account.param.dtype in (torch.float16, torch.bfloat16, torch.float32)
-            kinds[account.param.device, account.dtype if narrow else account.param.dtype].append(
-                (account, account.part())
+            narrow = gradient.param.dtype in (torch.float16, torch.bfloat16, torch.float32)
+            kinds[gradient.param.device, gradient.dtype if narrow else gradient.param.dtype].append(
+                (gradient, gradient.shard())
             )
         for (device, dtype), members in kinds.items():
             self._collect()
@@ -150,12 +150,12 @@ class Reducer:
         self._waiting_elements = 0
         return -int(votes[-1])
 
-    def _start(self, members: list[tuple[Account, Part]], device: torch.device, dtype: torch.dtype) -> _InFlight:
-        widths, ranks = [part.width for _, part in members], members[0][1].ranks
+    def _start(self, members: list[tuple[Gradient, ParamShard]], device: torch.device, dtype: torch.dtype) -> _InFlight:
+        widths, ranks = [shard.width for _, shard in members], members[0][1].ranks
         table = torch.zeros(ranks, sum(widths), dtype=dtype, device=device)
-        for (account, part), columns in zip(members, table.split(widths, dim=1), strict=True):
-            if account.number in self._waiting:
-                for source, target in part.pair_up(self._waiting.pop(account.number), columns):
+        for (gradient, shard), columns in zip(members, table.split(widths, dim=1), strict=True):
+            if gradient.number in self._waiting:
+                for source, target in shard.pair_up(self._waiting.pop(gradient.number), columns):
                     target.copy_(source)
         table.div_(ranks)  # before the sum, which could overflow a narrow dtype
         received = torch.empty_like(table[0])
@@ -170,12 +170,12 @@ class Reducer:
             return
         if flight.handle is not None:
             flight.handle.wait()
-        cells = flight.received.split([part.width for _, part in flight.members])
-        for (account, part), cell in zip(flight.members, cells, strict=True):
-            if account.reduced is None:
-                account.reduced = part.on_wire(cell).to(torch.promote_types(cell.dtype, torch.float32))
+        cells = flight.received.split([shard.width for _, shard in flight.members])
+        for (gradient, shard), cell in zip(flight.members, cells, strict=True):
+            if gradient.reduced is None:
+                gradient.reduced = shard.in_row(cell).to(torch.promote_types(cell.dtype, torch.float32))
             else:
-                account.reduced += part.on_wire(cell)
+                gradient.reduced += shard.in_row(cell)
 
 
 _reducers: dict[Any, Reducer] = {}

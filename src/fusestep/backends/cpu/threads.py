@@ -1,17 +1,20 @@
-"""Runs a native function on as many threads as `torch.set_num_threads` allows."""
+"""Runs a native function on several threads."""
 
 import ctypes
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from typing import Any
+from functools import cache, partial, wraps
+from typing import Any, ParamSpec
 
 import torch
 
 from fusestep import torch_compat
+from fusestep.backends.interface import Call
 
 NATIVE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+_IMPORTING_PROCESS = os.getpid()
+_Arguments = ParamSpec("_Arguments")
 
 
 @cache
@@ -30,17 +33,34 @@ def _pool(process: int, helpers: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(helpers, thread_name_prefix="fusestep")
 
 
-def run_in_parallel(worker: Any, argument: int) -> None:
-    """Every thread calls `worker(argument)`; the workers share out the work among themselves."""
-    threads = torch.get_num_threads()
-    if threads == 1:
+def _on_pool(worker: Any, argument: int, threads: int) -> None:
+    helpers = [_pool(os.getpid(), threads - 1).submit(worker, argument) for _ in range(threads - 1)]
+    try:
         worker(argument)
-    elif (start := _openmp()) is not None:
-        start(worker, argument, threads, 0)
-    else:
-        helpers = [_pool(os.getpid(), threads - 1).submit(worker, argument) for _ in range(threads - 1)]
+    finally:
+        for helper in helpers:
+            helper.result()
+
+
+def safe_after_fork(function: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """In a forked child, runs the function on one thread: OpenMP would wait for threads that are gone."""
+
+    @wraps(function)
+    def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        if os.getpid() == _IMPORTING_PROCESS or (threads := torch.get_num_threads()) == 1:
+            return function(*args, **kwargs)
         try:
-            worker(argument)
+            torch.set_num_threads(1)
+            return function(*args, **kwargs)
         finally:
-            for helper in helpers:
-                helper.result()
+            torch.set_num_threads(threads)
+
+    return wrapper
+
+
+def on_threads(worker: Any, argument: int, threads: int) -> Call:
+    """Every thread is to call `worker(argument)`. The workers share out the work among themselves."""
+    if threads == 1:
+        return partial(worker, argument)
+    start = _openmp()
+    return partial(start, worker, argument, threads, 0) if start else partial(_on_pool, worker, argument, threads)

@@ -1,13 +1,15 @@
-"""Tries a kernel on scratch tensors against the torch back end, so that users' weights are never the experiment."""
+"""Compares a kernel with the torch back end on made-up tensors, before it is given anybody's weights."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from fusestep.backends.interface import Operands, TensorKernel, UnavailableError
+from fusestep.backends.interface import Operands, TensorKernel, UnavailableError, run_calls
 from fusestep.backends.torch import TorchKernel, dtype_of
-from fusestep.language.program import BLOCK, Program, Storage
+from fusestep.language.expr import Kind, Per
+from fusestep.language.inputs import BLOCK, Storage
+from fusestep.language.program import Program
 
 _SEGMENT, _SEGMENTS = 2 * BLOCK + 5, 7
 _MARGIN = 3  # elements on each side, which also makes the storage offset odd
@@ -28,35 +30,38 @@ def _agree(found: Tensor, wanted: Tensor) -> bool:
     return bool(((found - wanted).ne(0).double().mean() <= 0.02) and torch.equal(found[:_MARGIN], wanted[:_MARGIN]))
 
 
-def check_against_torch(kernel: TensorKernel, program: Program, device: torch.device, tensors: int) -> None:
-    generator = torch.Generator().manual_seed(0)
-    blocks = _SEGMENTS * -(-_SEGMENT // BLOCK)
-    sizes = [blocks if buffer.per_block else _SEGMENTS * _SEGMENT for buffer in program.buffers]
+def check_against_torch(kernel: TensorKernel, program: Program, device: torch.device) -> None:
+    generator, tensors = torch.Generator().manual_seed(0), kernel.tensors_per_launch + 1
+    sizes = {Per.BLOCK: _SEGMENTS * -(-_SEGMENT // BLOCK), Per.ELEMENT: _SEGMENTS * _SEGMENT}
+    buffers = {which: program.buffers[which] for which in program.streamed}
     memory = [
-        [
-            _random(buffer.storage, size + 2 * _MARGIN, generator)
-            for buffer, size in zip(program.buffers, sizes, strict=True)
-        ]
+        {which: _random(b.storage, sizes[b.per] + 2 * _MARGIN, generator) for which, b in buffers.items()}
         for _ in range(tensors)
     ]
     gradient = memory[-1][0]
     gradient[_MARGIN + 1] = float("nan") if gradient.is_floating_point() else 0x7FFF
-    # Integer uniforms are switches and keys. Each switch is tried both ways, and the first leaves a tensor out.
+    # Integer uniforms are switches, keys and divisors. The first says whether the pass applies to a tensor.
+    turns, nodes = torch.arange(tensors, device="cpu"), program.scalars.nodes
+    switches = {output.target for output in program.scalars.writes("uniform") if nodes[output.node].kind is Kind.BOOL}
     uniforms = [
-        (torch.arange(tensors, device="cpu") + 1 + slot) % 3
+        (turns + 1 + slot) % 3 + (slot not in switches)
         if storage is Storage.INT32
         else _random(storage, tensors, generator)
         for slot, storage in enumerate(program.uniforms)
     ]
     if uniforms:
-        uniforms[0][0 if program.sums else -1 :] = 1
-    position = (5, *[_SEGMENT, 11] * len(program.elements.reads("position")))
+        uniforms[0][-1] = 1
 
     def outcome(candidate: TensorKernel, on: torch.device) -> list[Tensor]:
-        copies = [[tensor.to(on, copy=True) for tensor in row] for row in memory]
-        rows = [Operands([t[_MARGIN:-_MARGIN] for t in row], _SEGMENT, position, k) for k, row in enumerate(copies)]
-        sums = candidate.run(rows, uniforms)
-        return [tensor.cpu() for row in copies for tensor in row] + ([] if sums is None else [sums])
+        copies = [{which: tensor.to(on, copy=True) for which, tensor in row.items()} for row in memory]
+        rows = [Operands({which: t[_MARGIN:-_MARGIN] for which, t in row.items()}, _SEGMENT) for row in copies]
+        all_sums: list[Tensor] = []
+        for first in range(0, tensors, candidate.tensors_per_launch):
+            launch = slice(first, first + candidate.tensors_per_launch)
+            calls, sums = candidate.prepare(rows[launch], [uniform[launch] for uniform in uniforms])
+            run_calls(calls)
+            all_sums += sums().unbind() if program.sums else ()
+        return [tensor.cpu() for row in copies for tensor in row.values()] + all_sums
 
     if not all(map(_agree, outcome(kernel, device), outcome(TorchKernel(program), torch.device("cpu")))):
-        raise UnavailableError("its kernel disagrees with the torch back end on trial data")
+        raise UnavailableError("its kernel disagrees with the torch back end on test data")

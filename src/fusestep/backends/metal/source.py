@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
 
-from fusestep.language.expr import Kind
-from fusestep.language.program import BLOCK, Node, Program, Storage
+from fusestep.language.expr import Kind, Per
+from fusestep.language.inputs import BLOCK, Storage
+from fusestep.language.program import Node, Program
 
 # Metal has 31 buffer slots, and the table takes one. torch would also pass a list of tensors, as an array of GPU
 # addresses, but from Python it cannot call useResource on them, as its own fused optimizers do. Nothing would then keep
@@ -15,7 +15,8 @@ TENSOR_SLOTS = 30
 # A list of ints goes through setBytes as int64, and Metal takes 4 KB that way.
 TABLE_WORDS = 4096 // 8
 
-SUM_TILE_THREADS, SUM_LANES = 32, 512
+# A thread that sums takes many runs of elements, in turn with its neighbours, so that there are few partial sums.
+_NEIGHBOURS, _ELEMENTS_PER_SUM = 32, 512
 # Metal has no float64, so squares are summed in three ranges, each scaled so that it neither overflows nor vanishes.
 SUM_SCALES = (2.0**-80, 1.0, 2.0**90)
 _SUM_EDGE = 2.0**50
@@ -63,18 +64,23 @@ inline bool ordered(int, int) { return true; }
 """
 
 
-def lanes(program: Program) -> int:
-    """Consecutive elements that a thread updates."""
+def _lanes(program: Program) -> int:
+    """Elements in a run, which one thread takes."""
     return BLOCK if program.blocked else 4
 
 
+def threads_for(program: Program, numel: int, segment: int) -> int:
+    runs = numel // segment * -(-segment // _lanes(program))
+    return -(-runs * _lanes(program) // (_NEIGHBOURS * _ELEMENTS_PER_SUM)) * _NEIGHBOURS if program.sums else runs
+
+
 def row_words(program: Program) -> int:
-    """A row is: one past its last thread, its elements, its segment, its uniforms' bits, and its position."""
-    return 3 + len(program.uniforms) + len(program.elements.reads("position"))
+    """A row is: one past its last thread, its elements, its segment, and its uniforms' bits."""
+    return 3 + len(program.uniforms)
 
 
 def tensors_per_dispatch(program: Program) -> int:
-    return min((TENSOR_SLOTS - bool(program.sums)) // len(program.buffers), TABLE_WORDS // row_words(program))
+    return min((TENSOR_SLOTS - bool(program.sums)) // len(program.streamed), TABLE_WORDS // row_words(program))
 
 
 def _float(value: float) -> str:
@@ -85,27 +91,37 @@ def _float(value: float) -> str:
     return f"as_type<float>({bits}u)"
 
 
-def _value(program: Program, node: Node, name: Callable[[int], str]) -> str:
-    """For one element, at `element`; zero where `valid` is false."""
-    which, ops = int(node.value) if node.op != "const" else 0, _OPS | _WRAPPING if node.kind is Kind.INT else _OPS
+def _value(program: Program, node: Node) -> str:
+    """For one lane, at `element`."""
+    ops = _OPS | _WRAPPING if node.kind is Kind.INT else _OPS
     if node.op in ops:
-        return ops[node.op].format(*map(name, node.args))
+        return ops[node.op].format(*(f"v{arg}[lane]" for arg in node.args))
     if node.op == "const":
         return _float(node.value) if node.kind is Kind.REAL else f"int({int(node.value) % 2**32}u)"
     if node.op == "load":
-        return f"b{which}[item]" if program.buffers[which].per_block else f"valid ? b{which}[element] : 0"
-    if node.op == "uniform":
-        return f"as_type<{_KINDS[node.kind]}>(int(row[{3 + which}]))"
-    return "int(element)" if node.op == "index" else f"int(row[{3 + len(program.uniforms) + which}])"
+        is_block = program.buffers[node.value].per is Per.BLOCK
+        return f"b{node.value}[run]" if is_block else f"valid ? b{node.value}[element] : 0"
+    return "int(element)" if node.op == "index" else f"as_type<{_KINDS[node.kind]}>(int(row[{3 + node.value}]))"
 
 
-def _update(program: Program) -> list[str]:
+def _add_term(column: int, op: str, x: str) -> str:
+    if op == "sum":
+        return f"totals[{3 * column + 1}] += {x};"
+    (large, _, small), size = map(_float, SUM_SCALES), f"(as_type<int>({x}) & 0x7fffffff)"
+    high, low = (f"as_type<int>({_float(edge)})" for edge in (_SUM_EDGE, 1 / _SUM_EDGE))
+    return (
+        f"const int range = {size} > {high} ? 0 : {size} < {low} ? 2 : 1; "
+        f"const float scaled = {x} * (range == 0 ? {large} : range == 2 ? {small} : 1.0f); "
+        f"totals[{3 * column} + range] += scaled * scaled;"
+    )
+
+
+def _one_run(program: Program) -> list[str]:
     """Each value is an array with a cell for each lane, so that a block's maximum can sit between two loops."""
-    count, graph = lanes(program), program.elements
+    count, graph = _lanes(program), program.elements
     lines = [
-        f"const long per_segment = (row[2] + {count - 1}) / {count};",
-        f"const long column = item % per_segment * {count};",
-        "const long first = item / per_segment * row[2] + column;",
+        f"const long column = run % per_segment * {count};",
+        "const long first = run / per_segment * row[2] + column;",
     ]
 
     def each(statement: str) -> str:
@@ -116,42 +132,32 @@ def _update(program: Program) -> list[str]:
         lines.append(f"{_KINDS[node.kind]} v{index}[{count}];")
         if node.op == "block_max":
             lines += [f"int m{index} = 0;", each(f"if (valid) m{index} = max(m{index}, v{node.args[0]}[lane]);")]
-        value = f"m{index}" if node.op == "block_max" else _value(program, node, lambda arg: f"v{arg}[lane]")
-        lines.append(each(f"v{index}[lane] = {value};"))
-    for which, output in zip(program.stores, graph.outputs, strict=True):
-        buffer = program.buffers[which]
-        stored = f"{_TYPES[buffer.storage.dtype]}(v{output}[{0 if buffer.per_block else 'lane'}])"
-        lines.append(
-            f"b{which}[item] = {stored};" if buffer.per_block else each(f"if (valid) b{which}[element] = {stored};")
-        )
+        lines.append(each(f"v{index}[lane] = {f'm{index}' if node.op == 'block_max' else _value(program, node)};"))
+    for _, result, which in graph.writes("store"):
+        kind = _TYPES[program.buffers[which].storage.dtype]
+        if program.buffers[which].per is Per.BLOCK:
+            lines.append(f"b{which}[run] = {kind}(v{result}[0]);")
+        else:
+            lines.append(each(f"if (valid) b{which}[element] = {kind}(v{result}[lane]);"))
+    for column, (op, result, _) in enumerate(program.sums):
+        lines.append(each(f"if (valid) {{ {_add_term(column, op, f'v{result}[lane]')} }}"))
     return lines
 
 
-def _measure(program: Program) -> list[str]:
-    graph, cells = program.elements, 3 * len(program.sums)
-    large, _, small = map(_float, SUM_SCALES)
+def _one_thread(program: Program) -> list[str]:
+    lines = [f"const long per_segment = (row[2] + {_lanes(program) - 1}) / {_lanes(program)};"]
+    if not program.sums:
+        return [*lines, "const long run = item;", *_one_run(program)]
+    cells, turns = 3 * len(program.sums), _ELEMENTS_PER_SUM // _lanes(program)
     body = [
-        f"const long tile = item / {SUM_TILE_THREADS} * {SUM_LANES} + lane;",
-        f"const long element = tile * {SUM_TILE_THREADS} + item % {SUM_TILE_THREADS};",
-        "const bool valid = element < row[1];",
-        "if (!valid) break;",
+        f"const long run = (item / {_NEIGHBOURS} * {turns} + turn) * {_NEIGHBOURS} + item % {_NEIGHBOURS};",
+        "if (run >= row[1] / row[2] * per_segment) break;",
+        *_one_run(program),
     ]
-    body += [
-        f"const {_KINDS[node.kind]} v{index} = {_value(program, node, lambda arg: f'v{arg}')};"
-        for index, node in enumerate(graph.nodes)
-    ]
-    for column, output in enumerate(graph.outputs):
-        size = f"(as_type<int>(v{output}) & 0x7fffffff)"
-        edges = [f"as_type<int>({_float(edge)})" for edge in (_SUM_EDGE, 1 / _SUM_EDGE)]
-        body += [
-            f"const int range{column} = {size} > {edges[0]} ? 0 : {size} < {edges[1]} ? 2 : 1;",
-            f"const float scale{column} = range{column} == 0 ? {large} : range{column} == 2 ? {small} : 1.0f;",
-            f"const float x{column} = v{output} * scale{column};",
-            f"totals[{3 * column} + range{column}] += x{column} * x{column};",
-        ]
     return [
+        *lines,
         f"float totals[{cells}] = {{}};",
-        f"for (int lane = 0; lane < {SUM_LANES}; ++lane) {{",
+        f"for (int turn = 0; turn < {turns}; ++turn) {{",
         *("    " + line for line in body),
         "}",
         f"for (int cell = 0; cell < {cells}; ++cell) partials[long(thread_index) * {cells} + cell] = totals[cell];",
@@ -162,28 +168,26 @@ def generate(program: Program) -> str:
     """The kernel takes the table, each tensor's buffers in turn and, for sums, the partial sums."""
     assert program.work is Storage.FLOAT32
     count = tensors_per_dispatch(program)
-    types = [
-        f"{'' if which in program.stores else 'const '}device {_TYPES[buffer.storage.dtype]}*"
-        for which, buffer in enumerate(program.buffers)
-    ]
-    slots = ["constant long* table", *(f"{kind} t{k}_{b}" for k in range(count) for b, kind in enumerate(types))]
+    types = {
+        which: f"{'' if which in program.stored else 'const '}device {_TYPES[program.buffers[which].storage.dtype]}*"
+        for which in program.streamed
+    }
+    slots = ["constant long* table", *(f"{kind} t{k}_{b}" for k in range(count) for b, kind in types.items())]
     slots += ["device float* partials"] * bool(program.sums)
     arguments = [f"{slot} [[buffer({index})]]" for index, slot in enumerate(slots)]
     lines = [
         "constant long* row = table;",
         "long item = thread_index;",
-        *(f"{kind} b{b} = t0_{b};" for b, kind in enumerate(types)),
+        *(f"{kind} b{b} = t0_{b};" for b, kind in types.items()),
     ]
     for k in range(1, count):
-        end, pointers = (
-            f"table[{(k - 1) * row_words(program)}]",
-            " ".join(f"b{b} = t{k}_{b};" for b in range(len(types))),
-        )
+        end = f"table[{(k - 1) * row_words(program)}]"
+        pointers = " ".join(f"b{b} = t{k}_{b};" for b in types)
         chosen = f"row = table + {k * row_words(program)}; item = long(thread_index) - {end}; {pointers}"
         lines.append(f"if (long(thread_index) >= {end}) {{ {chosen} }}")
     if program.uniforms:
         lines.append("if (row[3] == 0) return;")
-    lines += _measure(program) if program.sums else _update(program)
+    lines += _one_thread(program)
     signature = ",\n    ".join([*arguments, "uint thread_index [[thread_position_in_grid]]"])
     return (
         f"{_HEADER}\nkernel void elements(\n    {signature}) {{\n" + "".join(f"    {line}\n" for line in lines) + "}\n"

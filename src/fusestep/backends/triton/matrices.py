@@ -1,5 +1,6 @@
-"""The Triton kernels behind `matrices`."""
+"""The hand-written kernels that Newton-Schulz uses on NVIDIA GPUs."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,29 +9,21 @@ import triton.language as tl
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.backends.triton.kernel import usable_cache
+from fusestep.backends.interface import Call
+from fusestep.backends.triton.compiler import interpreting, native_launch, usable_cache
 
 _TILE, _DEPTH = 128, 64
 _CHUNK = 4096  # elements that normalising takes at a time
 _PARTS = 256  # the most partial sums of a matrix
 
-_launchers: dict[object, Any] = {}
 
-
-def _launch(kernel: Any, grid: tuple[int, int], tensors: tuple[Tensor, ...], reals: Any, integers: Any) -> None:
-    """Remembers each specialisation, because Triton's own dispatch takes longer than a small product does."""
-    device = tensors[0].get_device()
-    if device >= 0 and torch.cuda.current_device() != device:
-        with torch.cuda.device(device):
-            return _launch(kernel, grid, tensors, reals, integers)
-    key = (kernel.fn, grid, integers, device, *[(tensor.dtype, tensor.data_ptr() % 16) for tensor in tensors])
-    if (launcher := _launchers.get(key)) is not None:
-        return launcher(*tensors, *reals, *integers, stream=torch_compat.raw_stream(device))
+def _launch(kernel: Any, grid: tuple[int, int], *arguments: Any) -> Call:
+    """On the current stream of the first argument's device, which must be the current device."""
+    if interpreting():
+        return partial(kernel[grid], *arguments)
     with usable_cache():
-        compiled = kernel[grid](*tensors, *reals, *integers, num_warps=4, num_stages=3)
-    if device >= 0:  # the interpreter compiles nothing
-        _launchers[key] = compiled[(*grid, 1)]
-    return None
+        compiled = kernel.warmup(*arguments, grid=grid, num_warps=4, num_stages=3)
+    return native_launch(compiled, (*grid, 1), arguments, torch_compat.raw_stream(arguments[0].get_device()))
 
 
 @triton.jit
@@ -56,15 +49,17 @@ def _divide(batch, out, partials, floor, elements, span, CHUNK: tl.constexpr, PA
         tl.store(out + matrix * elements + offsets, (x * factor).to(out.dtype.element_ty), mask=offsets < elements)
 
 
-def normalise(batch: Tensor, out: Tensor, floor: float) -> None:
+def normalise(batch: Tensor, out: Tensor, floor: float) -> list[Call]:
     """Both are contiguous. torch's division from one dtype to another is not vectorised, and takes 4 times as long."""
     count, rows, columns = batch.shape
     elements = rows * columns
     span = -(-elements // (_PARTS * _CHUNK)) * _CHUNK
     grid = (-(-elements // span), count)
     partials = batch.new_empty(grid[::-1], dtype=torch.float64)
-    _launch(_sum_squares, grid, (batch, partials), (), (elements, span, _CHUNK))
-    _launch(_divide, grid, (batch, out, partials), (float(floor),), (elements, span, _CHUNK, _PARTS))
+    return [
+        _launch(_sum_squares, grid, batch, partials, elements, span, _CHUNK),
+        _launch(_divide, grid, batch, out, partials, float(floor), elements, span, _CHUNK, _PARTS),
+    ]
 
 
 @triton.jit
@@ -126,13 +121,11 @@ def _lower_triangle(  # type: ignore[no-untyped-def]
         tl.store(out + first + upper, tl.trans(result), mask=(columns[:, None] < size) & (rows[None, :] < size))
 
 
-def symmetric_product(a: Tensor, b: Tensor, scale: float, addend: tuple[float, Tensor] | None) -> Tensor:
-    """`a` and `b` are contiguous batches, or their transposes, and the addend is contiguous."""
+def symmetric_product(a: Tensor, b: Tensor, out: Tensor, scale: float, addend: tuple[float, Tensor] | None) -> Call:
+    """`a` and `b` are contiguous batches, or their transposes, and the others are contiguous."""
     count, size, inner = a.shape
-    out = a.new_empty((count, size, size))
     weight, matrix = addend or (0.0, out)
     tiles, whole_tiles = -(-size // _TILE), size % _TILE == inner % _DEPTH == 0
     shape = (size, inner, *a.stride()[1:], *b.stride()[1:], addend is not None, whole_tiles, _TILE, _DEPTH)
     grid = (tiles * (tiles + 1) // 2, count)
-    _launch(_lower_triangle, grid, (a, b, matrix, out), (float(scale), float(weight)), shape)
-    return out
+    return _launch(_lower_triangle, grid, a, b, matrix, out, float(scale), float(weight), *shape)

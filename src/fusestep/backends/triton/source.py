@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from fusestep.backends.interface import UNIFORM_BYTES, Field, Tables, address_field, position_field, row_width
-from fusestep.language.expr import Kind
-from fusestep.language.program import BLOCK, Graph, Node, Program, Storage
+from fusestep.backends.interface import UNIFORM_BYTES, Row, Tables, buffer_word, field_word, number_word, row_width
+from fusestep.language.expr import Kind, Per
+from fusestep.language.inputs import BLOCK, Storage
+from fusestep.language.program import Graph, Node, Program
 
-PREPARE_ROWS = 64
-_FOLD_WIDTH = 1024
+SCALAR_ROWS = 64  # that one instance of the scalar kernel takes
+_PARTIALS_AT_A_TIME = 1024
 
 _OPS = {
     "add": "{0} + {1}",
@@ -61,11 +62,11 @@ class Tiling(NamedTuple):
 
 def tiling(program: Program) -> Tiling:
     if program.sums:
-        return Tiling(256, 64)
+        return Tiling(256, 64) if len(program.streamed) == 1 else Tiling(256, 8, tiles=8)
     if program.blocked:
         # Bound by arithmetic, not memory. One warp needs no barriers, and several tiles share one look-up of the row.
         return Tiling(32, 8, tiles=16, registers=72)
-    narrowest = min(buffer.storage.size for buffer in program.buffers)
+    narrowest = min(program.buffers[which].storage.size for which in program.streamed)
     return Tiling(256, 4) if narrowest >= 4 else Tiling(128, 8)
 
 
@@ -103,117 +104,114 @@ def _emit(
         else:
             value = _constant(node, real, shape) if node.op == "const" else read(node, *args)
         lines.append(f"{prefix}{index} = {value}")
-    return lines, [f"{prefix}{output}" for output in graph.outputs]
-
-
-def _prepare(program: Program) -> list[str]:
-    def read(node: Node) -> str:
-        if node.op == "step":
-            return "step.to(tl.float64)"
-        if node.op == "ordinal":
-            return f"tl.load(row + {Field.ORDINAL}).to(tl.float64)"
-        first = " + owner * 0" if node.op == "shared" else f" + tl.load(row + {Field[node.op.upper()]})"
-        return f"tl.load({_pointer('numbers', 'float64')}{first} + {int(node.value)})"
-
-    lines = [
-        f"lane = tl.program_id(0).to(tl.int64) * {PREPARE_ROWS} + tl.arange(0, {PREPARE_ROWS})",
-        "owner = tl.minimum(lane, row_count - 1)",
-        f"row = {_pointer('rows', 'int64')} + owner * {row_width(program)}",
-        f"present = (lane < row_count) & (tl.load({_pointer('gradients', 'int64')} + owner) != 0)",
-    ]
-    if program.counted:
-        lines += [f"count = {_pointer(f'tl.load(row + {Field.COUNT})', 'float32')}", "step = tl.load(count) + 1"]
-    # Every value has a lane for each row: the interpreter cannot broadcast a comparison of scalars.
-    body, results = _emit(program.scalars, Storage.FLOAT64, "s", read, f"[{PREPARE_ROWS}]")
-    lines += body
-    for slot, (result, storage) in enumerate(zip(results, program.uniforms, strict=True)):
-        lines.append(f"tl.store({_uniform(program, slot)}, {result}.to(tl.{storage.dtype}), mask=lane < row_count)")
-    if program.advances:
-        lines.append(f"tl.store(count, step, mask=present & {results[0]})")
-    return _function("prepare", lines)
+    return lines, [f"{prefix}{output.node}" for output in graph.outputs]
 
 
 def _uniform(program: Program, slot: int) -> str:
-    address = f"uniforms + (owner * {len(program.uniforms)} + {slot}) * {UNIFORM_BYTES}"
+    address = f"uniforms + (index * {len(program.uniforms)} + {slot}) * {UNIFORM_BYTES}"
     return _pointer(address, program.uniforms[slot].dtype)
 
 
-def _preamble(program: Program, item: str) -> list[str]:
-    """Finds the work item's row, and everything in it, before any branch: the loads then overlap."""
+def _number(program: Program, which: int) -> str:
+    return _pointer(f"tl.load(row + {number_word(program, which)})", "float64")
+
+
+def _find_row(program: Program, index: str) -> list[str]:
+    return [
+        f"index = {index}",
+        f"row = {_pointer('rows', 'int64')} + index * {row_width(program)}",
+        f"address0 = tl.load({_pointer('gradients', 'int64')} + index)",
+    ]
+
+
+def _scalars(program: Program) -> list[str]:
+    def place(op: str, which: int) -> tuple[str, str]:
+        if op == "uniform":
+            return _uniform(program, which), program.uniforms[which].dtype
+        if op == "number":
+            return _number(program, which), "float64"
+        dtype = program.buffers[which].storage.dtype
+        return _pointer(f"tl.load(row + {buffer_word(which)})", dtype), dtype
+
+    def read(node: Node) -> str:
+        dtype = "float64" if node.kind is Kind.REAL else "int32"
+        if node.op == "field":
+            return f"tl.load(row + {field_word(program, node.value)}).to(tl.{dtype})"
+        return f"tl.load({place(node.op, node.value)[0]}, mask=present, other=0).to(tl.{dtype})"
+
+    lines = [
+        f"lane = tl.program_id(0).to(tl.int64) * {SCALAR_ROWS} + tl.arange(0, {SCALAR_ROWS})",
+        *_find_row(program, "tl.minimum(lane, row_count - 1)"),
+        "present = (lane < row_count) & (address0 != 0)",
+    ]
+    # Every value has a lane for each row: the interpreter cannot broadcast a comparison of scalars.
+    body, results = _emit(program.scalars, Storage.FLOAT64, "s", read, f"[{SCALAR_ROWS}]")
+    lines += _loads_first(body)
+    for output, result in zip(program.scalars.outputs, results, strict=True):
+        pointers, dtype = place(output.op, output.target)
+        mask = f"present & {results[0]}" if output.op == "store" else "present"
+        lines.append(f"tl.store({pointers}, {result}.to(tl.{dtype}), mask={mask})")
+    return lines
+
+
+def _loads_first(lines: list[str]) -> list[str]:
+    """The compiler does not move them up past a division's branch, and their waits must overlap."""
+    return sorted(lines, key=lambda line: "tl.load" not in line)
+
+
+def _find_item(program: Program, item: str) -> list[str]:
+    """Reads all of the work item's row before any branch, so that the loads overlap."""
+    size = tiling(program).elements
     lines = [
         f"item = {item}",
-        f"owner = tl.load({_pointer('owners', 'int32')} + item).to(tl.int64)",
-        f"row = {_pointer('rows', 'int64')} + owner * {row_width(program)}",
-        f"numel = tl.load(row + {Field.NUMEL})",
-        f"start = (item - tl.load(row + {Field.FIRST_ITEM})) * {tiling(program).elements}",
-        f"address0 = tl.load({_pointer('gradients', 'int64')} + owner)",
+        *_find_row(program, f"tl.load({_pointer('item_rows', 'int32')} + item).to(tl.int64)"),
+        f"numel = tl.load(row + {Row.NUMEL})",
+        f"start = (item - tl.load(row + {Row.FIRST_ITEM})) * {size}",
     ]
-    lines += [f"address{k} = tl.load(row + {address_field(k)})" for k in range(1, len(program.buffers))]
+    lines += [f"address{k} = tl.load(row + {buffer_word(k)})" for k in program.streamed[1:]]
     lines += [f"uniform{k} = tl.load({_uniform(program, k)})" for k in range(len(program.uniforms))]
-    for k in program.elements.reads("position"):
-        lines.append(f"position{k} = tl.load(row + {position_field(program, k)}).to(tl.int32)")
-    addresses = " | ".join(f"address{k}" for k, buffer in enumerate(program.buffers) if not buffer.per_block)
-    lines.append(f"easy = ((({addresses}) & 15) == 0) & (start + {tiling(program).elements} <= numel)")
+    lines.append("applies = (address0 != 0)" + " & (uniform0 != 0)" * bool(program.uniforms))
+    addresses = " | ".join(f"address{k}" for k in program.streamed if program.buffers[k].per is Per.ELEMENT)
+    lines.append(f"full_and_aligned = ((({addresses}) & 15) == 0) & (start + {size} <= numel)")
     if program.blocked:
-        lines += [f"segment = tl.load(row + {Field.SEGMENT})", f"easy = easy & (segment % {BLOCK} == 0)"]
+        lines.append(f"segment = tl.load(row + {Row.SEGMENT})")
+        lines.append(f"full_and_aligned = full_and_aligned & (segment % {BLOCK} == 0)")
     return lines
 
 
-def _aligned(program: Program, which: int, start: str = "start") -> str:
-    """`multiple_of` is a promise, which `easy` has checked. Without it the accesses are not 16 bytes wide."""
-    storage = program.buffers[which].storage
-    return f"tl.multiple_of({_pointer(f'address{which} + {start} * {storage.size}', storage.dtype)}, 16)"
+class _Access(NamedTuple):
+    """How a tile reaches memory."""
+
+    setup: list[str]
+    pointers: Callable[[int], str]  # of a buffer
+    mask: Callable[[int], str]  # the arguments that go with them
+    element: str  # each one's index in its tensor
+    valid: str
 
 
-def _body(program: Program, prefix: str, index: str, access: Callable[[int], tuple[str, str]], valid: str) -> list[str]:
-    """`access(buffer)` gives its pointers, and the mask argument that goes with them."""
-
-    def read(node: Node, *args: str) -> str:
-        which = int(node.value)
-        if node.op == "load":
-            kind = program.work.dtype if node.kind is Kind.REAL else "int32"
-            return "tl.load({}{}).to(tl.{})".format(*access(which), kind)
-        if node.op == "index":
-            return index
-        if node.op == "block_max":
-            return f"tl.max(tl.where({valid}, {args[0]}, 0), axis=1, keep_dims=True)"
-        return f"{node.op}{which}"
-
-    lines, results = _emit(program.elements, program.work, prefix, read)
-    # All loads first: the compiler does not move them up past a division's branch, and their waits must overlap.
-    lines.sort(key=lambda line: "tl.load" not in line)
-    for which, result in zip(program.stores, results, strict=True):
-        pointers, mask = access(which)
-        lines.append(f"tl.store({pointers}, {result}.to(tl.{program.buffers[which].storage.dtype}){mask})")
-    return lines
-
-
-def _easy_tile(program: Program) -> list[str]:
-    """A full, aligned tile: no masks."""
-    size = tiling(program).tile
+def _aligned_access(program: Program, size: int) -> _Access:
+    """`size` elements from `at`, with no masks."""
     if program.blocked:
-        lines = [f"tile_block = tl.arange(0, {size // BLOCK})[:, None]"]
-        lines.append(f"offset = tile_block * {BLOCK} + tl.arange(0, {BLOCK})[None, :]")
+        setup = [f"tile_block = tl.arange(0, {size // BLOCK})[:, None]"]
+        setup.append(f"offset = tile_block * {BLOCK} + tl.arange(0, {BLOCK})[None, :]")
     else:
-        lines = [f"offset = tl.arange(0, {size})"]
+        setup = [f"offset = tl.arange(0, {size})"]
 
-    def access(which: int) -> tuple[str, str]:
+    def pointers(which: int) -> str:
         buffer = program.buffers[which]
-        if buffer.per_block:
-            return f"{_pointer(f'address{which}', buffer.storage.dtype)} + at // {BLOCK} + tile_block", ""
-        return f"{_aligned(program, which, 'at')} + offset", ""
+        if buffer.per is Per.BLOCK:
+            return f"{_pointer(f'address{which}', buffer.storage.dtype)} + at // {BLOCK} + tile_block"
+        first = _pointer(f"address{which} + at * {buffer.storage.size}", buffer.storage.dtype)
+        return f"tl.multiple_of({first}, 16) + offset"  # without this promise, accesses are not 16 bytes wide
 
-    body = _body(program, "e", "at.to(tl.int32) + offset", access, "offset >= 0")
-    loop = f"for tile in tl.range({tiling(program).tiles}, num_stages=1, loop_unroll_factor=1):"
-    return [*lines, loop, *_indent([f"at = start + tile * {size}", *body])]
+    return _Access(setup, pointers, lambda which: "", "at.to(tl.int32) + offset", "offset >= 0")
 
 
-def _any_tile(program: Program) -> list[str]:
-    """Tails, odd addresses and ragged segments: an element for each thread at a time, to spare registers."""
-    shape = tiling(program)
+def _masked_access(program: Program, size: int) -> _Access:
+    """The same for tails, odd addresses and ragged segments. `at` counts segments as padded to whole blocks."""
     if program.blocked:
-        lines = [
-            f"block = part // {BLOCK} + tl.arange(0, {shape.threads // BLOCK})[:, None]",
+        setup = [
+            f"block = at // {BLOCK} + tl.arange(0, {size // BLOCK})[:, None]",
             f"per_segment = (segment + {BLOCK - 1}) // {BLOCK}",
             "which_segment = block // per_segment",
             f"column = (block - which_segment * per_segment) * {BLOCK} + tl.arange(0, {BLOCK})[None, :]",
@@ -222,80 +220,129 @@ def _any_tile(program: Program) -> list[str]:
             "valid = block_valid & (column < segment)",
         ]
     else:
-        lines = [f"element = part + tl.arange(0, {shape.threads})", "valid = element < numel"]
+        setup = [
+            f"element = at + tl.arange(0, {size})",
+            f"valid = tl.arange(0, {size}) < tl.minimum(numel - at, {size}).to(tl.int32)",
+        ]
 
-    def access(which: int) -> tuple[str, str]:
+    def pointers(which: int) -> str:
         buffer = program.buffers[which]
-        base = _pointer(f"address{which}", buffer.storage.dtype)
-        return (f"{base} + block", ", mask=block_valid") if buffer.per_block else (f"{base} + element", ", mask=valid")
+        return f"{_pointer(f'address{which}', buffer.storage.dtype)} + {'block' if is_block(which) else 'element'}"
 
-    body = _body(program, "a", "element.to(tl.int32)", access, "valid")
-    # Ragged segments are padded to whole blocks, so their items count more than their elements.
-    end = f"numel // segment * ((segment + {BLOCK - 1}) // {BLOCK} * {BLOCK})" if program.blocked else "numel"
-    loop = [f"end = tl.minimum({end}, start + {shape.elements})", "part = start", "while part < end:"]
-    return [*loop, *_indent([*lines, *body, f"part += {shape.threads}"])]
+    def is_block(which: int) -> bool:
+        return program.buffers[which].per is Per.BLOCK
 
+    def mask(which: int) -> str:
+        return ", mask=block_valid" if is_block(which) else ", mask=valid"
 
-def _update(program: Program) -> list[str]:
-    branches = ["if easy:", *_indent(_easy_tile(program)), "else:", *_indent(_any_tile(program))]
-    active = "if (address0 != 0) & (uniform0 != 0):"
-    return _function("elements", [*_preamble(program, "tl.program_id(0).to(tl.int64)"), active, *_indent(branches)])
+    return _Access(setup, pointers, mask, "element.to(tl.int32)", "valid")
 
 
-def _measure(program: Program) -> list[str]:
-    """Only the load depends on the alignment, so the sums are added in one order wherever the gradient lies."""
-    storage = program.buffers[0].storage
-    # Backwards, so that the update starts on the gradients that are still in the cache.
-    lines = _preamble(program, "item_count - 1 - tl.program_id(0)")
-    valid = "offset < tl.where(address0 != 0, numel - start, 0)"
-    lines += [
-        f"offset = tl.arange(0, {tiling(program).elements})",
-        "if easy & (address0 != 0):",
-        f"    gradient = tl.load({_aligned(program, 0)} + offset)",
-        "else:",
-        f"    gradient = tl.load({_pointer('address0', storage.dtype)} + start + offset, mask={valid}, other=0)",
+def _loads(program: Program, prefix: str, access: _Access) -> list[str]:
+    return [f"{prefix}in{k} = tl.load({access.pointers(k)}{access.mask(k)})" for k in program.elements.reads("load")]
+
+
+def _arithmetic(program: Program, prefix: str, access: _Access) -> list[str]:
+    def read(node: Node, *args: str) -> str:
+        if node.op == "load":
+            return f"{prefix}in{node.value}.to(tl.{program.work.dtype if node.kind is Kind.REAL else 'int32'})"
+        if node.op == "block_max":
+            return f"tl.max(tl.where({access.valid}, {args[0]}, 0), axis=1, keep_dims=True)"
+        return access.element if node.op == "index" else f"uniform{node.value}"
+
+    return _emit(program.elements, program.work, prefix, read)[0]
+
+
+def _stores(program: Program, prefix: str, access: _Access) -> list[str]:
+    return [
+        f"tl.store({access.pointers(k)}, {prefix}{node}.to(tl.{program.buffers[k].storage.dtype}){access.mask(k)})"
+        for _, node, k in program.elements.writes("store")
     ]
 
-    def read(node: Node) -> str:
-        if node.op == "load":
-            return f"gradient.to(tl.{program.work.dtype if node.kind is Kind.REAL else 'int32'})"
-        return f"uniform{int(node.value)}"
 
-    body, results = _emit(program.elements, program.work, "e", read)
-    lines += body
-    for column, result in enumerate(results):
-        target = f"{_pointer('partials', 'float64')} + item * {len(results)} + {column}"
-        square = f"{result}.to(tl.float64) * {result}.to(tl.float64)"
-        lines.append(f"tl.store({target}, tl.where(address0 != 0, tl.sum({square}), 0))")
-    return _function("elements", lines)
+def _masked_loop(program: Program, step: int, body: list[str]) -> list[str]:
+    padded = f"numel // segment * ((segment + {BLOCK - 1}) // {BLOCK} * {BLOCK})" if program.blocked else "numel"
+    head = [f"end = tl.minimum({padded}, start + {tiling(program).elements})", "at = start", "while at < end:"]
+    return [*head, *_indent([*body, f"at += {step}"])]
 
 
-def _fold(program: Program) -> list[str]:
+def _if(condition: str, then: list[str], otherwise: Sequence[str] = ()) -> list[str]:
+    return [f"if {condition}:", *_indent(then), *["else:"] * bool(otherwise), *_indent(otherwise)] if then else []
+
+
+def _without_sums(program: Program) -> list[str]:
+    """The masked branch takes one element for each thread at a time, so that it needs few registers."""
+    shape = tiling(program)
+
+    def body(prefix: str, access: _Access) -> list[str]:
+        return [line for part in (_loads, _arithmetic, _stores) for line in part(program, prefix, access)]
+
+    aligned, masked = _aligned_access(program, shape.tile), _masked_access(program, shape.threads)
+    fast = [
+        *aligned.setup,
+        f"for tile in tl.range({shape.tiles}, num_stages=1, loop_unroll_factor=1):",
+        *_indent([f"at = start + tile * {shape.tile}", *body("a", aligned)]),
+    ]
+    slow = _masked_loop(program, shape.threads, [*masked.setup, *body("m", masked)])
+    branches = _if("full_and_aligned", fast, slow)
+    return [*_find_item(program, "tl.program_id(0).to(tl.int64)"), *_if("applies", branches)]
+
+
+def _with_sums(program: Program) -> list[str]:
+    """Only the loads and stores depend on the alignment, so terms are added in one order wherever the tensors lie."""
+    shape = tiling(program)
+    aligned, masked = _aligned_access(program, shape.tile), _masked_access(program, shape.tile)
+    tile = [
+        *aligned.setup,
+        *masked.setup,
+        *_if("full_and_aligned", _loads(program, "e", aligned), _loads(program, "e", masked)),
+        *_arithmetic(program, "e", masked),
+        *_if("full_and_aligned", _stores(program, "e", aligned), _stores(program, "e", masked)),
+    ]
+    for column, output in enumerate(program.sums):
+        tile.append(f"term = tl.where(valid, e{output.node}, 0).to(tl.float64)")
+        tile.append(f"lanes{column} {'+' * (shape.tiles > 1)}= term{' * term' * (output.op == 'sum_squares')}")
+    columns = range(len(program.sums))
+    if shape.tiles == 1:
+        work = ["at = start", *tile]
+    else:
+        size = [shape.tile // BLOCK, BLOCK] if program.blocked else [shape.tile]
+        work = [f"lanes{k} = tl.full({size}, 0, tl.float64)" for k in columns] + _masked_loop(program, shape.tile, tile)
+    targets = [f"{_pointer('partials', 'float64')} + item * {len(columns)} + {k}" for k in columns]
+    work += [f"tl.store({target}, tl.sum(lanes{k}))" for k, target in enumerate(targets)]
+    # Backwards, so that the next pass starts on what is still in the cache.
+    lines = _find_item(program, "item_count - 1 - tl.program_id(0)")
+    return [*lines, *_if("applies", work, [f"tl.store({target}, 0)" for target in targets])]
+
+
+def _elements(program: Program) -> list[str]:
+    return _with_sums(program) if program.sums else _without_sums(program)
+
+
+def _sums(program: Program) -> list[str]:
     """Adds a row's partial sums in a fixed order. Atomics would change the last bits from run to run."""
     lines = [
-        f"row = {_pointer('rows', 'int64')} + tl.program_id(0).to(tl.int64) * {row_width(program)}",
-        f"first = tl.load(row + {Field.FIRST_ITEM})",
-        f"items = tl.load(row + {Field.ITEMS})",
-        f"own = {_pointer('numbers', 'float64')} + tl.load(row + {Field.OWN})",
+        *_find_row(program, "tl.program_id(0).to(tl.int64)"),
+        f"first = tl.load(row + {Row.FIRST_ITEM})",
+        f"items = tl.load(row + {Row.ITEMS})",
     ]
-    for column, slot in enumerate(program.sums):
+    for column, output in enumerate(program.sums):
         source = f"{_pointer('partials', 'float64')} + (first + item) * {len(program.sums)} + {column}"
         lines += [
-            f"total = tl.full([{_FOLD_WIDTH}], 0, tl.float64)",
+            f"total = tl.full([{_PARTIALS_AT_A_TIME}], 0, tl.float64)",
             "done = items * 0",
             "while done < items:",
-            f"    item = done + tl.arange(0, {_FOLD_WIDTH})",
+            f"    item = done + tl.arange(0, {_PARTIALS_AT_A_TIME})",
             f"    total += tl.load({source}, mask=item < items, other=0)",
-            f"    done += {_FOLD_WIDTH}",
-            f"tl.store(own + {slot}, tl.sum(total))",
+            f"    done += {_PARTIALS_AT_A_TIME}",
+            f"tl.store({_number(program, output.target)}, tl.sum(total), mask=address0 != 0)",
         ]
-    return _function("fold", lines)
+    return lines
 
 
 def generate(program: Program) -> str:
-    """Defines `elements`, and `prepare` and `fold` where the program needs them."""
+    """Defines the functions that `program.kernels` names."""
     lines = ["import triton.language as tl", "", ""]
-    if program.uniforms:
-        lines += _prepare(program)
-    lines += _measure(program) + _fold(program) if program.sums else _update(program)
+    for name in program.kernels:
+        lines += _function(name, {"scalars": _scalars, "elements": _elements, "sums": _sums}[name](program))
     return "\n".join(lines).rstrip() + "\n"

@@ -1,0 +1,36 @@
+"""Checks on every step that the tensors of each parameter with a gradient are where its Param says they are.
+
+`portable.py` defines the check. `native.py` does it many times faster by reading torch's private memory layout, which
+nothing outside this folder knows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.runtime.guard import native
+from fusestep.runtime.guard.portable import NO_ADDRESS, Addresses, Guard, Record
+
+__all__ = ["NO_ADDRESS", "Guard", "Record", "is_native", "make_guard", "record"]
+
+
+def is_native() -> bool:
+    return native.functions() is not None
+
+
+def record(weight: Tensor, entry: Mapping[str, Any], keys: Iterable[str], grad_dtype: torch.dtype | None) -> Record:
+    """What these tensors look like now. `grad_dtype` is None if no gradient can be read in place."""
+    tensors, functions = [weight, *(entry[key] for key in keys)], native.functions()
+    in_a_dict = isinstance(entry, dict)
+    return (functions and in_a_dict and native.record(functions, tensors, grad_dtype)) or Record.of(tensors, grad_dtype)
+
+
+def make_guard(indices: Sequence[int], keys: Sequence[str], rival_keys: Sequence[str], addresses: Addresses) -> Guard:
+    """See `Guard`."""
+    if functions := native.functions():
+        return native.NativeGuard(functions, indices, keys, rival_keys, addresses)
+    return Guard(indices, keys, rival_keys, addresses)

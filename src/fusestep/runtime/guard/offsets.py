@@ -1,7 +1,7 @@
 """Where torch keeps a tensor's facts in memory.
 
 That is private, so nothing is assumed: each place is found by searching sample tensors for values that the Python
-accessors give. `native_watch` then tries the result against those accessors before it relies on it.
+accessors give. `native.py` then tries the result against those accessors before it relies on it.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _IMPLEMENTATION_WORDS = 26  # the most that torch lets a TensorImpl grow to
 _STORAGE_WORDS = 10
 
 
-class Anatomy(NamedTuple):
+class Offsets(NamedTuple):
     """Indices of 64-bit words."""
 
     handle: int  # in the Python object; it points to the implementation
@@ -62,7 +62,7 @@ def _storage_address(tensor: Tensor) -> int:
 
 
 @cache
-def find_anatomy() -> Anatomy | None:
+def find_offsets() -> Offsets | None:
     if sys.implementation.name != "cpython" or ctypes.sizeof(ctypes.c_void_p) != 8:
         return None
     samples = _samples()
@@ -73,7 +73,7 @@ def find_anatomy() -> Anatomy | None:
     try:
         if _find(samples, id, TYPE_WORD + 1, lambda sample: id(type(sample))) != TYPE_WORD:
             return None
-        found = Anatomy(
+        found = Offsets(
             handle=_find(samples, id, Tensor.__basicsize__ // 8, torch_compat.implementation_address),
             storage=inside(_storage_address),
             dim=inside(Tensor.dim),
@@ -98,8 +98,8 @@ def find_anatomy() -> Anatomy | None:
     )
 
 
-def kind_word(anatomy: Anatomy, tensor: Tensor) -> int:
-    return _word(torch_compat.implementation_address(tensor), anatomy.kind) & (DTYPE_BITS | DEVICE_BITS)
+def kind_word(offsets: Offsets, tensor: Tensor) -> int:
+    return _word(torch_compat.implementation_address(tensor), offsets.kind) & (DTYPE_BITS | DEVICE_BITS)
 
 
 def find_slot(instance: object, name: str) -> int | None:

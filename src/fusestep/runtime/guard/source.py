@@ -1,4 +1,4 @@
-"""Generates the native loops of `native_watch`: what `watch` does, on the Python objects' own memory."""
+"""Generates the native check: what `portable.py` does, on the Python objects' own memory."""
 
 from __future__ import annotations
 
@@ -9,213 +9,244 @@ from llvmlite import ir
 
 from fusestep import torch_compat
 from fusestep.backends.llvm import Function, Word
-from fusestep.runtime.guard.offsets import DEVICE_BITS, DTYPE_BITS, INLINE_DIMS, TYPE_WORD, Anatomy
-from fusestep.runtime.guard.portable import ABSENT, AWKWARD, EMPTY
+from fusestep.runtime.guard.offsets import DEVICE_BITS, DTYPE_BITS, INLINE_DIMS, TYPE_WORD, Offsets
+from fusestep.runtime.guard.portable import ABSENT, CHANGED, IRREGULAR, NO_ADDRESS
 
 PYTHON_FUNCTIONS = (
-    "PyDict_Next",
+    "PyDict_GetItemWithError",
     "PyDict_Size",
-    "PyList_Append",
     "PyList_GetItem",
     "PyList_Size",
     "PyType_GetFlags",
     "PyType_IsSubtype",
+    "_PyDict_GetItem_KnownHash",
 )
-_LIST_FLAG, _DICT_FLAG = 1 << 25, 1 << 29
+_DICT_FLAG = 1 << 29
+UNCHECKED = -3  # in the place of an address: the row has no native record
 
 
-class At(IntEnum):
-    """The words of the context that the functions share."""
+class Types(IntEnum):
+    """The addresses of Python objects, and where a DTensor keeps its shard and its spec. 0 until one has been seen."""
 
-    RECORD, CAPACITY, LENGTH, DIFFERENCE, QUEUE, QUEUED = range(6)
-    EXPECTED, ADDRESSES, OTHERS = range(6, 9)
-    NONE, TENSOR, PARAMETER, DTENSOR, LOCAL_SLOT, SPEC_SLOT = range(9, 15)
+    NONE, TENSOR, PARAMETER, DTENSOR, LOCAL_SLOT, SPEC_SLOT = range(6)
 
 
-class Expect(IntEnum):
-    """What a gradient that can be read in place is like."""
+class Context(IntEnum):
+    """The words of one guard. The queue has, for each row to check, its weight, its state tensors and its gradient."""
 
-    DTYPE = 0
-    ITEM_SIZE = 1  # 0 if none can
-    SPEC = 2  # of a DTensor: one that Python has found to be its parameter's
+    TYPES, INDICES, RECORDS, ADDRESSES, KEYS, QUEUED_ROWS, QUEUE = range(7)  # addresses of arrays
+    ROWS, KEY_COUNT, ALL_KEY_COUNT, QUEUED, PRESENT = range(7, 12)
 
 
-class Generator:
-    def __init__(self, anatomy: Anatomy) -> None:
-        self.module = ir.Module("watch")
-        self._at = anatomy
-        self._put = self._define_put()
-        self._enqueue = self._define_enqueue()
-        self._define_scan(self._define_walk(self._define_walk(None)), self._define_record(), self._define_gradient())
+class Head(IntEnum):
+    """The start of a record: what a gradient that can be read in place is like."""
+
+    GRAD_DTYPE = 0
+    GRAD_ITEM_SIZE = 1  # 0 if none can
+    GRAD_SPEC = 2  # of a DTensor: one that Python has found to be its parameter's
+
+
+def most_facts(offsets: Offsets) -> int:
+    """For one tensor."""
+    return 5 + (offsets.nbytes + 1 - offsets.data) + 2 * INLINE_DIMS
+
+
+class _Generator:
+    def __init__(self, offsets: Offsets) -> None:
+        self.module, self._at = ir.Module("guard"), offsets
+        self._define_record(self._define_facts(compares=False))
+        self._define_check(self._define_enqueue(), self._define_facts(compares=True), self._define_gradient())
         self._define_bump()
 
     @staticmethod
-    def _give_unless_tensor(code: Function, context: Word, item: Word, result: int) -> None:
-        kind = item[TYPE_WORD]
-        with code.when((kind != context[At.TENSOR]) & (kind != context[At.PARAMETER])):
-            code.give_if(code.call("PyType_IsSubtype", kind, context[At.TENSOR]).int32() == 0, result)
+    def _is_plain_type(types: Word, item: Word) -> Word:
+        return (item[TYPE_WORD] == types[Types.TENSOR]) | (item[TYPE_WORD] == types[Types.PARAMETER])
 
-    def _define_put(self) -> Function:
-        """Writes the next word of the record, and notes whether it differs from what was there."""
-        code = Function(self.module, "put", 2, "alwaysinline")
-        context, word = code.args
-        length = context[At.LENGTH]
-        cell = context[At.RECORD] + code.minimum(length, context[At.CAPACITY]) * 8  # the spare last cell
-        context[At.DIFFERENCE] = context[At.DIFFERENCE] | (cell[0] ^ word)
-        context[At.LENGTH], cell[0] = length + 1, word
-        code.give()
-        return code
+    def _return_unless_tensor(self, code: Function, types: Word, item: Word, result: int) -> None:
+        with code.when(self._is_plain_type(types, item) == 0):
+            code.return_if(code.call("PyType_IsSubtype", item[TYPE_WORD], types[Types.TENSOR]).int32() == 0, result)
 
     @staticmethod
-    def _local(code: Function, context: Word, tensor: Word) -> Word:
+    def _local(code: Function, types: Word, tensor: Word) -> Word:
         cell = code.stack(1)
         cell[0] = tensor
-        with code.when(tensor[TYPE_WORD] == context[At.DTENSOR]):
-            shard = tensor[context[At.LOCAL_SLOT]]
-            cell[0] = code.select(shard, shard, context[At.NONE])
+        with code.when(tensor[TYPE_WORD] == types[Types.DTENSOR]):
+            shard = tensor[types[Types.LOCAL_SLOT]]
+            cell[0] = code.select(shard, shard, types[Types.NONE])
         return cell[0]
 
-    def _define_enqueue(self) -> Function:
-        """Objects are listed first and looked at afterwards, so that their memory can be fetched ahead."""
-        code = Function(self.module, "enqueue", 2, "alwaysinline")
-        context, item = code.args
-        code.call(self._put, context, item)
-        context[At.QUEUE][code.minimum(context[At.QUEUED], context[At.CAPACITY])] = item
-        context[At.QUEUED] = context[At.QUEUED] + 1
-        code.give()
-        return code
+    def _is_unusual(self, inside: Word) -> Word:
+        at = self._at
+        keys = inside[at.keys] & ~torch_compat.PLAIN_KEYS
+        return keys | (inside[at.dim] > INLINE_DIMS) | (inside[at.storage] == 0)
 
-    def _fetch_ahead(
-        self, code: Function, context: Word, item_at: Callable[[Word], Word], index: Word, count: Word
-    ) -> None:
+    def _fetch_ahead(self, code: Function, types: Word, item_at: Callable[[int], Word]) -> None:
         """A tensor is three dependent cache misses: the object, its implementation and its storage."""
-        far, middle, near = (item_at(code.minimum(index + ahead, count - 1)) for ahead in (12, 6, 3))
+        far, middle, near = map(item_at, (12, 6, 3))
         code.prefetch(far + 8 * self._at.handle)
         for item in (middle, near):
-            tensor = self._local(code, context, item)
-            with code.when((tensor[TYPE_WORD] == context[At.TENSOR]) | (tensor[TYPE_WORD] == context[At.PARAMETER])):
+            tensor = self._local(code, types, item)
+            with code.when(self._is_plain_type(types, tensor)):
                 inside = tensor[self._at.handle]
                 if item is near:
                     code.prefetch(*(inside[self._at.storage] + 8 * word for word in (self._at.data, self._at.nbytes)))
                 else:
                     code.prefetch(*(inside + offset for offset in (0, 64, 128, 8 * self._at.keys)))
 
-    def _is_unusual(self, inside: Word) -> Word:
-        at = self._at
-        return (inside[at.keys] & ~torch_compat.PLAIN_KEYS) | (inside[at.dim] > INLINE_DIMS) | (inside[at.storage] == 0)
-
-    def _define_record(self) -> Function:
-        code, at = Function(self.module, "record", 2, "noinline"), self._at
-        context, item = code.args
-        tensor = self._local(code, context, item)
-        self._give_unless_tensor(code, context, tensor, 0)
+    def _define_facts(self, compares: bool) -> Function:
+        """Writes a tensor's facts at an address, or compares them. Returns their end, or 0 if that fails."""
+        code, at = Function(self.module, "compare" if compares else "write", 3, "noinline"), self._at
+        types, item, cells = code.args
+        tensor = self._local(code, types, item)
+        self._return_unless_tensor(code, types, tensor, 0)
         inside = tensor[at.handle]
-        with code.when(self._is_unusual(inside)):
-            code.call("PyList_Append", context[At.OTHERS], item)
-            code.give()
-        storage, dim = inside[at.storage], inside[at.dim]
-        facts = [tensor, dim, inside[at.keys], inside[at.offset], inside[at.kind] & (DTYPE_BITS | DEVICE_BITS)]
-        facts += [storage[word] for word in range(at.data, at.nbytes + 1)]
-        first = context[At.LENGTH]
-        context[At.LENGTH] = first + len(facts) + dim * 2
-        code.give_if(context[At.LENGTH] > context[At.CAPACITY])
-        cells, difference = context[At.RECORD] + first * 8, code.stack(1)
-        difference[0] = context[At.DIFFERENCE]
+        code.return_if(self._is_unusual(inside))
+        dim, difference = inside[at.dim], code.stack(1)
+        difference[0] = 0
 
         def note(index: Word | int, fact: Word) -> None:
-            difference[0], cells[index] = difference[0] | (cells[index] ^ fact), fact
+            if compares:
+                difference[0] = difference[0] | (cells[index] ^ fact)
+            else:
+                cells[index] = fact
 
+        wrapper = code.select(tensor == item, 0, item)
+        facts = [dim, wrapper, inside[at.keys], inside[at.offset], inside[at.kind] & (DTYPE_BITS | DEVICE_BITS)]
+        facts += [inside[at.storage][word] for word in range(at.data, at.nbytes + 1)]
         for index, fact in enumerate(facts):
             note(index, fact)
         with code.loop(0, dim) as axis:
             note(axis * 2 + len(facts), inside[axis + at.sizes])
             note(axis * 2 + len(facts) + 1, inside[axis + at.strides])
-        context[At.DIFFERENCE] = difference[0]
-        code.give()
+        code.return_(code.select(difference[0], 0, cells + (dim * 2 + len(facts)) * 8))
         return code
 
-    def _define_walk(self, inner: Function | None) -> Function:
-        code = Function(self.module, "walk" if inner else "walk_inner", 2, "noinline")
-        context, item = code.args
-        visit, flags = inner or self._enqueue, code.call("PyType_GetFlags", item[TYPE_WORD])
-        with code.when(flags & _DICT_FLAG):
-            size, cursor = code.call("PyDict_Size", item), code.stack(3)
-            code.call(self._put, context, size)
-            cursor[0] = 0
-            with code.forever():
-                code.give_if(code.call("PyDict_Next", item, cursor, cursor + 8, cursor + 16).int32() == 0)
-                code.call(self._put, context, cursor[1])
-                code.call(visit, context, cursor[2])
-        with code.when(flags & _LIST_FLAG):
-            size = code.call("PyList_Size", item)
-            code.call(self._put, context, size)
-            with code.loop(0, size) as index:
-                code.call(visit, context, code.call("PyList_GetItem", item, index))
-            code.give()
-        code.give(code.call(self._enqueue, context, item))
+    def _define_record(self, write: Function) -> None:
+        code = Function(self.module, "record", 3, exported=True)
+        types, tensors, first_cell = code.args
+        cursor = code.stack(1)
+        cursor[0] = first_cell
+        with code.loop(0, code.call("PyList_Size", tensors)) as index:
+            cursor[0] = code.call(write, types, code.call("PyList_GetItem", tensors, index), cursor[0])
+            code.return_if(cursor[0] == 0)
+        code.return_(1)
+
+    def _define_enqueue(self) -> Function:
+        """Lists a row's state tensors at an address. Returns whether its entry has the right keys."""
+        code = Function(self.module, "enqueue", 4, "alwaysinline")
+        context, state, key, cells = code.args
+        types, keys, count, entry = (
+            context[Context.TYPES],
+            context[Context.KEYS],
+            context[Context.KEY_COUNT],
+            code.stack(1),
+        )
+        # A tensor's hash is its address, but finding that out would run Python code.
+        hash_is_known = self._is_plain_type(types, key) | (key[TYPE_WORD] == types[Types.DTENSOR])
+        with code.when(hash_is_known):
+            entry[0] = code.call("_PyDict_GetItem_KnownHash", state, key, key)
+        with code.when(hash_is_known == 0):
+            entry[0] = code.call("PyDict_GetItemWithError", state, key)
+        code.return_if(entry[0] == 0, count == 0)
+        code.return_if((code.call("PyType_GetFlags", entry[0][TYPE_WORD]) & _DICT_FLAG) == 0, count == 0)
+        with code.loop(0, count) as index:
+            cells[index] = code.call("PyDict_GetItemWithError", entry[0], keys[index])
+            code.return_if(cells[index] == 0)
+        with (
+            code.when(code.call("PyDict_Size", entry[0]) > count),
+            code.loop(count, context[Context.ALL_KEY_COUNT]) as index,
+        ):
+            code.return_if(code.call("PyDict_GetItemWithError", entry[0], keys[index]))
+        code.return_(1)
         return code
 
     def _define_gradient(self) -> Function:
-        """`gradient_address`. The parameter is plain if anything is expected, and has just been found unchanged."""
+        """`gradient_address`, for a parameter that has just been found unchanged."""
         code, at = Function(self.module, "gradient", 4, "noinline"), self._at
-        context, param, grad, expect = code.args
-        code.give_if(grad == context[At.NONE], ABSENT)
-        sharded = param[TYPE_WORD] == context[At.DTENSOR]
-        code.give_if((expect[Expect.ITEM_SIZE] == 0) | (sharded != (grad[TYPE_WORD] == context[At.DTENSOR])), AWKWARD)
+        types, weight, grad, head = code.args
+        sharded, item_size = weight[TYPE_WORD] == types[Types.DTENSOR], head[Head.GRAD_ITEM_SIZE]
+        code.return_if((item_size == 0) | (sharded != (grad[TYPE_WORD] == types[Types.DTENSOR])), IRREGULAR)
         with code.when(sharded):
-            code.give_if(grad[context[At.SPEC_SLOT]] != expect[Expect.SPEC], AWKWARD)
-        local_grad = self._local(code, context, grad)
-        self._give_unless_tensor(code, context, local_grad, AWKWARD)
-        p, g = self._local(code, context, param)[at.handle], local_grad[at.handle]
-        kind = (p[at.kind] & DEVICE_BITS) | expect[Expect.DTYPE]
+            code.return_if(grad[types[Types.SPEC_SLOT]] != head[Head.GRAD_SPEC], IRREGULAR)
+        local_grad = self._local(code, types, grad)
+        self._return_unless_tensor(code, types, local_grad, IRREGULAR)
+        p, g = self._local(code, types, weight)[at.handle], local_grad[at.handle]
+        kind = (p[at.kind] & DEVICE_BITS) | head[Head.GRAD_DTYPE]
         other_kind = (g[at.kind] & (DTYPE_BITS | DEVICE_BITS)) != kind
-        code.give_if(self._is_unusual(g) | other_kind | (g[at.dim] != p[at.dim]), AWKWARD)
+        code.return_if(self._is_unusual(g) | other_kind | (g[at.dim] != p[at.dim]), IRREGULAR)
         numel, storage = g[at.numel], g[at.storage]
         with code.loop(0, g[at.dim]) as axis:
             size = g[axis + at.sizes]
             reordered = (numel != 0) & (size != 1) & (g[axis + at.strides] != p[axis + at.strides])
-            code.give_if((size != p[axis + at.sizes]) | reordered, AWKWARD)
-        code.give_if(numel == 0, EMPTY)
-        unbacked = (g[at.offset] + numel) * expect[Expect.ITEM_SIZE] > storage[at.nbytes]
-        code.give_if(unbacked | (storage[at.data] == 0), AWKWARD)
-        code.give(storage[at.data] + g[at.offset] * expect[Expect.ITEM_SIZE])
+            code.return_if((size != p[axis + at.sizes]) | reordered, IRREGULAR)
+        code.return_if(numel == 0, NO_ADDRESS)
+        code.return_if(((g[at.offset] + numel) * item_size > storage[at.nbytes]) | (storage[at.data] == 0), IRREGULAR)
+        code.return_(storage[at.data] + g[at.offset] * item_size)
         return code
 
-    def _define_scan(self, walk: Function, record: Function, gradient: Function) -> None:
-        """Returns -1 if anything differs. Otherwise it finds the gradients, and returns whether any is AWKWARD."""
-        code = Function(self.module, "scan", 5, exported=True)
-        context, params, grads, held, known_length = code.args
-        context[At.LENGTH] = context[At.DIFFERENCE] = context[At.QUEUED] = 0
-        code.call(walk, context, params)
-        code.call(walk, context, held)
-        queue, queued = context[At.QUEUE], context[At.QUEUED]
-        code.give_if(queued > context[At.CAPACITY], -1)
-        with code.loop(0, queued) as index:
-            self._fetch_ahead(code, context, queue.__getitem__, index, queued)
-            code.call(record, context, queue[index])
-        code.give_if(context[At.DIFFERENCE] | (context[At.LENGTH] != known_length), -1)
-        count, awkward = code.call("PyList_Size", params), code.stack(1)
-        awkward[0] = 0
-        with code.loop(0, count) as index:
-            self._fetch_ahead(code, context, lambda at: code.call("PyList_GetItem", grads, at), index, count)
-            pair = [code.call("PyList_GetItem", items, index) for items in (params, grads)]
-            context[At.ADDRESSES][index] = code.call(
-                gradient, context, *pair, context[At.EXPECTED] + index * (8 * len(Expect))
-            )
-            awkward[0] = awkward[0] | (context[At.ADDRESSES][index] == AWKWARD)
-        code.give(awkward[0])
+    def _define_check(self, enqueue: Function, compare: Function, gradient: Function) -> None:
+        """Fills in the addresses, and returns whether Python must look at any.
+
+        Objects are listed first and looked at afterwards, so that their memory can be fetched ahead.
+        """
+        code = Function(self.module, "check", 5, exported=True)
+        context, weights, grads, state, keys = code.args
+        types, addresses, records = context[Context.TYPES], context[Context.ADDRESSES], context[Context.RECORDS]
+        queue, width, passed = context[Context.QUEUE], context[Context.KEY_COUNT] + 2, code.stack(1)
+        context[Context.QUEUED] = context[Context.PRESENT] = passed[0] = 0
+        with code.loop(0, context[Context.ROWS]) as row:
+            index = context[Context.INDICES][row]
+            grad = code.call("PyList_GetItem", grads, index)
+            addresses[row] = ABSENT
+            with code.when(grad != types[Types.NONE]):
+                context[Context.PRESENT] = context[Context.PRESENT] + 1
+                addresses[row] = code.select(records[row], CHANGED, UNCHECKED)
+                queued = context[Context.QUEUED]
+                cells = queue + queued * width * 8
+                key = code.call("PyList_GetItem", keys, index)
+                with code.when(records[row]), code.when(code.call(enqueue, context, state, key, cells + 8)):
+                    cells[0], cells[width - 1] = code.call("PyList_GetItem", weights, index), grad
+                    context[Context.QUEUED_ROWS][queued], context[Context.QUEUED] = row, queued + 1
+
+        queued, cursor = context[Context.QUEUED], code.stack(1)
+        with code.loop(0, queued) as place:
+            row, first = context[Context.QUEUED_ROWS][place], place * width
+            upcoming = records[context[Context.QUEUED_ROWS][code.minimum(place + 2, queued - 1)]]
+            code.prefetch(*(upcoming + line for line in range(0, 512, 64)))
+            cursor[0] = records[row] + 8 * len(Head)
+            with code.loop(first, first + width) as at:
+                self._fetch_ahead(code, types, lambda ahead: queue[code.minimum(at + ahead, queued * width - 1)])
+                with code.when((cursor[0] != 0) & (at < first + width - 1)):
+                    cursor[0] = code.call(compare, types, queue[at], cursor[0])
+            with code.when(cursor[0]):
+                addresses[row] = code.call(gradient, types, queue[first], queue[first + width - 1], records[row])
+                passed[0] = passed[0] + (addresses[row] != IRREGULAR)
+        code.return_(passed[0] != context[Context.PRESENT])
 
     def _define_bump(self) -> None:
-        code = Function(self.module, "bump", 3, exported=True)
-        written, count, addresses = code.args
-        with code.loop(0, count) as index, code.when(addresses[written[index * 2]]):
-            far, near = (written[code.minimum(index + ahead, count - 1) * 2 + 1] for ahead in (16, 8))
-            code.prefetch(far[self._at.handle] + 32, far[self._at.handle] + 8 * self._at.keys)
+        code, at = Function(self.module, "bump", 1, exported=True), self._at
+        (context,) = code.args
+        types, queue, width = context[Context.TYPES], context[Context.QUEUE], context[Context.KEY_COUNT] + 2
+        count = context[Context.QUEUED] * width
+
+        def bump(tensor: Word) -> None:
+            # It would throw for an inference tensor.
+            with code.when(tensor[at.handle][at.keys] & torch_compat.VERSIONED_KEY):
+                code.call(torch_compat.BUMP_VERSION_SYMBOL, tensor + 8 * at.handle)
+
+        with (
+            code.loop(0, context[Context.QUEUED]) as place,
+            code.loop(place * width, place * width + width - 1) as index,
+        ):
             # The counter is an object of its own. Its pointer is one of the words before `dim`.
-            code.prefetch(*(near[self._at.handle][self._at.dim - back] + 16 for back in (2, 3)))
-            handle = written[index * 2 + 1] + 8 * self._at.handle
-            with code.when(
-                handle[0][self._at.keys] & torch_compat.VERSIONED_KEY
-            ):  # it would throw for an inference tensor
-                code.call(torch_compat.BUMP_VERSION_SYMBOL, handle)
-        code.give()
+            far, near = (queue[code.minimum(index + width * rows, count - 2)] for rows in (4, 2))
+            code.prefetch(far[at.handle] + 32, far[at.handle] + 8 * at.keys)
+            code.prefetch(*(near[at.handle][at.dim - back] + 16 for back in (2, 3)))
+            bump(queue[index])
+            with code.when(queue[index][TYPE_WORD] == types[Types.DTENSOR]):
+                bump(self._local(code, types, queue[index]))
+        code.return_()
+
+
+def generate(offsets: Offsets) -> str:
+    return str(_Generator(offsets).module)

@@ -20,7 +20,7 @@ from fusestep.algorithms import lion as _lion
 from fusestep.algorithms import rmsprop as _rmsprop
 from fusestep.algorithms import sgd as _sgd
 from fusestep.backends import Backend as _Backend
-from fusestep.lists import Call as _Call
+from fusestep.functional.call import Call as _Call
 
 __all__ = ["adagrad", "adam", "adamw", "adamw_tf", "adan", "lion", "rmsprop", "sgd"]
 
@@ -47,9 +47,8 @@ def sgd(
 ) -> None:
     """See `fusestep.SGD`. A momentum buffer that is None is created in fp32 and written into the list."""
     values = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, dampening=dampening, nesterov=nesterov)
-    call = _Call(_sgd.sgd, values, maximize, grad_scale, found_inf, backend, takes_sparse=True)
-    _sgd.check_nesterov(values)
-    call.run_creating(params, grads, {"momentum_buffer_list": momentum_buffer_list}, first_step_differs=dampening)
+    call = _Call(_sgd.sgd, values, maximize, grad_scale, found_inf, backend)
+    call.run_creating(params, grads, "momentum_buffer_list", momentum_buffer_list)
 
 
 def adam(
@@ -146,7 +145,7 @@ def adagrad(
 ) -> None:
     """See `fusestep.Adagrad`."""
     values = dict(lr=lr, lr_decay=lr_decay, eps=eps, weight_decay=weight_decay)
-    call = _Call(_adagrad.adagrad, values, maximize, grad_scale, found_inf, backend, takes_sparse=True)
+    call = _Call(_adagrad.adagrad, values, maximize, grad_scale, found_inf, backend)
     call.run(params, grads, dict(state_sums=state_sums), step)
 
 

@@ -1,6 +1,6 @@
-"""A rank's part of a replicated parameter.
+"""A rank's shard of a replicated parameter.
 
-Every tensor is cut along one dimension, as FSDP2 cuts it, so a part is a DTensor's shard. The engine, the norms and
+Every tensor is cut along one dimension, as FSDP2 cuts it, so a shard is a DTensor's. The runtime, the norms and
 checkpoints then treat `Zero` like any other sharding.
 """
 
@@ -14,20 +14,22 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.runtime.aliasing import waves
-from fusestep.runtime.describe import members
+from fusestep.formats import STATE_FORMATS
+from fusestep.groups import param_name, positions
+from fusestep.runtime.aliasing import MemoryMap, spans_of
 from fusestep.sharding.placements import Shape, Sharding
 from fusestep.state.layout import first_block_dim
+from fusestep.state.schema import uses_blocks
 
 _TOLERATED_IMBALANCE = 0.02
 
 
-def cut_dimension(shape: Shape, ranks: int, keep_blocks: bool) -> int | None:
+def shard_dimension(shape: Shape, ranks: int, keep_blocks: bool) -> int | None:
     """The first dimension that shares out evenly enough, or else the best. None for a scalar, which all ranks keep."""
     if not shape:
         return None
     excess = [-size % ranks / max(size, 1) for size in shape]
-    if keep_blocks:  # cutting one would cost the int8 state, and change a checkpoint's keys
+    if keep_blocks:  # cutting one would cost a format with blocks, and change a checkpoint's keys
         excess = excess[: first_block_dim(shape)]
     even = (dim for dim, value in enumerate(excess) if value * (ranks - 1) <= _TOLERATED_IMBALANCE)
     return next(even, excess.index(min(excess)))
@@ -37,19 +39,19 @@ def _identity(param: Tensor) -> tuple[Any, ...]:
     return (id(param), param.data_ptr(), param.shape, param.stride(), param.dtype, param.device, param.requires_grad)
 
 
-class Part:
+class ParamShard:
     def __init__(self, param: Tensor, mesh: Any, keep_blocks: bool) -> None:
         from torch.distributed.tensor import Replicate, Shard
 
         self.param, self.identity = param, _identity(param)
         self.rank, self.ranks = mesh.get_local_rank(), mesh.size()
         shape = tuple(param.shape)
-        self.dim = cut_dimension(shape, self.ranks, keep_blocks)
+        self.dim = shard_dimension(shape, self.ranks, keep_blocks)
         self._rows = 1 if self.dim is None else -(-shape[self.dim] // self.ranks)
         self._row_shape = () if self.dim is None else (*shape[: self.dim], *shape[self.dim + 1 :])
-        self.width = self._rows * math.prod(self._row_shape)  # of the largest part
+        self.width = self._rows * math.prod(self._row_shape)  # of the largest shard
         self._sharding = Sharding(mesh, (Replicate() if self.dim is None else Shard(self.dim),))
-        self.shard = self._wrap(self.of(param.detach())).requires_grad_(param.requires_grad)
+        self.weights = self._wrap(self.of(param.detach())).requires_grad_(param.requires_grad)
         self._gradient: Tensor | None = None
 
     def _wrap(self, local: Tensor) -> Tensor:
@@ -62,8 +64,8 @@ class Part:
         start = min((self.rank if rank is None else rank) * self._rows, size)
         return whole.narrow(self.dim, start, min(self._rows, size - start))
 
-    def lend_gradient(self, local: Tensor) -> Tensor:
-        """This rank's part of the gradient as a DTensor, until `drop_gradient`."""
+    def wrap_gradient(self, local: Tensor) -> Tensor:
+        """This rank's shard of the gradient as a DTensor, until `drop_gradient`."""
         if self._gradient is None or self._gradient.dtype is not local.dtype:
             self._gradient = self._wrap(local)
         torch_compat.replace_local(self._gradient, local)
@@ -73,8 +75,8 @@ class Part:
         if self._gradient is not None:
             torch_compat.replace_local(self._gradient, None)
 
-    def loadable(self, entry: Any) -> Any:
-        """Gathers state that these ranks saved under another cut, as another format may have."""
+    def resharded(self, entry: Any) -> Any:
+        """Gathers state that these ranks saved under another sharding, as another format may have."""
 
         def convert(value: Any) -> Any:
             theirs, ours = Sharding.of(value), self._sharding
@@ -85,11 +87,11 @@ class Part:
 
         return {key: convert(value) for key, value in entry.items()} if isinstance(entry, Mapping) else entry
 
-    def on_wire(self, row: Tensor) -> Tensor:
-        """This rank's part, in a flat buffer of `width` elements."""
+    def in_row(self, row: Tensor) -> Tensor:
+        """This rank's shard, in a flat buffer of `width` elements."""
         if self.dim is None:
             return row.view(())
-        held = torch_compat.local(self.shard).shape[self.dim]
+        held = torch_compat.local(self.weights).shape[self.dim]
         return row.view(self._rows, *self._row_shape)[:held].movedim(0, self.dim)
 
     def pair_up(self, whole: Tensor, table: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -104,39 +106,39 @@ class Part:
                 yield rows[full * self._rows :], table[full, :rest]
 
 
-class Cutter:
-    """Keeps a part for each parameter, and makes a new one when the parameter has moved."""
+class Shards:
+    """Keeps a shard of each parameter, and makes a new one when the parameter has moved."""
 
     def __init__(self, group: Any, state_format: str) -> None:
         self._group, self._state_format = group, state_format
         self._meshes: dict[str, Any] = {}
-        self._parts: dict[int, Part] = {}
+        self._shards: dict[int, ParamShard] = {}
         self._checked = False
 
-    def part(self, param: Tensor, group: Mapping[str, Any]) -> Part:
-        part = self._parts.get(id(param))
-        if part is None or part.identity != _identity(param):
+    def of(self, param: Tensor, group: Mapping[str, Any]) -> ParamShard:
+        shard = self._shards.get(id(param))
+        if shard is None or shard.identity != _identity(param):
             kind = param.device.type
             if kind not in self._meshes:
                 self._meshes[kind] = torch.distributed.device_mesh.DeviceMesh.from_group(self._group, kind)
-            keep_blocks = group.get("state_format", self._state_format) == "int8"
-            part = self._parts[id(param)] = Part(param, self._meshes[kind], keep_blocks)
+            formats = STATE_FORMATS.get(group.get("state_format", self._state_format))
+            keep_blocks = formats is not None and uses_blocks(formats(False)[0])
             self._checked = False
-        return part
+            shard = self._shards[id(param)] = ParamShard(param, self._meshes[kind], keep_blocks)
+        return shard
 
-    def cut(self, groups: Sequence[dict[str, Any]]) -> list[list[Part]]:
-        by_group = [[self.part(param, group) for param in group["params"]] for group in groups]
-        self._parts = {id(part.param): part for parts in by_group for part in parts}
+    def of_groups(self, groups: Sequence[Mapping[str, Any]]) -> list[ParamShard]:
+        shards = [self.of(param, group) for group in groups for param in group["params"]]
+        self._shards = {id(shard.param): shard for shard in shards}
         if not self._checked:
-            # Equal views are cut alike. Others would have two ranks update one element, and one update would be lost.
-            views = list(
-                {(*_identity(m.param)[1:-1], self._parts[id(m.param)].dim): m for m in members(groups)}.values()
-            )
-            for member, wave in zip(views, waves([[member.param] for member in views]), strict=True):
-                if wave:
+            # Equal views are sharded alike. With others, two ranks would update one element, and one update be lost.
+            views = {(*shard.identity[1:-1], shard.dim): index for index, shard in enumerate(shards)}
+            memory = MemoryMap(span for index in views.values() for span in spans_of(shards[index].param, index))
+            for index, (group, place) in enumerate(positions(groups)):
+                if memory.turns.get(index):
                     raise ValueError(
-                        f"Zero cannot shard {member.name}: it shares memory with another parameter that is laid out "
-                        "differently. Use one Parameter for both, or clone() it"
+                        f"Zero cannot shard {param_name(groups[group], group, place)}: it shares memory with another "
+                        "parameter that is laid out differently. Use one Parameter for both, or clone() it"
                     )
             self._checked = True
-        return by_group
+        return shards

@@ -1,0 +1,60 @@
+"""Checks single values that users pass in, and makes plain Python values of them."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fusestep.language.rule import NONNEGATIVE, Range
+from fusestep.runtime.hyperparameters import not_a_number
+
+# torch's wording, which its users search for.
+_NOUNS = {"lr": "learning rate", "eps": "epsilon value"}
+_NOUNS |= {f"betas[{index}]": f"beta parameter at index {index}" for index in range(3)}
+
+
+def suggest(name: object, valid: Iterable[str], cutoff: float = 0.6) -> str:
+    close = difflib.get_close_matches(str(name), list(valid), n=1, cutoff=cutoff)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> Any:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"Invalid {name}: {value!r}. Use one of {', '.join(map(repr, choices))}")
+    return value
+
+
+def plain(value: Any) -> Any:
+    """A value from a config file or numpy as the Python value that checkpoints can hold."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return tuple(map(plain, value))
+    return value
+
+
+def as_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | int | np.bool_ | None):
+        raise TypeError(f"{name} must be True or False, but it is the {type(value).__name__} {value!r}")
+    return bool(value)
+
+
+def check_range(name: str, value: Any, valid: Range | tuple[Range, ...] = NONNEGATIVE) -> None:
+    if isinstance(valid, tuple):
+        if not isinstance(value, tuple) or len(value) != len(valid):
+            raise ValueError(f"Invalid {name}: {value!r}. Pass a tuple of {len(valid)} numbers")
+        for index, (item, each) in enumerate(zip(value, valid, strict=True)):
+            check_range(f"{name}[{index}]", item, each)
+        return
+    number = value
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        number = valid.low if value.is_meta else value.item()
+    if not isinstance(number, numbers.Real):
+        raise not_a_number(name, value)
+    if float(number) not in valid:
+        raise ValueError(f"Invalid {_NOUNS.get(name, name + ' value')}: {value}. {name} must be {valid}")

@@ -1,0 +1,80 @@
+"""From Triton source to a native call that launches it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import hashlib
+import linecache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.compiler import ASTSource
+
+from fusestep.backends import cache
+from fusestep.backends.interface import Call, Tables
+
+
+def interpreting() -> bool:
+    return bool(triton.knobs.runtime.interpret)
+
+
+def load_functions(source: str, names: Sequence[str]) -> dict[str, Any]:
+    # Triton reads a kernel's text through linecache. Nothing on disk is ever executed.
+    filename = f"<fusestep {cache.digest(source)}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    namespace: dict[str, Any] = {"__name__": "fusestep_kernel"}
+    exec(compile(source, filename, "exec", dont_inherit=True), namespace)
+    return {name: triton.jit(namespace[name]) for name in names}
+
+
+def compile_function(function: Any, target: Any, threads: int, registers: int | None) -> Any:
+    # Neither fused multiply-adds nor flushed subnormals: the back ends are to agree on every bit.
+    options: dict[str, Any] = {"enable_fp_fusion": False, "num_warps": max(threads // target.warp_size, 1)}
+    if target.backend == "cuda":
+        options |= {"enable_reflect_ftz": False, "maxnreg": registers}
+    return triton.compile(ASTSource(function, dict.fromkeys(Tables._fields, "i64")), target=target, options=options)
+
+
+_is_writable = functools.cache(cache.is_writable)
+
+
+@contextmanager
+def usable_cache() -> Iterator[None]:
+    """Lends Triton our folder if it cannot write to its own, as in a read-only home."""
+    if _is_writable(Path(triton.knobs.cache.dir)):
+        yield
+        return
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.dir = str(cache.directory() / "triton")
+        yield
+
+
+def compile_checked(function: Any, target: Any, threads: int, registers: int | None) -> Any:
+    """Triton trusts what it finds in its cache. We keep a checksum of each binary, and rebuild on any doubt."""
+    try:
+        kernel = compile_function(function, target, threads, registers)
+        recorded = cache.load(f"{kernel.hash}.sum")
+        if recorded == hashlib.sha256(kernel.kernel).digest():
+            return kernel
+        suspect = recorded is not None
+    except Exception:  # a damaged entry can fail in any way; a true error comes back below
+        suspect = True
+    if suspect:
+        with triton.knobs.cache.scope():
+            triton.knobs.cache.dir = cache.fresh_directory()
+            kernel = compile_function(function, target, threads, registers)
+    else:
+        cache.store(f"{kernel.hash}.sum", hashlib.sha256(kernel.kernel).digest())
+    return kernel
+
+
+def native_launch(kernel: Any, grid: tuple[int, int, int], arguments: Sequence[Any], stream: int) -> Call:
+    """Triton's launcher is Python around one native function. This binds that function to its arguments."""
+    launcher, calls = copy.copy(kernel.run), list[Call]()
+    launcher.launch = lambda *bound: calls.append(functools.partial(kernel.run.launch, *bound))
+    launcher(*grid, stream, kernel.function, kernel.packed_metadata, None, None, None, *arguments)
+    return calls[0]

@@ -1,0 +1,78 @@
+"""Makes Params from an optimizer's groups, checking every tensor on the way, and creates their state."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from fusestep.arguments import check_choice
+from fusestep.groups import param_name
+from fusestep.language.rule import Group
+from fusestep.language.transforms import average
+from fusestep.options import GROUP_OPTIONS
+from fusestep.runtime.hyperparameters import Settings
+from fusestep.runtime.params import Param, Tensors
+from fusestep.state.conversion import Converter
+from fusestep.state.layout import PLAIN_FORMATS, Layout
+from fusestep.state.schema import choose_schema
+from fusestep.state.validation import entry_problem, write_problem
+
+
+def _likely_grad_dtype(weight: Tensor) -> torch.dtype:
+    dtype = getattr(weight, "grad_dtype", None) if weight.is_leaf else None
+    return dtype if dtype and dtype in PLAIN_FORMATS else weight.dtype
+
+
+class Describer:
+    def __init__(self, groups: Sequence[Group], settings: Sequence[Settings], tensors: Tensors) -> None:
+        for each in settings:
+            for name, choices in GROUP_OPTIONS.items():
+                check_choice(name, getattr(each, name), choices)
+        self._groups, self._settings, self._tensors = groups, settings, tensors
+        self._starts = [0, *accumulate(len(group["params"]) for group in groups)]
+
+    def _position(self, index: int) -> tuple[int, int]:
+        group = bisect_right(self._starts, index) - 1
+        return group, index - self._starts[group]
+
+    def name(self, index: int) -> str:
+        group, place = self._position(index)
+        return param_name(self._groups[group], group, place)
+
+    def param(self, index: int) -> Param:
+        """Decides its formats and its schedule. It does not look at the state."""
+        weight, grad = self._tensors.weights[index], self._tensors.grads[index]
+        if problem := write_problem(weight):
+            raise ValueError(f"{self.name(index)} cannot be updated: {problem}")
+        group, layout = self._position(index)[0], Layout(weight)
+        settings = self._settings[group]
+        kept = settings.in_use, settings.counted, average in settings.transforms
+        formats = settings.weight_format, settings.state_format
+        schema = choose_schema(settings.rule, *kept, *formats, layout.dtype, layout.has_blocks)
+        grad_or_dtype = _likely_grad_dtype(weight) if grad is None else grad
+        return Param(index, group, self.name(index), layout, settings, schema, grad_or_dtype)
+
+    def is_ready(self, param: Param) -> bool:
+        """Whether kernels can use its state as it is."""
+        return param.schema.describes(self._tensors.entry(param.index), param.layout)
+
+    def check_state(self, param: Param) -> None:
+        entry = self._tensors.entry(param.index)
+        if entry and (problem := entry_problem(entry, param.settings.rule, param.layout)):
+            raise param.error(f"{problem}. To start its state afresh, delete optimizer.state[parameter]")
+
+    def make_ready(self, param: Param) -> None:
+        """Creates what is missing and converts the rest. The entry stays the same dict, which users may hold."""
+        state, key = self._tensors.state, self._tensors.keys[param.index]
+        old = state.get(key) or {}
+        converter = Converter(self._tensors.weights[param.index], param.layout, param.schema, own=old)
+        new = converter.convert(old, self._groups[param.group])
+        if key in state:
+            state[key].clear()
+            state[key].update(new)
+        else:
+            state[key] = new

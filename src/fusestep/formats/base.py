@@ -1,0 +1,65 @@
+"""What every format is, and the one that stores numbers as they are."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from fusestep.language.expr import Expr, Per
+from fusestep.language.inputs import Buffer, Name, Storage
+
+
+class Format(ABC):
+    """How a value is stored, written once in the graph. `str()` gives its name for `explain()`.
+
+    The bit layouts are in docs/formats.md. Checkpoints hold them, so a change needs a new key suffix.
+    """
+
+    @abstractmethod
+    def buffers(self, name: Name) -> tuple[Buffer, ...]: ...
+
+    @abstractmethod
+    def decode(self, *stored: Expr) -> Expr:
+        """Takes what each buffer holds."""
+
+    @abstractmethod
+    def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
+        """Returns what each buffer is to hold. `noise` is 32 random bits."""
+
+    @property
+    def noisy(self) -> bool:
+        """Whether `encode` uses the noise."""
+        return False
+
+    @property
+    def hidden(self) -> Format | None:
+        """For weights: the format of what is kept in the state, beside the parameter."""
+        return None
+
+    def read(self, name: Name) -> Expr:
+        return self.decode(*(buffer.load() for buffer in self.buffers(name)))
+
+    def write(self, name: Name, x: Expr, noise: Expr) -> dict[Buffer, Expr]:
+        return dict(zip(self.buffers(name), self.encode(x, noise), strict=True))
+
+
+@dataclass(frozen=True)
+class Plain(Format):
+    storage: Storage
+    per: Per = Per.ELEMENT
+
+    def buffers(self, name: Name) -> tuple[Buffer, ...]:
+        return (Buffer(name, self.storage, self.storage.dtype, self.per),)
+
+    def decode(self, *stored: Expr) -> Expr:
+        return stored[0]
+
+    def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
+        return (x,)
+
+    def __str__(self) -> str:
+        return self.storage.dtype
+
+
+FP32, FP64 = Plain(Storage.FLOAT32), Plain(Storage.FLOAT64)
+COUNT = Plain(Storage.FLOAT32, Per.TENSOR)

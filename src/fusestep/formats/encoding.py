@@ -1,0 +1,41 @@
+"""Turns an update of values into one of the buffers that store them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from fusestep.formats import DTYPE_FORMATS
+from fusestep.formats.base import Format
+from fusestep.formats.noise import NO_NOISE, Noise
+from fusestep.language.expr import Expr
+from fusestep.language.inputs import Buffer, Name, Role
+from fusestep.language.schedule import MatrixOp
+from fusestep.language.update import NEXT_STEP, Update
+
+
+def encode(
+    update: Update,
+    formats: Mapping[Name, Format],
+    noise_order: Sequence[Name],
+    sharded_inner_dims: int,
+    matrix_dtypes: tuple[str, str],
+) -> Update:
+    """A value's place in `noise_order` picks its noise. `matrix_dtypes` are a matrix operation's input and result."""
+
+    def lower(expr: Expr) -> Expr:
+        if expr.op == "stored":
+            return formats[expr.value].read(expr.value)
+        if expr.op != "orthogonalize":
+            return expr
+        before, after = (DTYPE_FORMATS[dtype] for dtype in matrix_dtypes)
+        ((scratch, x),) = before.write(Role.SCRATCH, expr.args[0], NO_NOISE).items()
+        operation = MatrixOp(expr.value, scratch, matrix_dtypes[1])
+        return after.decode(Expr(expr.op, scratch.storage.kind, expr.per, (x,), operation))
+
+    noise = Noise(NEXT_STEP, sharded_inner_dims)
+    writes: dict[Buffer, Expr] = {}
+    for name, x in update.writes.items():
+        bits = noise.for_value(noise_order.index(name)) if formats[name].noisy else NO_NOISE
+        writes |= formats[name].write(name, x, bits)
+    return replace(update, writes=writes).rewritten(lower)

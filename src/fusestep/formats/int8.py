@@ -1,0 +1,77 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusestep.formats.base import Format
+from fusestep.language.bits import (
+    FRACTION_BITS,
+    INFINITY,
+    MAGNITUDE,
+    SIGN,
+    block_max,
+    from_bits,
+    larger,
+    smaller,
+    to_bits,
+)
+from fusestep.language.expr import Expr, Per, select
+from fusestep.language.inputs import Buffer, Name, Storage
+
+_COARSE_SHIFT = FRACTION_BITS - 2
+_LOWEST_NORMAL_CODE = 4
+
+
+@dataclass(frozen=True)
+class Int8(Format):
+    """One byte for each element and one exponent for each block.
+
+    A code is a tiny float, relative to the block's power of two: its upper half has fine steps over the top four
+    octaves, and its lower half has four steps to an octave, down to zero. Because the scale is a power of two, a change
+    of scale moves almost no value off the grid. With any other, each step would round every element anew, and a slow
+    average would drown in the noise.
+    """
+
+    nonnegative: bool
+
+    def buffers(self, name: Name) -> tuple[Buffer, ...]:
+        suffix, storage = ("_uint8_v1", Storage.UINT8) if self.nonnegative else ("_int8_v1", Storage.INT8)
+        codes = Buffer(name, storage, "uint8", suffix=suffix)
+        return codes, Buffer(name, Storage.UINT8, "uint8", Per.BLOCK, "_int8_scale_v1")
+
+    @property
+    def noisy(self) -> bool:
+        return True
+
+    @property
+    def _grid(self) -> tuple[int, int, int, float]:
+        """The number of codes, the shift and offset that make a fine code a float32, and the gain to [0, 2)."""
+        codes, fine_shift = (256, FRACTION_BITS - 5) if self.nonnegative else (128, FRACTION_BITS - 4)
+        offset = (codes // 2 << _COARSE_SHIFT) - (codes // 2 << fine_shift)
+        return codes, fine_shift, offset, 2.0 ** (128 - (offset + (codes << fine_shift) >> FRACTION_BITS))
+
+    def decode(self, *stored: Expr) -> Expr:
+        byte, exponent = stored
+        _, fine_shift, offset, gain = self._grid
+        code = byte if self.nonnegative else byte & 127
+        bits = smaller(code << _COARSE_SHIFT, (code << fine_shift) + offset)
+        if not self.nonnegative:
+            bits = bits | (byte & SIGN)
+        return from_bits(bits) * gain * from_bits(exponent << FRACTION_BITS)
+
+    def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
+        codes, fine_shift, offset, gain = self._grid
+        size = to_bits(x) & MAGNITUDE
+        largest = block_max(size)
+        # Large enough that nothing rounds up past the last code. An inf or a NaN makes the whole block non-finite.
+        roomy = (largest + ((1 << fine_shift) - 1)) >> FRACTION_BITS
+        exponent = select(largest < INFINITY, larger(smaller(roomy, 254), 1), 255)
+        bits = to_bits(abs(x) * from_bits(larger(255 - exponent, 1) << FRACTION_BITS) * (0.5 / gain))
+        steps = smaller(larger(bits >> (_COARSE_SHIFT - fine_shift), bits - offset), (codes - 1) << fine_shift)
+        code = (steps + (noise >> (32 - fine_shift))) >> fine_shift
+        if self.nonnegative:
+            # What is too small for the block rounds up, never to zero: this may be a denominator.
+            return larger(code, smaller(size, _LOWEST_NORMAL_CODE)), exponent
+        return code | ((to_bits(x) >> 24) & 128), exponent
+
+    def __str__(self) -> str:
+        return "int8"

@@ -1,0 +1,209 @@
+"""One call of a functional form: makes Params of tensors that the caller owns, and runs a plan on them."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep import torch_compat
+from fusestep.arguments import as_flag, check_range
+from fusestep.backends import Selector
+from fusestep.backends.cpu.threads import safe_after_fork
+from fusestep.formats.base import COUNT, FP32, FP64
+from fusestep.functional.counts import Counts, advance, check_counts, check_step
+from fusestep.language.inputs import STEP, Role
+from fusestep.language.rule import Rule
+from fusestep.language.update import Constant
+from fusestep.options import Config
+from fusestep.runtime.capture import is_capturing
+from fusestep.runtime.hyperparameters import Hyperparameters, Settings, is_nonzero
+from fusestep.runtime.params import Param, Tensors
+from fusestep.runtime.plan import Plan
+from fusestep.sharding.placements import Sharding
+from fusestep.state.layout import PLAIN_FORMATS, Layout
+from fusestep.state.schema import schema_of
+from fusestep.state.validation import write_problem
+
+_REMEMBERED_CALLERS = 64
+_TRANSFORMS = Config().transforms
+
+
+class _Caller:
+    """What is kept between calls on the same lists. It holds none of the caller's tensors."""
+
+    def __init__(self, backend: str) -> None:
+        self.selector, self.counts = Selector(backend), Counts()
+        self.plan: Plan | None = None
+        self.planned_for: object = None
+
+
+_callers: OrderedDict[object, _Caller] = OrderedDict()
+_lock = threading.Lock()
+
+
+@dataclass
+class Call:
+    rule: Rule
+    values: dict[str, Any]
+    maximize: bool
+    grad_scale: object
+    found_inf: object
+    backend: str
+
+    def __post_init__(self) -> None:
+        Config.parse(self.rule.name, {"backend": self.backend}, ())
+        self.values["maximize"] = self.maximize
+        for name, value in self.values.items():
+            if name not in self.rule.ranges:
+                self.values[name] = as_flag(name, value)
+                continue
+            valid = self.rule.ranges[name]
+            items = (
+                [(f"beta{k + 1}", value[k], each) for k, each in enumerate(valid)] if isinstance(valid, tuple) else []
+            )
+            for item in items or [(name, value, valid)]:  # type: ignore[list-item]
+                if (
+                    not isinstance(item[1], Tensor) or item[1].is_cpu
+                ):  # looking at the others would wait for their device
+                    check_range(*item)
+        self.rule.check(self.values)
+
+    def _skips(self) -> bool:
+        """Waits for the device."""
+        bad_scale = isinstance(self.grad_scale, Tensor) and not 0 < self.grad_scale.item() < float("inf")
+        return bad_scale or bool(self.found_inf is not None and self.found_inf != 0)
+
+    def run_creating(self, params: Sequence[Tensor], grads: Sequence[Any], name: str, given: Any) -> None:
+        """For SGD. Where its one state is None, it is created, and this is the first step."""
+        sizes = (len(_as_list(*pair)) for pair in ((name, given), ("params", params), ("grads", grads)))
+        if not is_nonzero(self.values["momentum"]) or len(set(sizes)) > 1:
+            self.run(params, grads, {name: given}, 2)
+            return
+        new = {index for index, item in enumerate(given) if item is None and grads[index] is not None}
+        if new and not isinstance(given, list):
+            raise TypeError(f"{name} has a None, so it must be a list, into which the new tensor can be written")
+        if new and is_nonzero(self.values["dampening"]) and self._skips():
+            return  # leaving them None is the only record that the next step is still the first
+        buffers = list(given)
+        for index in new:
+            if isinstance(params[index], Tensor) and not write_problem(params[index]):
+                plain = FP64 if PLAIN_FORMATS[params[index].dtype] is FP64 else FP32
+                buffers[index] = Layout(params[index]).zeros(plain.buffers(name)[0], params[index])
+        self.run(params, grads, {name: buffers}, 2, first=new)
+        for index in new:
+            given[index] = buffers[index]
+
+    @torch_compat.opaque_to_compile
+    @safe_after_fork
+    @torch.no_grad()
+    def run(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Any],
+        lists: Mapping[str, Sequence[Any]],
+        step: Any = None,
+        first: Collection[int] = (),
+    ) -> None:
+        """`lists` has one list for each of the rule's states, in order, under its argument's name."""
+        if is_capturing():
+            raise RuntimeError("the functional forms cannot be captured in a CUDA graph: use the optimizer classes")
+        hyperparameters = Hyperparameters({}, self.grad_scale, None, self.found_inf)
+        settings = hyperparameters.read_group(self.rule, self.values, self.rule.name, _TRANSFORMS)
+        params, grads = _as_list("params", params), _as_list("grads", grads)
+        arguments = {s.name: name for s, name, on in zip(self.rule.states, lists, settings.in_use, strict=True) if on}
+        columns = {key: _as_list(name, lists[name]) for key, name in arguments.items()}
+        counts = list(step) if isinstance(step, Sequence) else None
+        _check_lists(params, {"grads": grads, **{arguments[key]: columns[key] for key in columns}, "step": counts})
+        check_counts(counts or ())
+        if not params:
+            return
+
+        key = (self.rule, self.backend, len(params), params[0].shape, params[0].device, _address(params[0]))
+        with _lock:
+            caller = _callers.pop(key, None) or _Caller(self.backend)
+        if self.rule.uses_step and counts is not None:
+            columns[STEP] = caller.counts.copies_of(counts, params)
+        elif self.rule.uses_step:
+            check_step(step)
+            settings = settings._replace(keywords=(*settings.keywords, hyperparameters.add(STEP, step)))
+        entries = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+        tensors = Tensors(params, grads.copy(), dict(enumerate(entries)), list(range(len(params))))
+
+        outline = (settings, tuple(columns), sorted(first))
+        if caller.plan is None or caller.planned_for != outline:
+            caller.plan, caller.planned_for = Plan(len(params), caller.selector, _TRANSFORMS), outline
+        if stale := caller.plan.check(tensors):
+            at_first = settings._replace(keywords=(*settings.keywords[:-1], Constant(1)))
+            new = {i: _describe(i, tensors, at_first if i in first else settings, arguments) for i in stale}
+            with torch.inference_mode(False), torch.no_grad():
+                caller.plan.replace(new, tensors, hyperparameters)
+        caller.plan.run(tensors, hyperparameters)
+        if counts is not None:
+            skipped = caller.plan.reports["skipped"] if hyperparameters.may_overflow else None
+            advance([count for count, grad in zip(counts, grads, strict=True) if grad is not None], skipped)
+        with _lock:
+            _callers[key] = caller
+            if len(_callers) > _REMEMBERED_CALLERS:
+                _callers.popitem(last=False)
+
+
+def _describe(index: int, tensors: Tensors, settings: Settings, arguments: Mapping[str, str]) -> Param | None:
+    """The caller's tensors are used in whatever dtype and order they have."""
+    weight, grad, entry, name = tensors.weights[index], tensors.grads[index], tensors.entry(index), f"params[{index}]"
+    if grad is None:
+        return None
+    if problem := write_problem(weight):
+        raise ValueError(f"{name} cannot be updated: {problem}")
+    layout = Layout(weight)
+    for key, argument in arguments.items():
+        if problem := _state_problem(entry[key], layout):
+            raise ValueError(f"{argument}[{index}] cannot go with {name}: {problem}")
+    formats = [(key, COUNT if key == STEP else PLAIN_FORMATS[tensor.dtype]) for key, tensor in entry.items()]
+    schema = schema_of(settings.rule, (*formats, (Role.WEIGHT, PLAIN_FORMATS[weight.dtype])))
+    param = Param(index, 0, name, layout, settings, schema, grad)
+    param.locate(tensors)
+    return param
+
+
+def _address(tensor: Tensor) -> int:
+    """Callers often pass new views, such as `p.data`, of the same memory."""
+    shard = torch_compat.local(tensor)
+    return shard.data_ptr() if torch_compat.is_plain(shard) else 0
+
+
+def _as_list(name: str, items: Any) -> list[Any]:
+    if isinstance(items, Tensor) or items is None:
+        raise TypeError(f"{name} must be a list of tensors, not a {type(items).__name__}")
+    return list(items)
+
+
+def _check_lists(params: list[Any], others: Mapping[str, list[Any] | None]) -> None:
+    for name, items in others.items():
+        if items is not None and len(items) != len(params):
+            raise ValueError(f"{name} has {len(items)} items, but params has {len(params)}: pass one for each")
+    for index, param in enumerate(params):
+        if not isinstance(param, Tensor):
+            raise TypeError(f"params[{index}] must be a tensor, not {param!r}")
+
+
+def _state_problem(tensor: object, layout: Layout) -> str | None:
+    if not isinstance(tensor, Tensor):
+        return f"it is {type(tensor).__name__}, not a tensor"
+    if problem := write_problem(tensor):
+        return problem
+    shard = torch_compat.local(tensor)
+    facts = {
+        "shape": (tuple(tensor.shape), layout.shape),
+        "sharding": (Sharding.of(tensor), layout.sharding),
+        "local shape": (tuple(shard.shape), layout.local_shape),
+        "device": (shard.device, layout.device),
+        "being complex": (tensor.is_complex(), layout.dtype.is_complex),
+        "having plain storage": (torch_compat.has_memory(shard), not layout.opaque),
+    }
+    return next((f"they differ in {what}: {a} and {b}" for what, (a, b) in facts.items() if a != b), None)

@@ -1,0 +1,57 @@
+"""Checks parameter groups, and finds a parameter among them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from torch import Tensor
+
+from fusestep.arguments import as_flag, check_choice, check_range, plain, suggest
+from fusestep.language.rule import Group, Rule
+from fusestep.options import FLAGS, GROUP_OPTIONS, Options, check_flags
+
+
+def params_of(groups: Sequence[Group]) -> list[Tensor]:
+    return list(chain.from_iterable([group["params"] for group in groups]))
+
+
+def positions(groups: Sequence[Group]) -> Iterator[tuple[int, int]]:
+    """For each parameter, its group and its place in that group."""
+    return ((index, place) for index, group in enumerate(groups) for place in range(len(group["params"])))
+
+
+def param_name(group: Group, group_index: int, place: int) -> str:
+    names = group.get("param_names", ())
+    label = repr(names[place]) if place < len(names) else f"{place} of group {group_index}"
+    return f"parameter {label} {tuple(getattr(group['params'][place], 'shape', ()))}"
+
+
+def normalised(rule: Rule, group: Group) -> dict[str, Any]:
+    """A checked copy, with plain Python values."""
+    group = dict(group)
+    for name in group.keys() & {*rule.keywords, "maximize"}:
+        is_switch = name in rule.switches or name not in rule.keywords
+        group[name] = as_flag(name, group[name]) if is_switch else plain(group[name])
+    for name in (group.keys() & GROUP_OPTIONS) - {*rule.keywords}:
+        check_choice(name, group[name], GROUP_OPTIONS[name])
+    check_flags({name: group.get(name) for name in FLAGS if name not in rule.keywords})
+    for name in filter(group.__contains__, rule.keywords):
+        if name in rule.ranges:
+            check_range(name, group[name], rule.ranges[name])
+        elif name in rule.constants:
+            rule.constants[name](group[name])
+    rule.check(group)
+    return group
+
+
+def check_keys(group: Group, hyperparameters: Iterable[str]) -> None:
+    known = {*hyperparameters, *GROUP_OPTIONS, *FLAGS, "params", "param_names"}
+    for key in group.keys() - known:
+        if key in Options.__annotations__:
+            raise ValueError(f"a parameter group cannot set {key}: pass it to the optimizer's constructor")
+        # Trainers and schedulers keep keys of their own in groups, so only a near miss is worth a word.
+        if hint := suggest(key, known, cutoff=0.85):
+            warnings.warn(f"fusestep: a parameter group has the key {key!r}, which is not used.{hint}", stacklevel=4)

@@ -1,0 +1,96 @@
+"""What a graph reads and writes: stored tensors, numbers in the runtime's tables, and integers about a parameter."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import NamedTuple, TypeAlias
+
+from fusestep.language.expr import Expr, Kind, Per
+
+BLOCK = 16
+"""Elements in a block. Checkpoints depend on it."""
+
+
+class Storage(Enum):
+    """How memory is loaded and stored. Half-precision floats are INT16: formats decode them in the graph."""
+
+    FLOAT32 = "float32", 4, Kind.REAL
+    FLOAT64 = "float64", 8, Kind.REAL
+    INT32 = "int32", 4, Kind.INT
+    INT16 = "int16", 2, Kind.INT
+    INT8 = "int8", 1, Kind.INT
+    UINT8 = "uint8", 1, Kind.INT
+
+    def __init__(self, dtype: str, size: int, kind: Kind) -> None:
+        self.dtype, self.size, self.kind = dtype, size, kind
+
+
+class Role(Enum):
+    """The tensors that are not in the optimizer's state. They are no strings, so a rule's state may have any name."""
+
+    GRADIENT = "gradient"
+    WEIGHT = "weight"
+    SCRATCH = "scratch"
+
+
+Name: TypeAlias = Role | str
+STEP, EMA = "step", "ema"
+
+
+class Buffer(NamedTuple):
+    """One stored tensor. A format keeps a value in one or more."""
+
+    name: Name  # of the value
+    storage: Storage
+    dtype: str  # of the tensor. If it is narrower than `storage`, the tensor has one more dimension
+    per: Per = Per.ELEMENT
+    suffix: str = ""  # empty if it holds plain numbers
+
+    @property
+    def key(self) -> Name:
+        """A string is a key of the parameter's state."""
+        if not self.suffix or self.name is Role.SCRATCH:
+            return self.name
+        return (self.name.value if isinstance(self.name, Role) else self.name) + self.suffix
+
+    @property
+    def bytes_per_element(self) -> float:
+        return self.storage.size * {Per.ELEMENT: 1, Per.BLOCK: 1 / BLOCK}.get(self.per, 0)
+
+    def load(self) -> Expr:
+        return Expr("load", self.storage.kind, Per.ELEMENT if self.per is Per.BLOCK else self.per, value=self)
+
+
+class Scope(Enum):
+    """Who writes a number, and how many of it there are."""
+
+    OPTION = "option"  # the host; one for the optimizer
+    GROUP = "group"  # the host; one for each parameter group
+    SUM = "sum"  # a pass; one for each tensor
+    REPORT = "report"  # the last pass; one for the bucket
+    TERM = "term"  # a pass, for a barrier to add up; one for each tensor
+    RESULT = "result"  # a barrier; one for each tensor if it is a sum across shards, and otherwise one in all
+
+
+class Number(NamedTuple):
+    """A float64 in one of the runtime's tables."""
+
+    scope: Scope
+    name: str | int
+
+    def read(self, per: Per) -> Expr:
+        return Expr("number", Kind.REAL, per, value=self)
+
+
+def option(name: str) -> Expr:
+    return Number(Scope.OPTION, name).read(Per.ALL)
+
+
+def field(name: str, kind: Kind = Kind.REAL) -> Expr:
+    """An integer about the parameter, such as "rows". As an INT it has only its low 32 bits."""
+    return Expr("field", kind, Per.TENSOR, value=name)
+
+
+def stored(name: Name, per: Per = Per.ELEMENT) -> Expr:
+    """A value as it is before the step, whatever its format."""
+    return Expr("stored", Kind.REAL, per, value=name)

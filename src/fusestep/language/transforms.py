@@ -1,0 +1,115 @@
+"""The options that work with any rule. Each is a function from an update to an update."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+from fusestep.language import ops
+from fusestep.language.expr import Expr, real
+from fusestep.language.inputs import EMA, Role, Storage, option, stored
+from fusestep.language.reductions import tensor_sum, total
+from fusestep.language.update import GRADIENT, Update
+
+Transform: TypeAlias = Callable[[Update], Update]
+
+_UNSCALE = 1 / (option("grad_scale") * option("amp_scale"))
+_EPSILON = 1e-6  # clip_grad_norm_'s
+# Squares of float64 gradients are summed in three ranges, each scaled so that it neither overflows nor vanishes.
+_EDGE, _SCALE = 2.0**400, 2.0**600
+_TINY, _LIFT = 2.0**-100, 2.0**-60
+
+
+def maximize(update: Update) -> Update:
+    return update.with_gradient(-GRADIENT)
+
+
+def average(update: Update) -> Update:
+    return update.with_write(EMA, ops.lerp(stored(EMA), update.writes[Role.WEIGHT], 1 - option("ema_decay")))
+
+
+class _Norm(NamedTuple):
+    """size × unit, kept apart because the product may be past float64."""
+
+    size: Expr
+    unit: Expr | float = 1.0
+
+    def coefficient(self, limit: Expr) -> Expr:
+        return ops.minimum((limit / self.unit) / (self.size + _EPSILON / self.unit), 1.0)
+
+
+def _norm(x: Expr, factor: Expr | float, work: Storage, total_name: str | None = None) -> _Norm:
+    """Of `factor·x`: over the tensor, or over all parameters if it has a name."""
+    if work is Storage.FLOAT64:
+        is_large, is_small = abs(x) > _EDGE, abs(x) < 1 / _EDGE
+        ranges = [ops.where(is_large | is_small, 0, x), ops.where(is_large, x * (1 / _SCALE), 0)]
+        ranges.append(ops.where(is_small, x * _SCALE, 0))
+    elif total_name is None:
+        return _Norm(ops.sqrt(tensor_sum(x, squares=True)) * factor)
+    else:
+        ranges = [x, real(0), real(0)]  # other parameters may be float64
+    middle, large, small = (
+        tensor_sum(part, squares=True) if total_name is None else total(f"{total_name} {index}", part, squares=True)
+        for index, part in enumerate(ranges)
+    )
+    lower = ops.where(middle != 0, middle + small / _SCALE / _SCALE, small)
+    squares = ops.where(large != 0, large + middle / _SCALE / _SCALE, lower)
+    return _Norm(ops.sqrt(squares) * factor, ops.where(large != 0, _SCALE, ops.where(middle != 0, 1, 1 / _SCALE)))
+
+
+def _gradient_norm(work: Storage) -> _Norm:
+    return _norm(GRADIENT, abs(_UNSCALE), work, "gradient")
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Unscales the gradient, clamps it, clips it by tensor and clips it globally, in that order."""
+
+    by_value: bool = False
+    by_tensor: bool = False
+    by_norm: bool = False
+
+    def __call__(self, update: Update) -> Update:
+        g = GRADIENT * _UNSCALE
+        if self.by_value:
+            g = ops.clamp(g, -option("max_grad_value"), option("max_grad_value"))
+        if self.by_tensor or self.by_norm:
+            coefficient = self._coefficient(g, update.work)
+            # For huge gradients the coefficient is below float32's range, so it is applied as two factors.
+            lift = ops.where(coefficient < _TINY, _LIFT, 1)
+            g = g * lift * (coefficient / lift)
+        return update.with_gradient(g)
+
+    def _coefficient(self, g: Expr, work: Storage) -> Expr:
+        if not self.by_tensor:
+            norm = _norm(g, 1.0, work, "clamped gradient") if self.by_value else _gradient_norm(work)
+            return norm.coefficient(option("max_grad_norm"))
+        own = _norm(g, 1.0, work) if self.by_value else _norm(GRADIENT, abs(_UNSCALE), work)
+        coefficient = own.coefficient(option("max_tensor_grad_norm"))
+        if not self.by_norm:
+            return coefficient
+        clipped = _Norm(ops.sqrt(total("clipped gradient", (own.size * coefficient * own.unit) ** 2)))
+        return coefficient * clipped.coefficient(option("max_grad_norm"))
+
+
+def report_norm(update: Update) -> Update:
+    norm = _gradient_norm(update.work)
+    return replace(update, reports={**update.reports, "grad_norm": norm.size * norm.unit})
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Leaves everything as it is after an overflow, and reports "skipped"."""
+
+    nonfinite: bool = False  # also after any inf or NaN in the gradients
+    together: bool = False  # ranks that hold other parameters hear of this rank's overflow
+
+    def __call__(self, update: Update) -> Update:
+        overflows = total("overflows", option("found_inf") != 0) if self.together else option("found_inf")
+        # A grad_scale on the device cannot be checked beforehand, and a batch may have no tokens.
+        applies = (overflows == 0) & (_UNSCALE > 0) & (math.inf > _UNSCALE)
+        if self.nonfinite:
+            applies &= _gradient_norm(update.work).size < math.inf
+        return replace(update, applies=update.applies & applies, reports={**update.reports, "skipped": real(~applies)})

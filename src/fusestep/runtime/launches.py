@@ -1,0 +1,195 @@
+"""Turns a pass into calls, for each of the two kinds of kernel."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fusestep import torch_compat
+from fusestep.backends import interface
+from fusestep.backends.interface import UNIFORM_BYTES, Call, Operands, Row, TableKernel, Tables, TensorKernel
+from fusestep.backends.torch import dtype_of, evaluate
+from fusestep.language.inputs import BLOCK, Buffer, Role
+from fusestep.language.program import Node, Program
+from fusestep.runtime.matrices import Scratch
+from fusestep.runtime.params import Param, Tensors
+from fusestep.runtime.table import Table, upload
+from fusestep.state.strides import flat
+
+
+class Places(NamedTuple):
+    """Where one of a program's numbers is, for each row."""
+
+    array: Tensor
+    indices: NDArray[np.int64]
+
+
+class Launch(ABC):
+    """One pass over one bucket. It owns that pass's rows of the table."""
+
+    def __init__(
+        self, program: Program, params: list[Param], table: Table, which: int, numbers: list[Places], scratch: Scratch
+    ) -> None:
+        self.program, self._params, self._table, self._numbers, self._scratch = program, params, table, numbers, scratch
+        self._rows, self._device_rows = table.rows[which], table.device_rows[which]
+        self._rows[:, Row.NUMEL] = [param.layout.numel for param in params]
+        self._rows[:, Row.SEGMENT] = [p.layout.segment if program.blocked else max(p.layout.numel, 1) for p in params]
+        for index, name in enumerate(program.fields):
+            self._rows[:, interface.field_word(program, index)] = [param.fields[name] for param in params]
+
+    def update(self, row: int) -> None:  # noqa: B027
+        """Follows a row's new Param, whose tensors may be elsewhere."""
+
+    def before_sending(self, tensors: Tensors) -> None:  # noqa: B027
+        """Puts in the table what is only known during a step."""
+
+    @abstractmethod
+    def calls(self, tensors: Tensors) -> Iterable[Sequence[Call]]:
+        """Each item does all of the pass's writes for some of the parameters."""
+
+
+class TableLaunch(Launch):
+    def bind(self, kernel: TableKernel) -> TableLaunch:
+        program, rows, table = self.program, self._rows, self._table
+        numel, segment = rows[:, Row.NUMEL], rows[:, Row.SEGMENT]
+        blocks = numel // segment * -(-segment // BLOCK)
+        items = np.maximum(-(-blocks // kernel.blocks_per_item), 1)
+        rows[:, Row.ITEMS], rows[:, Row.FIRST_ITEM] = items, np.cumsum(items) - items
+        for index, (array, indices) in enumerate(self._numbers):
+            rows[:, interface.number_word(program, index)] = array.data_ptr() + 8 * indices
+        item_rows = upload(np.repeat(np.arange(len(rows), dtype=np.int32), items), table.device)
+        sizes = len(rows) * len(program.uniforms) * UNIFORM_BYTES, len(item_rows) * len(program.sums) * 8
+        working = [torch.zeros(size, dtype=torch.uint8, device=table.device) for size in sizes]
+        addresses = self._device_rows.data_ptr(), table.gradients_address, *map(table.keep, (item_rows, *working))
+        self._launches = kernel.bind(Tables(*addresses, len(rows), len(item_rows)), int(numel.sum()))  # type: ignore[call-arg,arg-type]
+
+        self._keys = [buffer.key for buffer in program.buffers]
+        self._scratch_buffers = [(k, b) for k, b in enumerate(program.buffers) if b.name is Role.SCRATCH]
+        self._out_of_order: dict[int, list[int]] = {}  # the buffers of each row that go through a copy
+        self._copy_in: list[Call] = []
+        self._copy_out: list[Call] = []
+        return self
+
+    def update(self, row: int) -> None:
+        param, words = self._params[row], slice(interface.buffer_word(1), interface.buffer_word(len(self._keys)))
+        self._rows[row, words] = [param.addresses.get(key, 0) for key in self._keys[1:]]
+        self._table.rows_changed = True
+        self._out_of_order.pop(row, None)
+        if copied := [which for which, key in enumerate(self._keys) if key in param.out_of_order]:
+            self._out_of_order[row] = copied
+
+    def before_sending(self, tensors: Tensors) -> None:
+        for which, buffer in self._scratch_buffers:
+            self._rows[:, interface.buffer_word(which)] = self._scratch.addresses(buffer)
+            self._table.rows_changed = True
+        self._copy_in, self._copy_out = [], []
+        for row, buffers in self._out_of_order.items():
+            param = self._params[row]
+            for which in buffers if self._table.gradients[row] else ():
+                original = torch_compat.local(tensors.stored(param.index, self._keys[which])).detach()
+                copy = param.layout.empty(original.dtype)
+                self._copy_in.append(partial(copy.copy_, original))
+                self._copy_out += [partial(original.copy_, copy)] * (which in self.program.stored)
+                self._rows[row, interface.buffer_word(which)] = copy.data_ptr()
+                self._table.rows_changed = True
+
+    def calls(self, tensors: Tensors) -> Iterable[Sequence[Call]]:
+        calls = [*self._copy_in, *self._launches(), *self._copy_out]
+        self._copy_in, self._copy_out = [], []
+        return [calls]
+
+
+class TensorLaunch(Launch):
+    def bind(self, kernel: TensorKernel, gathers: bool) -> TensorLaunch:
+        """With `gathers`, the gradients are sparse, and only their rows are updated."""
+        self._kernel, self._gathers = kernel, gathers
+        for index, (_, indices) in enumerate(self._numbers):
+            self._rows[:, interface.number_word(self.program, index)] = indices
+        return self
+
+    def _scalars(self, tensors: Tensors) -> list[Tensor]:
+        program, rows, device = self.program, self._device_rows, self._table.device
+
+        def read(node: Node) -> Tensor:
+            if node.op == "field":
+                return rows[:, interface.field_word(program, node.value)]
+            if node.op == "number":
+                return self._numbers[node.value].array[rows[:, interface.number_word(program, node.value)]]
+            buffer = program.buffers[node.value]
+            zero = torch.zeros((), dtype=dtype_of(buffer.storage), device=device)
+            present = zip(self._params, self._table.gradients, strict=True)
+            return torch.stack([tensors.stored(p.index, buffer.key).view(()) if on else zero for p, on in present])
+
+        return [value.expand(len(rows)) for value in evaluate(program.scalars, read, device)]
+
+    def calls(self, tensors: Tensors) -> Iterator[Sequence[Call]]:
+        program, present = self.program, np.flatnonzero(self._table.gradients).tolist()
+        present.sort(key=lambda row: not self._params[row].layout.numel)  # so that empty tensors fill no launch
+        scalars = list(zip(program.scalars.outputs, self._scalars(tensors), strict=True))
+        uniforms = [value for output, value in scalars if output.op == "uniform"]
+        for output, value in scalars:
+            if output.op == "number":
+                self._write(output.target, present, value.__getitem__)
+        for first in range(0, len(present), self._kernel.tensors_per_launch):
+            rows, copy_out = present[first : first + self._kernel.tensors_per_launch], list[Call]()
+            calls, sums = list[Call](), None
+            if program.elements.outputs:
+                operands = [self._operands(tensors, row, copy_out) for row in rows]
+                calls, sums = self._kernel.prepare(operands, [torch.stack([u[row] for row in rows]) for u in uniforms])
+            for output, value in scalars:
+                for row in rows if output.op == "store" else ():
+                    target = tensors.stored(self._params[row].index, program.buffers[output.target].key)
+                    calls.append(partial(target.copy_, torch.where(uniforms[0][row], value[row], target)))
+            yield [*calls, *copy_out, *([partial(self._write_sums, rows, sums)] if sums and program.sums else [])]
+
+    def _write(self, number: int, rows: list[int], value_of: Callable[[int], Tensor]) -> None:
+        array, indices = self._numbers[number]
+        for index, row in dict(zip(indices[rows].tolist(), rows, strict=True)).items():
+            array[index].copy_(value_of(row))
+
+    def _write_sums(self, rows: list[int], sums: Callable[[], Tensor]) -> None:
+        for output, column in zip(self.program.sums, sums().unbind(1), strict=True):
+            self._write(output.target, rows, dict(zip(rows, column, strict=True)).__getitem__)
+
+    def _operands(self, tensors: Tensors, row: int, copy_out: list[Call]) -> Operands:
+        param, operands = self._params[row], {}
+        grad = tensors.grads[param.index]
+        assert grad is not None
+        where = tuple(grad.indices()) if self._gathers else None
+        for which in self.program.streamed:
+            buffer = self.program.buffers[which]
+            if buffer.name is Role.GRADIENT:
+                tensor = torch_compat.local(grad) if where is None else grad.values().contiguous()
+            elif buffer.name is Role.SCRATCH:
+                tensor = self._scratch.of(buffer, row)
+            else:
+                tensor = original = torch_compat.local(tensors.stored(param.index, buffer.key)).detach()
+                if where is not None:
+                    tensor = original[where].contiguous()
+                elif buffer.key in param.out_of_order:
+                    tensor = param.layout.empty(original.dtype).copy_(original)
+                if tensor is not original and which in self.program.stored:
+                    copy_out.append(
+                        partial(original.index_put_, where, tensor) if where else partial(original.copy_, tensor)
+                    )
+            operands[which] = (
+                _reinterpret(tensor, buffer) if param.layout.opaque else flat(tensor, dtype_of(buffer.storage))
+            )
+        return Operands(operands, int(self._rows[row, Row.SEGMENT]))
+
+
+def _reinterpret(tensor: Tensor, buffer: Buffer) -> Tensor:
+    """Like `flat`, but asks as little of a subclass as it can."""
+    dtype = dtype_of(buffer.storage)
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    if tensor.dtype is dtype:
+        return tensor
+    return tensor.view(dtype) if tensor.itemsize == dtype.itemsize else tensor.view(dtype).squeeze(-1)

@@ -1,0 +1,53 @@
+"""Which process groups reach a mesh's ranks, and sums across them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from fusestep.sharding.placements import Sharding
+
+
+def ranks_of(mesh: Any) -> tuple[int, ...]:
+    return tuple(sorted(mesh.mesh.flatten().tolist()))
+
+
+def group_of(mesh: Any) -> Any:
+    """One process group with all the ranks of a mesh."""
+    ranks = ranks_of(mesh)
+    for dim, size in enumerate(mesh.shape):
+        if size == len(ranks):
+            return mesh.get_group(dim)
+    return dist.group.WORLD if len(ranks) == dist.get_world_size() else _subgroup(dist.group.WORLD, ranks)
+
+
+@lru_cache(maxsize=32)
+def _subgroup(world: Any, ranks: tuple[int, ...]) -> Any:
+    return dist.new_group(list(ranks), use_local_synchronization=True)
+
+
+def covering_groups(params: Iterable[Tensor]) -> list[Any]:
+    """Process groups that reach every shard of these tensors. A mesh that lies inside another needs none."""
+    meshes = {id(s.mesh): s.mesh for s in map(Sharding.of, params) if s and s.mesh.get_coordinate() is not None}
+    by_ranks = {frozenset(ranks_of(mesh)): mesh for mesh in meshes.values()}
+    return [group_of(mesh) for ranks, mesh in by_ranks.items() if not any(ranks < other for other in by_ranks)]
+
+
+def transport(group: Any, device_type: str) -> str | None:
+    """The library that carries this kind of device's tensors in a process group, such as "gloo", if any does."""
+    pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return next((library for kind, library in pairs if kind == device_type), None)
+
+
+def sum_over(group: Any, values: Tensor) -> None:
+    """An in-place all-reduce, through the GPU if the group cannot carry CPU tensors."""
+    if values.is_cpu and transport(group, "cpu") is None:
+        on_device = values.cuda()
+        dist.all_reduce(on_device, group=group)
+        values.copy_(on_device)
+    else:
+        dist.all_reduce(values, group=group)

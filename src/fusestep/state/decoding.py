@@ -1,0 +1,73 @@
+"""Decodes and encodes stored values outside a step, through the torch back end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep import torch_compat
+from fusestep.backends.interface import Operands, run_calls
+from fusestep.backends.torch import TorchKernel, dtype_of
+from fusestep.formats import WEIGHT_FORMATS
+from fusestep.formats.base import FP32, Format
+from fusestep.formats.noise import NO_NOISE
+from fusestep.formats.rounded import Rounded
+from fusestep.language.inputs import Name, Role, Storage
+from fusestep.language.program import Program, build_program
+from fusestep.language.rule import Rule
+from fusestep.sharding.placements import Sharding
+from fusestep.state.layout import PLAIN_FORMATS
+from fusestep.state.schema import buffers_by_key, find_format, is_encoded, uses_blocks
+from fusestep.state.strides import flat
+
+
+@lru_cache(maxsize=64)
+def _conversion(source: Format, target: Format) -> Program:
+    stores = target.write("target", source.read("source"), NO_NOISE)
+    return build_program(Storage.FLOAT32, source.buffers("source")[0], stores)
+
+
+def convert(source: Format, inputs: Sequence[Tensor], target: Format, outputs: Sequence[Tensor], segment: int) -> None:
+    """Rounds to nearest. All tensors are local, and the outputs contiguous."""
+    if inputs[0].numel():
+        program = _conversion(source, target)
+        tensors = dict(zip(source.buffers("source") + target.buffers("target"), (*inputs, *outputs), strict=True))
+        row = {k: flat(tensors[b].contiguous(), dtype_of(b.storage)) for k, b in enumerate(program.buffers)}
+        for calls in TorchKernel(program).calls_by_chunk(Operands(row, segment)):
+            run_calls(calls)
+
+
+def decode(stored_as: Format, tensors: Sequence[Tensor]) -> Tensor:
+    """A new fp32 tensor, sharded like the first of `tensors`."""
+    shards = [torch_compat.local(tensor).detach() for tensor in tensors]
+    dims = shards[0].dim() - (stored_as.buffers("")[0].storage.size > shards[0].itemsize)
+    values = torch.zeros(shards[0].shape[:dims], dtype=torch.float32, device=shards[0].device)
+    segment = math.prod(values.shape[shards[-1].dim() - 1 :]) if uses_blocks(stored_as) else 1
+    convert(stored_as, [shard.to(values.device) for shard in shards], FP32, [values], segment)
+    sharding = Sharding.of(tensors[0])
+    return values if sharding is None else sharding.wrap(values, tuple(tensors[0].shape[:dims]))
+
+
+def plain_value(entry: Mapping[str, Any], rule: Rule, name: Name) -> Tensor | None:
+    """The entry's own tensor if it holds plain numbers, or else a decoded copy."""
+    if (stored_as := find_format(entry, rule, name)) is None:
+        return None
+    tensors = [entry[key] for key in buffers_by_key(name, stored_as)]
+    return decode(stored_as, tensors) if is_encoded(stored_as) else tensors[0]
+
+
+def master_weight(param: Tensor, entry: Mapping[str, Any]) -> Tensor:
+    """A copy of the weights with their hidden bits, in fp32 or wider."""
+    plain = PLAIN_FORMATS.get(param.dtype)
+    for stored_as in (make(plain.half) for make in WEIGHT_FORMATS.values()) if isinstance(plain, Rounded) else ():
+        hidden = [entry.get(key) for key in buffers_by_key(Role.WEIGHT, stored_as)]
+        if hidden and all(tensor is not None for tensor in hidden):
+            return decode(stored_as, [param, *hidden])  # type: ignore[list-item]
+    shard = torch_compat.local(param).detach().to(torch.promote_types(param.dtype, torch.float32), copy=True)
+    sharding = Sharding.of(param)
+    return shard if sharding is None else sharding.wrap(shard, tuple(param.shape))

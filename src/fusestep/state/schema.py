@@ -1,0 +1,110 @@
+"""Which buffers a parameter's state has, and in which other formats the same values may be found."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from fusestep.formats import STATE_FORMATS, WEIGHT_FORMATS
+from fusestep.formats.base import COUNT, FP32, FP64, Format
+from fusestep.formats.halves import Half
+from fusestep.formats.rounded import Rounded
+from fusestep.language.expr import Per
+from fusestep.language.inputs import EMA, STEP, Buffer, Name, Role
+from fusestep.language.rule import Rule
+from fusestep.state.layout import PLAIN_FORMATS, Layout
+
+Entry = dict[str, Any]
+"""One parameter's state: `optimizer.state[p]`."""
+
+_HIDDEN = tuple(filter(None, (make(Half.BF16).hidden for make in WEIGHT_FORMATS.values())))
+
+
+@cache
+def buffers_by_key(name: Name, stored_as: Format) -> dict[str, Buffer]:
+    return {buffer.key: buffer for buffer in stored_as.buffers(name) if isinstance(buffer.key, str)}
+
+
+def is_encoded(stored_as: Format) -> bool:
+    return bool(stored_as.buffers("")[0].suffix)
+
+
+def uses_blocks(stored_as: Format) -> bool:
+    return any(buffer.per is Per.BLOCK for buffer in stored_as.buffers(""))
+
+
+def encodings(nonnegative: bool) -> list[Format]:
+    return [each for choices in STATE_FORMATS.values() for each in choices(nonnegative) if is_encoded(each)]
+
+
+@lru_cache(maxsize=256)
+def known_formats(rule: Rule) -> dict[Name, tuple[Format, ...]]:
+    """For each value that a rule's state can hold. FP32 stands for plain numbers of any dtype, and comes first."""
+    states: dict[Name, tuple[Format, ...]] = {
+        state.name: (FP32, *encodings(state.nonnegative)) for state in rule.states
+    }
+    return {STEP: (COUNT,), **states, Role.WEIGHT: _HIDDEN, EMA: (FP32,)}
+
+
+@lru_cache(maxsize=256)
+def known_buffers(rule: Rule) -> dict[str, Buffer]:
+    """Any other key in the state is someone else's."""
+    pairs = ((name, each) for name, formats in known_formats(rule).items() for each in formats)
+    return {key: buffer for pair in pairs for key, buffer in buffers_by_key(*pair).items()}
+
+
+def find_format(entry: Mapping[str, Any], rule: Rule, name: Name) -> Format | None:
+    """The format in which the entry holds a value. Plain numbers win, so that a user can assign them."""
+    formats = known_formats(rule)[name] if entry else ()
+    return next((f for f in formats if all(entry.get(key) is not None for key in buffers_by_key(name, f))), None)
+
+
+class Schema:
+    """The format of the weights and of each value in use."""
+
+    def __init__(self, rule: Rule, formats: tuple[tuple[Name, Format], ...]) -> None:
+        self.rule, self.formats = rule, dict(formats)
+        self.plain = FP64 if self.formats[Role.WEIGHT] == FP64 else FP32
+        self.noisy = any(each.noisy for each in self.formats.values())
+        self.buffers = {key: buffer for pair in formats for key, buffer in buffers_by_key(*pair).items()}
+        # If the state has one of these too, the kernel's own buffers may be out of date.
+        known = known_buffers(rule).items()
+        self.rival_keys = tuple(key for key, b in known if b.name in self.formats and key not in self.buffers)
+
+    def describes(self, entry: Mapping[str, Any], layout: Layout) -> bool:
+        """Whether kernels can use the entry as it is."""
+        if not all(layout.holds(entry.get(key), buffer) for key, buffer in self.buffers.items()):
+            return False
+        return len(entry) == len(self.buffers) or entry.keys().isdisjoint(self.rival_keys)
+
+
+schema_of = lru_cache(maxsize=1024)(Schema)
+
+
+@lru_cache(maxsize=1024)
+def choose_schema(
+    rule: Rule,
+    in_use: tuple[bool, ...],
+    counted: bool,
+    averaged: bool,
+    weight_format: str,
+    state_format: str,
+    dtype: torch.dtype,
+    has_blocks: bool,
+) -> Schema:
+    """The formats that the options give a parameter. fp64 and complex ones keep all their bits."""
+    weights = PLAIN_FORMATS[dtype]
+    plain = FP64 if weights == FP64 else FP32
+    formats: dict[Name, Format] = {}
+    for state in (state for state, used in zip(rule.states, in_use, strict=True) if used):
+        choices = (plain,) if plain is FP64 or dtype.is_complex else STATE_FORMATS[state_format](state.nonnegative)
+        formats[state.name] = next(each for each in choices if has_blocks or not uses_blocks(each))
+    formats[Role.WEIGHT] = WEIGHT_FORMATS[weight_format](weights.half) if isinstance(weights, Rounded) else weights
+    if averaged:
+        formats[EMA] = plain
+    if counted or any(each.noisy for each in formats.values()):
+        formats = {STEP: COUNT, **formats}
+    return schema_of(rule, tuple(formats.items()))

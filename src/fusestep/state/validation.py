@@ -1,0 +1,109 @@
+"""Finds what would make a parameter, its gradient or its state unsafe to give to a kernel.
+
+Each function returns the cause and the remedy, or None if there is no problem.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep import torch_compat
+from fusestep.language.inputs import STEP, Buffer
+from fusestep.language.rule import Rule
+from fusestep.sharding.placements import Sharding
+from fusestep.state.layout import PLAIN_FORMATS, Layout
+from fusestep.state.schema import buffers_by_key, find_format, known_buffers, known_formats
+from fusestep.state.strides import is_backed, repeats_elements
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    return tensor.layout is not torch.strided
+
+
+def write_problem(tensor: Tensor) -> str | None:
+    if tensor.dtype not in PLAIN_FORMATS:
+        return f"its dtype is {tensor.dtype}. Use float32, float64, bfloat16, float16, complex64 or complex128"
+    if is_sparse(tensor):
+        return f"its layout is {tensor.layout}: make it dense with to_dense()"
+    if sharding := Sharding.of(tensor):
+        if any(placement.is_partial() for placement in sharding.placements):
+            return "its placement is Partial, so no rank holds its values: redistribute it to Shard or Replicate"
+        if sharding.mesh.get_coordinate() is None:
+            return "this rank is not in its mesh: leave it out of this rank's optimizer, and see the norm_group option"
+    if torch_compat.has_memory(shard := torch_compat.local(tensor)):
+        if not is_backed(shard):
+            return "its storage has been freed or offloaded: restore it before step()"
+        if repeats_elements(shard):
+            return "several of its elements share one address, as after expand(): clone() it"
+    return None
+
+
+def gradient_problem(grad: object, layout: Layout) -> str | None:
+    if not isinstance(grad, Tensor):
+        return f"its gradient is a {type(grad).__name__}, not a tensor"
+    if grad.dtype not in PLAIN_FORMATS or grad.is_complex() != layout.dtype.is_complex:
+        return f"it is {layout.dtype} but its gradient is {grad.dtype}: cast the gradient"
+    sharding, shard = Sharding.of(grad), torch_compat.local(grad)
+    if (sharding and sharding.mesh) != (layout.sharding and layout.sharding.mesh):
+        return f"it is sharded as {layout.sharding} but its gradient as {sharding}: put both on one mesh"
+    stale = "Gradients from before the parameter was replaced must be cleared with zero_grad()"
+    if grad.shape != layout.shape or (sharding == layout.sharding and shard.shape != layout.local_shape):
+        return f"its shape is {layout.local_shape} but its gradient's is {tuple(shard.shape)}. {stale}"
+    if shard.device != layout.device:
+        return f"it is on {layout.device} but its gradient is on {shard.device}. {stale}"
+    if torch_compat.has_memory(shard) and not is_backed(shard):
+        return "its gradient's storage has been freed: restore it, or set the gradient to None"
+    return None
+
+
+def entry_problem(entry: Mapping[str, Any], rule: Rule, layout: Layout) -> str | None:
+    """What keeps a parameter's state from being converted to the form that its kernel needs."""
+    for key, buffer in known_buffers(rule).items():
+        if key != STEP and entry.get(key) is not None and (problem := _buffer_problem(entry[key], buffer, layout)):
+            return f"its state {key!r} {problem}"
+    for name, formats in known_formats(rule).items():
+        for keys in (buffers_by_key(name, each).keys() for each in formats):
+            if 0 < len(keys & entry.keys()) < len(keys):
+                return f"its state must have both {' and '.join(map(repr, keys))}, but has only one"
+    present = {state.name: bool(find_format(entry, rule, state.name)) for state in rule.states if state.when is None}
+    if any(present.values()) and not all(present.values()):
+        return f"its state needs {min(present, key=present.__getitem__)!r}, without which the rest is wrong"
+    count = entry.get(STEP, 0)
+    if isinstance(count, Tensor) and count.numel() == 1 and not count.is_complex():
+        count = count.item() if count.is_cpu and torch_compat.is_plain(count) else 0
+    if not isinstance(count, numbers.Real) or not 0 <= float(count) < math.inf:
+        return f"its 'step' must be one number, at least 0, but is {count!r}"
+    return None
+
+
+def _buffer_problem(tensor: object, buffer: Buffer, layout: Layout) -> str | None:
+    if not isinstance(tensor, Tensor):
+        return f"is a {type(tensor).__name__}, not a tensor"
+    if buffer.suffix and tensor.dtype is not getattr(torch, buffer.dtype):
+        remedy = "it must never be cast, so give torch.optim torch_state_dict()"
+        return f"is {tensor.dtype}, not torch.{buffer.dtype}: {remedy}"
+    if not buffer.suffix and (tensor.dtype not in PLAIN_FORMATS or tensor.is_complex() != layout.dtype.is_complex):
+        return f"is {tensor.dtype}, which cannot go with a {layout.dtype} parameter"
+    shape, wanted = layout.shape_of(buffer), layout.sharding_of(buffer)
+    if shape is None or tensor.shape != shape:
+        return f"has shape {tuple(tensor.shape)}, but the parameter needs {shape}: it belongs to another model or shard"
+    shard = torch_compat.local(tensor)
+    if (sharding := Sharding.of(tensor)) is not None:
+        if wanted is None or sharding != wanted:
+            remedy = "reshard it with torch.distributed.checkpoint"
+            return f"is {sharding}, but the parameter is {wanted or 'not sharded'}: {remedy}"
+        if sharding.place != wanted.place:
+            return "is another rank's shard: save and load with torch.distributed.checkpoint, or one file for each rank"
+        if shard.shape != (wanted_shape := sharding.box(shape).sizes):
+            return f"has a shard of shape {tuple(shard.shape)}, but this rank's is {wanted_shape}"
+    elif wanted is not None and not wanted.is_boxes():
+        return f"is whole, and the shards of {wanted} are interleaved: shard it with distribute_tensor first"
+    if (shard.is_meta and layout.device.type != "meta") or (torch_compat.has_memory(shard) and not is_backed(shard)):
+        return "has no storage: restore it first"
+    return None
