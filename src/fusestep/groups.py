@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +14,10 @@ from fusestep.options import FLAGS, GROUP_OPTIONS, Options, check_flags
 
 
 def params_of(groups: Sequence[Group]) -> list[Tensor]:
-    return list(chain.from_iterable([group["params"] for group in groups]))
+    params: list[Tensor] = []
+    for group in groups:
+        params += group["params"]
+    return params
 
 
 def positions(groups: Sequence[Group]) -> Iterator[tuple[int, int]]:

@@ -6,7 +6,6 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -98,12 +97,11 @@ def whole(value: Any) -> Any:
 
 
 def gradients_of(params: list[Tensor]) -> list[Tensor | None]:
-    read = attrgetter("grad")
     if params and is_dtensor(params[0]) and set(map(type, params)) <= {dtensor_type(), torch.nn.Parameter, Tensor}:
         # Half of each read is torch looking for a __torch_function__, which none of these types has.
         with torch._C.DisableTorchFunctionSubclass():
-            return list(map(read, params))
-    return list(map(read, params))
+            return [param.grad for param in params]
+    return [param.grad for param in params]
 
 
 def make_dtensor(shard: Tensor, mesh: Any, placements: Any, shape: Any, strides: Any) -> Tensor:

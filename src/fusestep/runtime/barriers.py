@@ -111,7 +111,7 @@ class Sums:
             terms = terms + other.to(terms.device)
         if (weights := self._weights[index]) is not None:
             terms = terms * weights
-        if len(whole) < len(terms):
+        if len(whole) < terms.shape[0]:
             results[len(whole) :].copy_(terms[len(whole) :].view(-1))
             terms = terms[: len(whole)]
         torch.sum(terms, 1, out=totals)

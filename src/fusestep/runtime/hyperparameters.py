@@ -5,19 +5,15 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.language.rule import Group, Rule
 from fusestep.language.transforms import Transform, maximize
 from fusestep.language.update import NUMBER, Constant
-
-_MISSING = object()
 
 
 def not_a_number(name: str, value: object) -> Exception:
@@ -31,7 +27,7 @@ def not_a_number(name: str, value: object) -> Exception:
 
 def is_nonzero(value: object) -> bool:
     # Reading a device's tensor would wait for it, so it counts as not zero.
-    return (isinstance(value, Tensor) and not value.is_cpu) or bool(value)
+    return value is not False and ((isinstance(value, Tensor) and not value.is_cpu) or bool(value))
 
 
 class Settings(NamedTuple):
@@ -64,15 +60,13 @@ class Hyperparameters:
         self.on_device: dict[int, Tensor] = {}  # by their place in `values`
         self.group_starts: list[int] = []
         self.may_overflow = found_inf is not None or isinstance(grad_scale, Tensor)
+        if grad_scale is None and amp_scale is None and found_inf is None:
+            return
         for place, value in enumerate((grad_scale, amp_scale, found_inf)):
             if value is not None:
                 self._set(place, self.option_names[place], value)
         if not isinstance(grad_scale, Tensor) and not 0 < self.values[0] < math.inf:
             raise ValueError(f"grad_scale is {grad_scale}, but gradients are divided by it: pass a positive number")
-
-    @cached_property
-    def array(self) -> NDArray[np.float64]:
-        return np.array(self.values, dtype=np.float64)
 
     def group_places(self, group: int) -> range:
         return range(*[*self.group_starts[group : group + 2], len(self.values)][:2])
@@ -89,19 +83,16 @@ class Hyperparameters:
         """Appends the group's numbers. The formats are those for a group that names none."""
         self.group_starts.append(len(self.values))
         keywords: list[Any] = []
-        for name in rule.keywords:
-            value = group.get(name, _MISSING)
-            if name in rule.constants:
-                keywords.append(Constant(rule.constants[name](rule.keyword(group, name))))
+        values, constants, own = self.values, rule.constants, rule.keywords
+        for name in own:
+            value = group[name] if name in group else rule.keyword(group, name)
+            if name in constants:
+                keywords.append(Constant(constants[name](value)))
             elif type(value) is float and value == value:
-                self.values.append(value)
+                values.append(value)
                 keywords.append(NUMBER)
             else:
-                keywords.append(value if value is False else self.add(name, rule.keyword(group, name)))
-
-        def option(name: str, default: Any) -> Any:
-            return group[name] if name in group and name not in rule.keywords else default
-
+                keywords.append(value if type(value) is bool else self.add(name, value))
         return Settings(
             rule,
             tuple(keywords),
@@ -109,9 +100,9 @@ class Hyperparameters:
             rule.counted(group) if callable(rule.counted) else rule.counted,
             rule.ignores_zeros is not None and rule.ignores_zeros(group),
             rule.flattens(group),
-            (maximize, *transforms) if option("maximize", False) else transforms,
-            option("weight_format", weight_format),
-            option("state_format", state_format),
+            (maximize, *transforms) if group.get("maximize") and "maximize" not in own else transforms,
+            weight_format if "weight_format" in own else group.get("weight_format", weight_format),
+            state_format if "state_format" in own else group.get("state_format", state_format),
             owner,
         )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -31,7 +32,7 @@ class Table:
         """`hyperparameters` are the places, among those of a step, of the ones that it holds."""
         self.device, self._on_gpu = device, device.type == "cuda"
         self.places = {place: own for own, place in enumerate(hyperparameters)}
-        self._wanted = np.array(hyperparameters, dtype=np.intp)
+        self._pick = itemgetter(*hyperparameters)
         ends = list(accumulate([len(hyperparameters), rows, *(rows * width for width in widths)]))
         self.first_result = ends[-1]
         host = np.zeros(ends[-1] + results, dtype=np.int64)
@@ -54,7 +55,7 @@ class Table:
         return tensor.data_ptr()
 
     def send(self, hyperparameters: Hyperparameters, capturing: bool) -> None:
-        hyperparameters.array.take(self._wanted, out=self._hyperparameters, mode="clip")
+        self._hyperparameters[:] = self._pick(hyperparameters.values)
         if self._on_gpu:
             self._note_stream()
             target, source = self._to_send[self.rows_changed]

@@ -62,7 +62,7 @@ class Tiling(NamedTuple):
 
 def tiling(program: Program) -> Tiling:
     if program.sums:
-        return Tiling(256, 64) if len(program.streamed) == 1 else Tiling(256, 8, tiles=8)
+        return Tiling(256, 64, registers=80) if len(program.streamed) == 1 else Tiling(256, 8, tiles=8)
     if program.blocked:
         # Bound by arithmetic, not memory. One warp needs no barriers, and several tiles share one look-up of the row.
         return Tiling(32, 8, tiles=16, registers=72)
@@ -220,14 +220,13 @@ def _masked_access(program: Program, size: int) -> _Access:
             "valid = block_valid & (column < segment)",
         ]
     else:
-        setup = [
-            f"element = at + tl.arange(0, {size})",
-            f"valid = tl.arange(0, {size}) < tl.minimum(numel - at, {size}).to(tl.int32)",
-        ]
+        setup = [f"lane = tl.arange(0, {size})", f"valid = lane < tl.minimum(numel - at, {size}).to(tl.int32)"]
 
     def pointers(which: int) -> str:
-        buffer = program.buffers[which]
-        return f"{_pointer(f'address{which}', buffer.storage.dtype)} + {'block' if is_block(which) else 'element'}"
+        first = _pointer(f"address{which}", program.buffers[which].storage.dtype)
+        if program.blocked:
+            return f"{first} + {'block' if is_block(which) else 'element'}"
+        return f"{first} + at + lane"
 
     def is_block(which: int) -> bool:
         return program.buffers[which].per is Per.BLOCK
@@ -235,7 +234,9 @@ def _masked_access(program: Program, size: int) -> _Access:
     def mask(which: int) -> str:
         return ", mask=block_valid" if is_block(which) else ", mask=valid"
 
-    return _Access(setup, pointers, mask, "element.to(tl.int32)", "valid")
+    return _Access(
+        setup, pointers, mask, "element.to(tl.int32)" if program.blocked else "at.to(tl.int32) + lane", "valid"
+    )
 
 
 def _loads(program: Program, prefix: str, access: _Access) -> list[str]:
@@ -292,21 +293,32 @@ def _with_sums(program: Program) -> list[str]:
     """Only the loads and stores depend on the alignment, so terms are added in one order wherever the tensors lie."""
     shape = tiling(program)
     aligned, masked = _aligned_access(program, shape.tile), _masked_access(program, shape.tile)
+    size = [shape.tile // BLOCK, BLOCK] if program.blocked else [shape.tile]
+    # Masks that are made before a branch stay in registers all through the aligned one.
+    once, in_each_branch = (masked.setup, []) if program.blocked else (masked.setup[:1], masked.setup[1:])
+
+    def by_alignment(fast: list[str], slow: list[str]) -> list[str]:
+        return _if("full_and_aligned", fast, [*in_each_branch, *slow])
+
+    terms = {column: f"tl.broadcast_to(e{output.node}, {size})" for column, output in enumerate(program.sums)}
     tile = [
         *aligned.setup,
-        *masked.setup,
-        *_if("full_and_aligned", _loads(program, "e", aligned), _loads(program, "e", masked)),
+        *once,
+        *by_alignment(_loads(program, "e", aligned), _loads(program, "e", masked)),
         *_arithmetic(program, "e", masked),
-        *_if("full_and_aligned", _stores(program, "e", aligned), _stores(program, "e", masked)),
+        *by_alignment(_stores(program, "e", aligned), _stores(program, "e", masked)),
+        *by_alignment(
+            [f"term{column} = {term}" for column, term in terms.items()],
+            [f"term{column} = tl.where(valid, {term}, 0)" for column, term in terms.items()],
+        ),
     ]
     for column, output in enumerate(program.sums):
-        tile.append(f"term = tl.where(valid, e{output.node}, 0).to(tl.float64)")
-        tile.append(f"lanes{column} {'+' * (shape.tiles > 1)}= term{' * term' * (output.op == 'sum_squares')}")
+        factors = [f"term{column}.to(tl.float64)"] * (2 if output.op == "sum_squares" else 1)
+        tile.append(f"lanes{column} {'+' * (shape.tiles > 1)}= {' * '.join(factors)}")
     columns = range(len(program.sums))
     if shape.tiles == 1:
         work = ["at = start", *tile]
     else:
-        size = [shape.tile // BLOCK, BLOCK] if program.blocked else [shape.tile]
         work = [f"lanes{k} = tl.full({size}, 0, tl.float64)" for k in columns] + _masked_loop(program, shape.tile, tile)
     targets = [f"{_pointer('partials', 'float64')} + item * {len(columns)} + {k}" for k in columns]
     work += [f"tl.store({target}, tl.sum(lanes{k}))" for k, target in enumerate(targets)]
