@@ -69,6 +69,44 @@ def test_a_cache_that_others_can_write_is_not_used(mode, tmp_path, monkeypatch):
     assert cache.directory.__wrapped__() != tmp_path
 
 
+def test_a_folder_that_denies_writing_is_tried_once(tmp_path, monkeypatch):
+    """As on Windows, where `os.access` says yes and `tempfile` then tries billions of names."""
+    tries = []
+
+    def deny(path, *_):
+        tries.append(path)
+        raise PermissionError
+
+    monkeypatch.setattr(Path, "write_bytes", deny)
+    assert not cache.is_writable(tmp_path) and cache.publish("text", ".py") is None and len(tries) == 2
+
+
+def test_a_torch_without_distributed():
+    code = """
+import torch, torch._dynamo, torch.distributed as dist
+for name in [name for name in vars(dist) if not name.startswith("_")]:
+    delattr(dist, name)
+dist.is_available = lambda: False
+import fusestep
+for optimizer_class in (fusestep.AdamW, fusestep.Muon):
+    p = torch.nn.Parameter(torch.ones(4, 32))
+    optimizer = optimizer_class([p], lr=0, max_grad_norm=1, max_tensor_grad_norm=1, ema_decay=0.5)
+    p.grad = torch.zeros_like(p)
+    optimizer.step()
+    p.grad, optimizer.param_groups[0]["lr"] = torch.eye(4, 32), 0.1
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    with optimizer.ema_weights():
+        assert p[0, 0] < 1 and optimizer.grad_norm == 2 and optimizer.explain()
+try:
+    fusestep.Zero([p], fusestep.AdamW)
+except RuntimeError as error:
+    print(error)
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "torch.distributed is not initialised" in result.stdout, result.stderr[-3000:]
+
+
 def test_a_named_back_end_raises_and_auto_warns_once(monkeypatch):
     monkeypatch.setattr(backends, "_build", lambda *_: "OSError: no executable memory")
     params = make_params()

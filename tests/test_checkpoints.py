@@ -10,6 +10,7 @@ import torch
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import fusestep
+from fusestep import loading
 from fusestep.state.conversion import Converter
 from tests.table import (
     ALGORITHMS,
@@ -171,7 +172,8 @@ def test_loading_copies_from_others_and_keeps_its_own():
     assert_same_bits(snapshot(first), before)
 
 
-def test_loading_replaces_one_entry_at_a_time(monkeypatch):
+def test_a_large_state_is_replaced_one_entry_at_a_time(monkeypatch):
+    monkeypatch.setattr(loading, "_MOST_BYTES_HELD_TWICE", 0)
     source, ours = (ADAMW.build(make_params([(4, 32)] * 5), state_format=name) for name in ("fp32", "int8"))
     train(source, ours)
     old = [weakref.ref(entry["exp_avg_int8_v1"]) for entry in ours.state.values()]
@@ -194,7 +196,7 @@ def test_flags_options_and_the_lr_object_stay_ours():
     group = ours.param_groups[0]
     assert group["lr"] is lr and lr == 0.25
     assert (group["fused"], group["foreach"], group["state_format"]) == (True, None, "bf16")
-    assert "state_format" not in ours.state_dict()["param_groups"][0]
+    assert ours.state_dict()["param_groups"][0]["state_format"] == {}
 
 
 @pytest.mark.parametrize("where", ["entry", "group"])

@@ -199,10 +199,10 @@ def test_the_average_starts_from_the_weights_and_is_lent_exactly(dtype, target):
         train(ours, steps=1, start=step)
         wanted = [0.8 * old + 0.2 * ours.master_weight(p).cpu().double() for old, p in zip(wanted, params, strict=True)]
     assert_close([ours.state[param]["ema"] for param in params], wanted)
-    before, master = snapshot(ours), ours.master_weight(params[0])
+    before = snapshot(ours)
     with pytest.raises(KeyboardInterrupt), ours.ema_weights():
         assert all(torch.equal(param, ours.state[param]["ema"].to(dtype)) for param in params)
-        assert torch.equal(ours.master_weight(params[0]), master)
+        assert torch.equal(ours.master_weight(params[0]), ours.state[params[0]]["ema"])
         with pytest.raises(RuntimeError, match="inside ema_weights"):
             ours.step()
         with pytest.raises(RuntimeError, match="nested"), ours.ema_weights():

@@ -1,5 +1,6 @@
 """The narrow formats, against known bit patterns and against fp32 training."""
 
+import functools
 import math
 
 import pytest
@@ -265,6 +266,67 @@ def test_bytes_for_each_parameter(formats, limit):
     assert each < limit + 0.001
     assert f"{each:.3g} held" in ours.explain()
     assert ("1 tensor(s) keep bf16 state" in ours.explain()) == (formats.state_format == "int8")
+
+
+def steady(step, generator):
+    return 1 + 0.1 * torch.randn(4, 64, generator=generator)
+
+
+def rare(step, generator):
+    return torch.randn(4, 64, generator=generator) * (torch.rand(4, 64, generator=generator) < 0.01)
+
+
+def spiking(step, generator):
+    spikes = torch.rand(4, 64, generator=generator) < 0.001
+    return torch.randn(4, 64, generator=generator) * torch.where(spikes, 100.0, 0.01)
+
+
+@functools.cache
+def largest_step(name, formats, gradients):
+    """Each step starts from zero weights, so that their own rounding is a small share of it."""
+    param, generator = torch.nn.Parameter(torch.zeros(4, 64, dtype=formats.dtype)), torch.Generator().manual_seed(0)
+    ours, largest = BY_NAME[name].build([param], **formats.options), 0
+    for step in range(1000):
+        param.grad = gradients(step, generator).to(formats.dtype)
+        ours.step()
+        largest = max(largest, param.detach().abs().max().item())
+        param.data.zero_()
+        for key in [key for key in ours.state[param] if key.startswith("weight_")]:
+            ours.state[param][key].zero_()
+    return largest
+
+
+@every_algorithm
+@pytest.mark.parametrize("gradients", [steady, rare, spiking])
+def test_the_largest_single_step_stays_near_that_of_fp32(algorithm, gradients):
+    exact = largest_step(algorithm.name, FORMATS[0], gradients)
+    ratios = {str(each): largest_step(algorithm.name, each, gradients) / exact for each in FORMATS[1:]}
+    assert {name: ratio for name, ratio in ratios.items() if not 0.6 < ratio < 1.6} == {}
+
+
+@pytest.mark.parametrize("size", [1e21, 1e30])
+@pytest.mark.parametrize("name", ["adamw", "adagrad", "adan"])
+def test_a_gradient_whose_square_overflows_leaves_its_int8_block_finite(name, size, target):
+    (param,) = make_params([(2, 32)], target.device)
+    start, ours = param.detach().clone(), BY_NAME[name].build([param], target, state_format="int8", weight_decay=0)
+    for step in range(3):
+        param.grad = torch.full_like(param, step / 8)
+        param.grad[0, 3] += size * (step == 0)
+        ours.step()
+    assert (param - start).abs().max() < 0.1
+
+
+def test_centered_rmsprop_loads_the_narrow_state_of_release_0_1():
+    @fusestep.rule([fusestep.State("square_avg", nonnegative=True), "grad_avg"])
+    def released(p, g, v, mean, *, lr, alpha, eps, weight_decay, momentum, centered, step):
+        return p, g * g, g
+
+    options = dict(lr=0.1, alpha=0.9, eps=1e-8, weight_decay=0, momentum=0, centered=True, state_format="int8")
+    old, ours = fusestep.Fused(make_params(), released, **options), fusestep.RMSprop(make_params(), **options)
+    train(old)
+    ours.load_state_dict(old.state_dict())
+    found, wanted = ours.state_dict()["state"], old.torch_state_dict()["state"]
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, check_dtype=False)
 
 
 def test_a_group_overrides_the_formats_and_float64_keeps_its_state():

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import fusestep
-from fusestep import backends
+from fusestep import backends, torch_compat
 from tests import metal_shim
-from tests.table import TARGETS, Target, assert_close, give_gradients, make_params, train, twins
+from tests.table import TARGETS, Target, assert_close, assert_moved_alike, give_gradients, make_params, train, twins
 
 pytestmark = pytest.mark.skipif(
     Target("metal", "cpu") not in TARGETS, reason="needs the stand-in, and so a C++ compiler"
@@ -67,6 +67,26 @@ def test_nans_are_found_when_the_compiler_assumes_there_are_none(compiler):
     give_gradients(0, ours.param_groups[0]["params"], scale=math.nan)
     ours.step()
     assert ours.skipped_steps == 1
+
+
+@pytest.mark.parametrize("optimizer_class", [fusestep.AdamW, fusestep.Muon])
+def test_a_step_asks_nothing_that_mps_refuses(optimizer_class, monkeypatch):
+    params = make_params([(24, 24), (16, 70)])
+    start, exact = twins(params), twins(params)
+    options = {"max_grad_norm": 1, "max_tensor_grad_norm": 9, "skip_nonfinite": True, "ema_decay": 0.9}
+    give_gradients(0, params, exact)
+    optimizer_class(exact, lr=0.125, **options).step(grad_scale=2)
+
+    monkeypatch.setattr(torch_compat, "has_float64", lambda device: False)
+    lr, scale = torch.tensor(0.125), torch.tensor(2.0)
+    ours = optimizer_class(params, lr=lr, backend="metal", **options)
+    optimizer_class(twins(params), backend="metal", **options).explain()  # the kernels' self-tests run on the host
+    metal_shim.Device.place(lr, scale, *params, *(param.grad for param in params))
+    with metal_shim.Device():
+        ours.step(grad_scale=scale)
+        with pytest.raises(TypeError, match="float64"):
+            params[0].double()
+    assert_moved_alike(params, exact, start, 0.02)
 
 
 def test_float64_is_refused_by_name():

@@ -1,6 +1,7 @@
 """Muon, on one process."""
 
 import math
+import types
 
 import pytest
 import torch
@@ -149,6 +150,13 @@ def test_the_symmetric_kernel_matches_a_whole_product(shape, transposed, kernels
     kernels.symmetric_product(a, a.mT, found, 0.5, (3.0, addend))()
     assert torch.equal(found, found.mT)
     assert_close([found], [0.5 * a.double() @ a.double().mT + 3 * addend], 1e-3)
+
+
+@pytest.mark.parametrize(("card", "work"), [("gfx90a:sramecc+", "bfloat16"), ("gfx942", "float16")])
+def test_amd_cards_that_flush_fp16_iterate_in_bf16(card, work, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: types.SimpleNamespace(gcnArchName=card))
+    assert newton_schulz.dtypes_for("cuda") == ("bfloat16", work)
 
 
 def test_coefficients_with_no_margin_for_rounding_get_a_warning():

@@ -223,7 +223,7 @@ def test_bad_values_are_refused_with_what_is_valid(options, error, message):
 
 def test_groups_are_checked_like_the_constructor():
     ours = fusestep.AdamW(make_params())
-    for keys in ({"lr": -1}, {"betas": (0.1, 0.2, 0.3)}, {"weight_format": "kahan"}, {"max_grad_norm": 1}):
+    for keys in ({"eps": -1}, {"betas": (0.1, 0.2, 0.3)}, {"weight_format": "kahan"}, {"max_grad_norm": 1}):
         with pytest.raises(ValueError, match=next(iter(keys))):
             ours.add_param_group({"params": make_params(), **keys})
     assert len(ours.param_groups) == 1

@@ -1,6 +1,7 @@
 """Long and disorderly runs."""
 
 import copy
+import functools
 import gc
 import math
 import os
@@ -8,13 +9,15 @@ import tracemalloc
 import warnings
 import weakref
 
+import numpy as np
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import fusestep
-from fusestep.backends import cache
+from fusestep import backends
+from fusestep.backends import cache, llvm
 from tests import oracles
 from tests.table import BY_NAME, NATIVE, assert_close, give_gradients, make_params, params_of, twins
 from tests.test_checkpoints import through_a_file
@@ -31,7 +34,7 @@ class Run(RuleBasedStateMachine):
         name=st.sampled_from(["sgd", "adam", "adamw", "adagrad", "adan"]), place=st.sampled_from(NATIVE), shapes=shapes
     )
     def start(self, name, place, shapes):
-        self.algorithm, self.place, self.steps = BY_NAME[name], place, 0
+        self.algorithm, self.place, self.steps, self.notes = BY_NAME[name], place, 0, {}
         params = make_params(shapes, place.device)
         self.ours = self.algorithm.build(params, place, **OPTIONS)
         self.oracle = self.algorithm.build_oracle(twins(params, torch.float64))
@@ -53,6 +56,9 @@ class Run(RuleBasedStateMachine):
             grads[-1].fill_(overflow)
         else:
             oracles.clip(exact, max_grad_norm=20)
+            for param, entry in self.oracle.state.items():  # torch cannot switch amsgrad on in mid-run
+                if "exp_avg" in entry:
+                    entry.setdefault("max_exp_avg_sq", torch.zeros_like(param))
             self.oracle.step()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*no parameter with a gradient")
@@ -69,6 +75,27 @@ class Run(RuleBasedStateMachine):
     def schedule(self, lr):
         self.ours.param_groups[-1]["lr"] = self.oracle.param_groups[-1]["lr"] = lr
 
+    @rule(data=st.data())
+    def edit_group(self, data):
+        edits = {"lr": [-1e-9, 0.01, np.float32(0.03125)], "weight_decay": [0, 0.2], "maximize": [0, 1]}
+        edits |= {"dampening": [0, 0.4], "nesterov": [0, 1], "amsgrad": [False, True], "eps": [1e-6]}
+        group = data.draw(st.sampled_from(range(len(self.ours.param_groups))))
+        key = data.draw(st.sampled_from([key for key in edits if key in self.ours.param_groups[group]]))
+        self.ours.param_groups[group][key] = value = data.draw(st.sampled_from(edits[key]))
+        self.oracle.param_groups[group][key] = float(value) if key == "lr" else value
+
+    @rule()
+    def init_state(self):
+        self.ours.init_state()
+
+    @rule(data=st.data(), key=st.sampled_from(["z", "old_p", "seen"]), kind=st.sampled_from(["tensor", "int", "none"]))
+    def keep_something_in_the_state(self, data, key, kind):
+        index = self.choose(data)
+        param = params_of(self.ours)[index]
+        value = {"tensor": param.detach().clone(), "int": self.steps, "none": None}[kind]
+        self.ours.state[param][key] = self.notes[index, key] = value
+        self.ours.state["wrapper"] = {"count": torch.tensor(self.steps)}
+
     @rule(data=st.data(), strided=st.booleans())
     def replace_weights(self, data, strided):
         param = params_of(self.ours)[self.choose(data)]
@@ -77,7 +104,7 @@ class Run(RuleBasedStateMachine):
     @rule(data=st.data())
     def offload_state(self, data):
         entry = self.ours.state[params_of(self.ours)[self.choose(data)]]
-        entry.update({key: value.to("cpu", copy=True) for key, value in entry.items()})
+        entry.update({key: value.to("cpu", copy=True) for key, value in entry.items() if torch.is_tensor(value)})
 
     @rule(fresh=st.booleans())
     def save_and_load(self, fresh):
@@ -91,9 +118,14 @@ class Run(RuleBasedStateMachine):
     def weights_agree(self):
         assert_close(map(self.ours.master_weight, params_of(self.ours)), params_of(self.oracle), 2e-5)
 
+    @invariant()
+    def nothing_is_lost(self):
+        for (index, key), value in self.notes.items():
+            torch.testing.assert_close(self.ours.state[params_of(self.ours)[index]][key], value, check_device=False)
+
 
 TestRun = Run.TestCase
-TestRun.settings = settings(max_examples=40, stateful_step_count=25)
+TestRun.settings = settings(max_examples=80, stateful_step_count=25)
 
 
 def test_ten_thousand_steps_leave_memory_and_the_cache_flat(native, tmp_path, monkeypatch):
@@ -130,6 +162,22 @@ def test_ten_thousand_steps_leave_memory_and_the_cache_flat(native, tmp_path, mo
         tracemalloc.stop()
     assert late[0] == early[0]
     assert late[1] - early[1] < 100_000 and late[2] - early[2] < 100_000
+
+
+def test_a_kernel_that_fails_to_build_keeps_nothing_alive(monkeypatch):
+    def fail(*_):
+        raise OSError("no executable memory")
+
+    monkeypatch.setattr(llvm, "build", fail)
+    monkeypatch.setattr(backends, "_build", functools.lru_cache(backends._build.__wrapped__))
+    ours = fusestep.AdamW(make_params())
+    give_gradients(0, params_of(ours))
+    with warnings.catch_warnings(action="ignore"):
+        ours.step()
+    gone = [weakref.ref(t) for t in (params_of(ours)[0], *ours.state[params_of(ours)[0]].values())]
+    del ours
+    gc.collect()
+    assert [ref() for ref in gone] == [None] * 4
 
 
 def test_deleting_an_optimizer_frees_its_state_at_once(native):

@@ -78,6 +78,18 @@ def test_any_arithmetic_has_torchs_bits(tree, target):
     assert bits(param) == bits(value(tree, p=p, g=g))
 
 
+def test_a_rule_may_chain_thousands_of_operations(native):
+    @fusestep.rule()
+    def long(p, g, *, lr):
+        for _ in range(1500):
+            p = p + 1
+        return p
+
+    params = [torch.nn.Parameter(torch.zeros(133, device=native.device))]
+    train(fusestep.Fused(params, long, lr=1), steps=1)
+    assert params[0].tolist() == [1500] * 133
+
+
 def test_states_keywords_and_the_step(target):
     @fusestep.rule([fusestep.State("total", init=2.0), fusestep.State("last", when="remember"), "old"])
     def busy(p, g, total, last, old, *, lr, step, seed, remember=False, pair=(1.0, 2.0)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import numbers
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -11,7 +12,6 @@ import numpy as np
 from torch import Tensor
 
 from fusestep.language.rule import NONNEGATIVE, Range
-from fusestep.runtime.hyperparameters import not_a_number
 
 # torch's wording, which its users search for.
 _NOUNS = {"lr": "learning rate", "eps": "epsilon value"}
@@ -39,22 +39,32 @@ def plain(value: Any) -> Any:
 
 
 def as_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | int | np.bool_ | None):
+    if not isinstance(value, numbers.Real | np.bool_ | None):
         raise TypeError(f"{name} must be True or False, but it is the {type(value).__name__} {value!r}")
     return bool(value)
 
 
-def check_range(name: str, value: Any, valid: Range | tuple[Range, ...] = NONNEGATIVE) -> None:
+def not_a_number(name: str, value: object) -> Exception:
+    if isinstance(value, Tensor):
+        return ValueError(f"Tensor {name} must be 1-element and real, but it is {value.dtype} {tuple(value.shape)}")
+    message = f"{name} must be a number, but it is the {type(value).__name__} {value!r}"
+    if isinstance(value, str):
+        message += ". YAML reads 1e-4 as a string: write 1.0e-4 there, or convert it with float()"
+    return TypeError(message)
+
+
+def check_range(name: str, value: Any, valid: Range | tuple[Range, ...] = NONNEGATIVE, strict: bool = True) -> None:
+    """Unless it is `strict`, any number will do but NaN."""
     if isinstance(valid, tuple):
         if not isinstance(value, tuple) or len(value) != len(valid):
             raise ValueError(f"Invalid {name}: {value!r}. Pass a tuple of {len(valid)} numbers")
         for index, (item, each) in enumerate(zip(value, valid, strict=True)):
-            check_range(f"{name}[{index}]", item, each)
+            check_range(f"{name}[{index}]", item, each, strict)
         return
     number = value
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
         number = valid.low if value.is_meta else value.item()
     if not isinstance(number, numbers.Real):
         raise not_a_number(name, value)
-    if float(number) not in valid:
+    if float(number) not in valid and (strict or math.isnan(number)):
         raise ValueError(f"Invalid {_NOUNS.get(name, name + ' value')}: {value}. {name} must be {valid}")

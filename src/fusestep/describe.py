@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -9,8 +10,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from fusestep import torch_compat
 from fusestep.arguments import check_choice
 from fusestep.groups import param_name
+from fusestep.language.inputs import EMA
 from fusestep.language.rule import Group
 from fusestep.language.transforms import average
 from fusestep.options import GROUP_OPTIONS
@@ -18,13 +21,18 @@ from fusestep.runtime.hyperparameters import Settings
 from fusestep.runtime.params import Param, Tensors
 from fusestep.state.conversion import Converter
 from fusestep.state.layout import PLAIN_FORMATS, Layout
-from fusestep.state.schema import choose_schema
+from fusestep.state.schema import choose_schema, without_outdated
+from fusestep.state.store import replace_entry
 from fusestep.state.validation import entry_problem, write_problem
 
 
 def _likely_grad_dtype(weight: Tensor) -> torch.dtype:
     dtype = getattr(weight, "grad_dtype", None) if weight.is_leaf else None
     return dtype if dtype and dtype in PLAIN_FORMATS else weight.dtype
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    return torch_compat.is_plain(tensor) and tensor.is_shared()
 
 
 class Describer:
@@ -50,7 +58,7 @@ class Describer:
             raise ValueError(f"{self.name(index)} cannot be updated: {problem}")
         group, layout = self._position(index)[0], Layout(weight)
         settings = self._settings[group]
-        kept = settings.in_use, settings.counted, average in settings.transforms
+        kept = settings.in_use, settings.wide, settings.counted, average in settings.transforms
         formats = settings.weight_format, settings.state_format
         schema = choose_schema(settings.rule, *kept, *formats, layout.dtype, layout.has_blocks)
         grad_or_dtype = _likely_grad_dtype(weight) if grad is None else grad
@@ -61,18 +69,22 @@ class Describer:
         return param.schema.describes(self._tensors.entry(param.index), param.layout)
 
     def check_state(self, param: Param) -> None:
-        entry = self._tensors.entry(param.index)
+        entry = without_outdated(self._tensors.entry(param.index), param.settings.rule, param.layout.shape)
         if entry and (problem := entry_problem(entry, param.settings.rule, param.layout)):
             raise param.error(f"{problem}. To start its state afresh, delete optimizer.state[parameter]")
 
     def make_ready(self, param: Param) -> None:
-        """Creates what is missing and converts the rest. The entry stays the same dict, which users may hold."""
-        state, key = self._tensors.state, self._tensors.keys[param.index]
-        old = state.get(key) or {}
+        """Creates what is missing and converts the rest."""
+        entry = self._tensors.entry(param.index)
+        old = without_outdated(entry, param.settings.rule, param.layout.shape)
         converter = Converter(self._tensors.weights[param.index], param.layout, param.schema, own=old)
         new = converter.convert(old, self._groups[param.group])
-        if key in state:
-            state[key].clear()
-            state[key].update(new)
-        else:
-            state[key] = new
+        for key, value in old.items():
+            if isinstance(value, Tensor) and value.is_cpu and new.get(key) is not value and _is_shared(value):
+                raise param.error(
+                    f"its state {key!r} is in shared memory, but not in the dtype or layout that is needed, and other "
+                    "processes would not see a converted copy. Make the state with optimizer.share_memory()"
+                )
+        if EMA in entry and EMA not in old:
+            warnings.warn(f"fusestep: {param.name} was resized, so its average starts afresh", stacklevel=2)
+        replace_entry(self._tensors.state, self._tensors.keys[param.index], new)

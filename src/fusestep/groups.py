@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +11,9 @@ from torch import Tensor
 from fusestep.arguments import as_flag, check_choice, check_range, plain, suggest
 from fusestep.language.rule import Group, Rule
 from fusestep.options import FLAGS, GROUP_OPTIONS, Options, check_flags
+from fusestep.runtime.hyperparameters import is_nonzero
+
+_USUAL_KEYS = ("amsgrad", "betas", "dampening", "eps", "momentum", "nesterov")
 
 
 def params_of(groups: Sequence[Group]) -> list[Tensor]:
@@ -31,8 +34,8 @@ def param_name(group: Group, group_index: int, place: int) -> str:
     return f"parameter {label} {tuple(getattr(group['params'][place], 'shape', ()))}"
 
 
-def normalised(rule: Rule, group: Group) -> dict[str, Any]:
-    """A checked copy, with plain Python values."""
+def normalised(rule: Rule, group: Group, unchecked: Collection[str] = ()) -> dict[str, Any]:
+    """A checked copy, with plain Python values. The `unchecked` keywords need only be numbers."""
     group = dict(group)
     for name in group.keys() & {*rule.keywords, "maximize"}:
         is_switch = name in rule.switches or name not in rule.keywords
@@ -42,18 +45,16 @@ def normalised(rule: Rule, group: Group) -> dict[str, Any]:
     check_flags({name: group.get(name) for name in FLAGS if name not in rule.keywords})
     for name in filter(group.__contains__, rule.keywords):
         if name in rule.ranges:
-            check_range(name, group[name], rule.ranges[name])
+            check_range(name, group[name], rule.ranges[name], strict=name not in unchecked)
         elif name in rule.constants:
             rule.constants[name](group[name])
-    rule.check(group)
     return group
 
 
 def check_keys(group: Group, hyperparameters: Iterable[str]) -> None:
-    known = {*hyperparameters, *GROUP_OPTIONS, *FLAGS, "params", "param_names"}
-    for key in group.keys() - known:
-        if key in Options.__annotations__:
-            raise ValueError(f"a parameter group cannot set {key}: pass it to the optimizer's constructor")
-        # Trainers and schedulers keep keys of their own in groups, so only a near miss is worth a word.
-        if hint := suggest(key, known, cutoff=0.85):
+    """Trainers and schedulers keep keys of their own in groups, so only what looks like a mistake is worth a word."""
+    known = {*hyperparameters, *Options.__annotations__, *FLAGS, "params", "param_names"}
+    for key in group.keys() - known - {"weight_decay"}:  # each step looks for that one
+        hint = suggest(key, known, cutoff=0.85)
+        if hint or (key in _USUAL_KEYS and is_nonzero(group[key])):
             warnings.warn(f"fusestep: a parameter group has the key {key!r}, which is not used.{hint}", stacklevel=4)

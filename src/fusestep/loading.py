@@ -5,21 +5,28 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusestep import torch_compat
+from fusestep.backends.interface import Call, run_calls
 from fusestep.describe import Describer
 from fusestep.groups import positions
-from fusestep.language.inputs import EMA, STEP
+from fusestep.language.inputs import EMA, STEP, Role
 from fusestep.language.rule import ENCODED_KEY, Rule
 from fusestep.runtime.params import Param, Tensors
+from fusestep.state import foreign
 from fusestep.state.conversion import Converter
 from fusestep.state.schema import Entry, buffers_by_key, encodings, find_format, known_buffers
+from fusestep.state.store import StoredEntry
 from fusestep.state.validation import entry_problem, write_problem
+from fusestep.stepper import Stepper
 
 Group = dict[str, Any]
+_MOST_BYTES_HELD_TWICE = 2**27
 
 
 def refusal(cause: str) -> ValueError:
@@ -44,16 +51,8 @@ def check_outline(state_dict: Mapping[str, Any], groups: Sequence[Group]) -> Non
 
 def merged_group(ours: Group, saved: Group, rule: Rule, not_loaded: Collection[str]) -> Group:
     """Our group with the saved values, of which `not_loaded` stay ours."""
-    missing = [name for name in rule.keywords if name not in saved and name not in rule.defaults]
-    # An old checkpoint may lack a switch. One that has other switches instead is another algorithm's.
-    foreign = [
-        key for key, value in saved.items() if type(value) is bool and key not in {*ours, *rule.keywords, *not_loaded}
-    ]
-    for name in missing:
-        if foreign or type(ours.get(name)) is not bool:
-            raise refusal(
-                f"its groups have no {name!r}, so another algorithm saved it: load it into the class that did"
-            )
+    if name := foreign.missing_keyword(rule, ours, saved, not_loaded):
+        raise refusal(f"its groups have no {name!r}, so another algorithm saved it: load it into the class that did")
     return ours | {key: copy.deepcopy(value) for key, value in saved.items() if key not in {"params", *not_loaded}}
 
 
@@ -81,67 +80,120 @@ def _keep_our_tensors(
 
 
 class Loader:
-    """Checks the saved state when it is made. `commit` then replaces one entry at a time, to spare memory."""
+    """Checks the saved state when it is made."""
 
-    def __init__(self, state_dict: Group, merged: Sequence[Group], describer: Describer, tensors: Tensors) -> None:
+    def __init__(
+        self,
+        state_dict: Group,
+        groups: Sequence[Group],
+        merged: Sequence[Group],
+        describer: Describer,
+        tensors: Tensors,
+    ) -> None:
         saved_state, saved_groups = dict(state_dict["state"]), state_dict["param_groups"]
-        self._merged, self._tensors = merged, tensors
+        self._state_dict, self._groups, self._merged, self._tensors = state_dict, groups, merged, tensors
         self._entries: list[tuple[Param, Entry]] = []
         for index, (group, place) in enumerate(positions(merged)):
             saved = saved_state.pop(saved_groups[group]["params"][place], None)
             if saved is not None and not isinstance(saved, Mapping):
                 raise refusal(f"the state of {describer.name(index)} is a {type(saved).__name__}, not a dict")
-            entry = {key: value for key, value in (saved or {}).items() if value is not None}
-            if not entry:
+            if not saved:
                 continue
-            if STEP in saved_groups[group] and STEP not in entry:
-                entry[STEP] = merged[group].pop(STEP, saved_groups[group][STEP])
             if problem := write_problem(tensors.weights[index]):
                 raise refusal(f"{describer.name(index)} cannot take state: {problem}")
             param = describer.param(index)
-            if problem := _saved_problem(entry, param):
+            rule = param.settings.rule
+            entry = {
+                k: v for k, v in foreign.renamed(saved, rule).items() if v is not None or k not in known_buffers(rule)
+            }
+            if not entry:
+                continue
+            if STEP in saved_groups[group] and STEP not in entry and rule.counted:
+                entry[STEP] = saved_groups[group][STEP]
+                if STEP not in groups[group]:
+                    merged[group].pop(STEP, None)
+            if problem := _saved_problem(
+                entry, param, foreign.is_another_algorithms(groups[group], saved_groups[group])
+            ):
                 raise refusal(f"{param.name}: {problem}")
             self._entries.append((param, entry))
         for key, value in saved_state.items():
-            if isinstance(value, Mapping) and any(isinstance(item, Tensor) for item in value.values()):
+            if type(key) is int and isinstance(value, Mapping) and any(isinstance(v, Tensor) for v in value.values()):
                 raise refusal(f"it has state for {key!r}, which none of its groups lists")
         self._extras = copy.deepcopy(saved_state)
+        self._check_it_has_the_rules_state()
         if any(EMA in entry and EMA not in param.schema.formats for param, entry in self._entries):
             warnings.warn(
                 "fusestep: the checkpoint has an average of the weights, which is dropped. Pass ema_decay to keep it",
                 stacklevel=4,
             )
 
+    def _check_it_has_the_rules_state(self) -> None:
+        """Two rules of a user's may have the same keywords, so that only the names of their states differ."""
+        if any(_has_states(entry, param.settings.rule) for param, entry in self._entries):
+            return
+        for param, entry in self._entries:
+            rule, live = param.settings.rule, self._tensors.entry(param.index)
+            unknown = [key for key in foreign.foreign_tensors(entry, rule) if key not in live]
+            if not rule.built_in and any(param.settings.in_use) and unknown:
+                raise refusal(
+                    f"{param.name}: its state has {unknown[0]!r} and none of the states of {rule.name}, so another "
+                    "algorithm saved it"
+                )
+
     @torch.inference_mode(False)
     @torch.no_grad()
-    def commit(self, groups: Sequence[Group], rules: Sequence[Rule], in_place: bool) -> None:
-        """`in_place` keeps the addresses that a CUDA graph has recorded."""
-        weights, _, state, keys = self._tensors
+    def commit(self, rules: Sequence[Rule], stepper: Stepper) -> None:
+        """All at once, unless that would hold too much twice. Then `stepper` knows until the last part is in."""
+        _, _, state, keys = self._tensors
+        in_place = bool(stepper.captured)  # a CUDA graph has recorded the addresses
         loaded = {id(keys[param.index]) for param, _ in self._entries}
-        dropped = [key for key in state if id(key) not in loaded]
-        if in_place and any(isinstance(key, Tensor) and state[key] for key in dropped):
+        if in_place and any(isinstance(key, Tensor) and id(key) not in loaded and state[key] for key in state):
             raise refusal("it lacks state that a captured CUDA graph uses: load it into a new optimizer")
-        fills = _keep_our_tensors(groups, self._merged, rules, in_place)
-        for key in dropped:
-            del state[key]
-        for param, entry in self._entries:
-            current = self._tensors.entry(param.index)
-            converter = Converter(weights[param.index], param.layout, param.schema, own=current)
+        fills = _keep_our_tensors(self._groups, self._merged, rules, in_place)
+        new_state, copies, held_twice = dict[Any, Any](), list[Call](), 0
+        try:
+            for param, entry in self._entries:
+                new_state[keys[param.index]], replaced = self._converted(param, entry, in_place, copies)
+                held_twice += replaced
+                if held_twice > _MOST_BYTES_HELD_TWICE:
+                    stepper.unfinished_load = self._state_dict
+                    run_calls([*copies, partial(dict.update, state, new_state)])
+                    copies, held_twice = [], 0
+            copies += [state.clear, partial(dict.update, state, new_state | self._extras)]
+            copies += [partial(tensor.fill_, value) for tensor, value in fills]
+            copies += [partial(group.update, values) for group, values in zip(self._groups, self._merged, strict=True)]
+            run_calls([*copies, partial(setattr, stepper, "unfinished_load", None)])
+        except BaseException as error:
+            if stepper.unfinished_load is not None:
+                error.add_note("fusestep: the state is partly loaded, and step() will refuse until you load again")
+            raise
+
+    def _converted(self, param: Param, entry: Entry, in_place: bool, copies: list[Call]) -> tuple[Entry, int]:
+        """Also returns the bytes that it replaces."""
+        rule, current = param.settings.rule, self._tensors.entry(param.index)
+        new = StoredEntry(entry)
+        if in_place or not entry.keys().isdisjoint(known_buffers(rule)):
+            converter = Converter(self._tensors.weights[param.index], param.layout, param.schema, own=current)
             # An average that was not saved starts at the next step, when the weights have surely been loaded.
-            new = converter.convert(entry, self._merged[param.group], starts_average=in_place)
-            for key in new.keys() - known_buffers(param.settings.rule).keys():
-                new[key] = copy.deepcopy(new[key])
-            if in_place:
-                new |= {key: current[key].copy_(new[key]) for key in new if isinstance(current.get(key), Tensor)}
-            state[keys[param.index]] = new
-        state.update(self._extras)
-        for tensor, value in fills:
-            tensor.fill_(value)
-        for group, values in zip(groups, self._merged, strict=True):
-            group.update(values)
+            new = StoredEntry(converter.convert(entry, self._merged[param.group], starts_average=in_place))
+        for key in new.keys() - known_buffers(rule).keys():
+            is_tensor = isinstance(new[key], Tensor)
+            new[key] = new[key].detach().to(param.layout.device, copy=True) if is_tensor else copy.deepcopy(new[key])
+        replaced = [key for key in param.schema.buffers if isinstance(current.get(key), Tensor) and in_place]
+        copies += [partial(current[key].copy_, new[key].view_as(current[key])) for key in replaced]
+        old = (value for key, value in current.items() if isinstance(value, Tensor) and new.get(key) is not value)
+        size = sum(torch_compat.local(tensor).numel() * tensor.itemsize for tensor in old)
+        new.update({key: current[key] for key in replaced})
+        return new, size
 
 
-def _saved_problem(entry: Entry, param: Param) -> str | None:
+def _has_states(entry: Entry, rule: Rule) -> bool:
+    return any(find_format(entry, rule, state.name) for state in rule.states)
+
+
+def _saved_problem(entry: Entry, param: Param, has_other_hyperparameters: bool) -> str | None:
+    """A wrapper may keep what it likes in the state, and a state with `when` may have been off at the last step."""
     rule = param.settings.rule
     unknown = entry.keys() - known_buffers(rule).keys()
     for state in rule.states:
@@ -150,18 +202,15 @@ def _saved_problem(entry: Entry, param: Param) -> str | None:
                 f"its {state.name!r} was saved with nonnegative={not state.nonnegative}. Load it with the rule that "
                 "saved it, and carry it over with torch_state_dict()"
             )
-    for key in unknown:
-        if ENCODED_KEY.search(str(key)) and not str(key).endswith("_v1"):
+    ours = tuple(f"{name}_" for name in (Role.WEIGHT.value, *(state.name for state in rule.states)))
+    for key in map(str, unknown):
+        if key.startswith(ours) and ENCODED_KEY.search(key) and not key.endswith("_v1"):
             return f"its state {key!r} is in a format that this version does not know: upgrade fusestep"
-        if isinstance(entry[key], Tensor):
-            return f"its state has {key!r}, which {rule.name} does not keep, so another algorithm saved it"
-    if problem := entry_problem(entry, rule, param.layout):
-        return problem
-    for state in rule.states:
-        # A number, such as momentum, may have left zero since the last step.
-        may_come_later = state.when is not None and state.when not in rule.switches
-        if state.name in param.schema.formats and not may_come_later and not find_format(entry, rule, state.name):
-            return f"its state has {sorted(map(str, entry))}, but {rule.name} needs {state.name!r}"
-    if rule.keeps_count and STEP not in entry:
+    if has_other_hyperparameters and (others := foreign.foreign_tensors(entry, rule)):
+        return f"its state has {others[0]!r}, which {rule.name} does not keep, so another algorithm saved it"
+    if rule.keeps_count and STEP not in entry and _has_states(entry, rule):
         return f"its state has no 'step', which {rule.name} needs"
-    return None
+    needed = [state.name for state in rule.states if state.when is None]
+    if needed and STEP in entry and not _has_states(entry, rule):
+        return f"its state has {sorted(map(str, entry))}, but {rule.name} needs {needed[0]!r}"
+    return entry_problem(entry, rule, param.layout)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
@@ -14,16 +15,23 @@ from fusestep import loading, torch_compat
 from fusestep.groups import check_keys, normalised, params_of
 from fusestep.language.inputs import EMA
 from fusestep.language.rule import Group, Rule
-from fusestep.options import FLAGS, GROUP_OPTIONS, Config, Options, check_flags
+from fusestep.options import FLAGS, Config, Options, check_flags
 from fusestep.runtime.params import Tensors
-from fusestep.runtime.plan import home_device
+from fusestep.sharding.flat import is_being_partitioned
 from fusestep.state import checkpoints
 from fusestep.state.averages import Averages
 from fusestep.state.decoding import master_weight
-from fusestep.state.store import StateStore
+from fusestep.state.layout import home_device
+from fusestep.state.schema import without_outdated
+from fusestep.state.store import StateStore, StoredEntry
 from fusestep.stepper import Stepper
 
 _Loss = TypeVar("_Loss")
+
+
+@torch.enable_grad()
+def _with_gradients(closure: Callable[[], _Loss]) -> _Loss:
+    return closure()
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -39,13 +47,32 @@ class FusedOptimizer(torch.optim.Optimizer):
         check_flags(flags)
         if flags.get("fused"):
             self._step_supports_amp_scaling = True
-        self._start()
-        super().__init__(params, normalised(self._rule, defaults))
-        self.state = StateStore()  # type: ignore[assignment]
+        if self._config.reports_norm and self._config.norm_group is None and is_being_partitioned():
+            raise ValueError(
+                "this wrapper gives each rank some of the parameters, so each would clip and skip by its own. Pass its "
+                "process group as norm_group, or use fusestep.Zero"
+            )
+        defaults = normalised(self._rule, defaults)
+        self._rule.check(defaults)
+        self._start(defaults)
+        self._construct(params)
 
-    def _start(self) -> None:
+    def _start(self, defaults: dict[str, Any]) -> None:
         self._stepper = Stepper(type(self).__name__, self._config)
         self._averages = Averages()
+        # They are in `defaults`, from which launchers make a second optimizer, but not in the groups.
+        self._arguments = {name: value for name, value in self._other_arguments().items() if name not in defaults}
+        self.defaults = defaults | self._arguments
+
+    def _other_arguments(self) -> dict[str, Any]:
+        """What the constructor was given beside hyperparameters."""
+        return self._config.given | ({"fused": True} if hasattr(self, "_step_supports_amp_scaling") else {})
+
+    def _construct(self, params: ParamsT) -> None:
+        self._listed: set[int] = set()  # so that adding each group need not look through all the earlier ones
+        torch.optim.Optimizer.__init__(self, params, self.defaults)
+        del self._listed
+        self.state = StateStore()  # type: ignore[assignment]
 
     # Muon, which has two kinds of group, overrides these two.
 
@@ -75,15 +102,21 @@ class FusedOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        defaults, rule = self._defaults_for(param_group), self._rule_for(param_group)
-        check_keys(param_group, {*defaults, *self._other_keys, *rule.keywords})
-        checked = normalised(rule, defaults | param_group)
-        general, self.defaults = self.defaults, defaults
-        try:
-            super().add_param_group(param_group)
-        finally:
-            self.defaults = general
+        rule = self._rule_for(param_group)
+        defaults = {key: value for key, value in self._defaults_for(param_group).items() if key not in self._arguments}
+        check_keys(param_group, {*self.defaults, *defaults, *self._other_keys, *rule.keywords})
+        self._config.check_copies(param_group, rule.keywords)
+        checked = normalised(rule, defaults | param_group, unchecked=["lr"])  # torch lets a group's be negative
+        rule.check(checked)
+        # torch compares each new group with all the others, which is quadratic, so it sees only the first one's keys.
+        first: list[Group] = [group | {"params": []} for group in self.param_groups[:1]]
+        torch.optim.Optimizer.add_param_group(SimpleNamespace(defaults=defaults, param_groups=first), param_group)  # type: ignore[arg-type]
+        listed = self._listed if "_listed" in vars(self) else set(map(id, self._params()))
+        if not listed.isdisjoint(map(id, param_group["params"])):
+            raise ValueError("some parameters appear in more than one parameter group")
+        listed.update(map(id, param_group["params"]))
         param_group.update(checked, params=param_group["params"])
+        self.param_groups.append(param_group)
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -100,11 +133,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         Gradients count as divided by `grad_scale`, a number or a device scalar. They are never written to.
         """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        if self._averages.own_weights is not None:
+        loss = None if closure is None else _with_gradients(closure)
+        if self._averages.in_place:
             raise RuntimeError("step() inside ema_weights() would train the averages: leave the `with` block first")
         self._update(grad_scale, getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
         return loss
@@ -113,8 +143,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _update(self, *scales: object) -> None:
         tensors = self._tensors()
         tensors.grads[:] = torch_compat.gradients_of(tensors.weights)
-        with torch.no_grad():
-            self._stepper.step(self.param_groups, self._rules(), tensors, *scales)
+        self._stepper.step(self.param_groups, self._rules(), tensors, *scales)
 
     def init_state(self) -> None:
         """Creates all state now, at step 0. Otherwise a parameter's state appears with its first gradient."""
@@ -153,7 +182,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         if p not in self.state and not any(p is param for param in self._params()):
             raise ValueError("master_weight() needs one of this optimizer's parameters: pass the Parameter itself")
         (weight,) = self._weights([p])
-        return master_weight((self._averages.own_weights or {}).get(weight, weight), self.state.get(p) or {})
+        entry = without_outdated(self.state.get(p) or {}, self._rule_for(self.param_groups[0]), tuple(p.shape))
+        return (
+            master_weight(entry[EMA], {}) if self._averages.in_place and EMA in entry else master_weight(weight, entry)
+        )
 
     @contextmanager
     def ema_weights(self, model: torch.nn.Module | None = None) -> Iterator[None]:
@@ -161,12 +193,14 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         FSDP2 modules are resharded on the way in and out: those of `model`, or else those that hold the parameters.
         """
+        yield from self._averages.swapped_in(self._averages_by_weight(), model, lambda: None)
+
+    def _averages_by_weight(self) -> dict[Tensor, Tensor]:
         if self._config.ema_decay is None:
             raise RuntimeError("ema_weights() needs an average: pass ema_decay to the optimizer's constructor")
-        params = [key for key, entry in self.state.items() if isinstance(key, Tensor) and EMA in entry]
-        averages = dict(zip(self._weights(params), (self.state[param][EMA] for param in params), strict=True))
-        with self._averages.in_place(averages, model):
-            yield
+        averages = {p: entry[EMA] for p, entry in self.state.items() if isinstance(p, Tensor) and EMA in entry}
+        params = [param for param, average in averages.items() if average.shape == param.shape]
+        return dict(zip(self._weights(params), map(averages.__getitem__, params), strict=True))
 
     def explain(self) -> str:
         """The buckets, their stages and back ends, the bytes held and moved, and the generated kernels."""
@@ -178,7 +212,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         return checkpoints.save_with_hooks(self, self._save)
 
     def _save(self) -> dict[str, Any]:
-        return checkpoints.pack(self.param_groups, self._rules(), self.state, checkpoints.stored_entry, GROUP_OPTIONS)
+        if (loading := self._stepper.unfinished_load) is not None:  # the state is partly this checkpoint's
+            return {"state": dict(loading["state"]), "param_groups": list(loading["param_groups"])}
+        return checkpoints.pack(self.param_groups, self._rules(), self.state, checkpoints.stored_entry, self._unsaved)
+
+    @property
+    def _unsaved(self) -> set[str]:
+        """They belong to the constructor call, even where a group has them."""
+        return {*Options.__annotations__, *self._arguments} - {*FLAGS}
 
     @torch.no_grad()
     def torch_state_dict(self) -> dict[str, Any]:
@@ -186,7 +227,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         What needs no decoding is shared, as in `state_dict()`.
         """
-        return checkpoints.pack(self.param_groups, self._rules(), self.state, checkpoints.plain_entry, GROUP_OPTIONS)
+        self._stepper.check_loaded()
+        return checkpoints.pack(self.param_groups, self._rules(), self.state, checkpoints.plain_entry, self._unsaved)
 
     @torch_compat.opaque_to_compile
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -197,24 +239,29 @@ class FusedOptimizer(torch.optim.Optimizer):
         loading.check_outline(state_dict, self.param_groups)
         merged = []
         for ours, rule, saved in zip(self.param_groups, self._rules(), state_dict["param_groups"], strict=True):
-            not_loaded = {*FLAGS, *Options.__annotations__}.difference(rule.keywords).union(self._never_loaded)
+            not_loaded = {*FLAGS, *self._unsaved}.difference(rule.keywords).union(self._never_loaded)
             group = loading.merged_group(ours, saved, rule, not_loaded)
-            merged.append(normalised(self._rule_for(group), group))
+            # A schedule may have taken a number out of its range, and whatever a run can save must load.
+            merged.append(normalised(self._rule_for(group), group, unchecked=group))
         rules, tensors = list(map(self._rule_for, merged)), self._tensors()
-        loader = loading.Loader(state_dict, merged, self._stepper.describer(merged, rules, tensors), tensors)
-        loader.commit(self.param_groups, rules, in_place=bool(self._stepper.captured))
+        describer = self._stepper.describer(merged, rules, tensors)
+        loading.Loader(state_dict, self.param_groups, merged, describer, tensors).commit(rules, self._stepper)
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._averages.own_weights is not None:
+        self._stepper.check_loaded()
+        if self._averages.in_place:
             raise RuntimeError("a copy made inside ema_weights() would train the averages: make it outside")
-        names = ("defaults", "state", "param_groups", "_config", "_rule", "_step_supports_amp_scaling")
+        names = ("state", "param_groups", "_config", "_rule", "_step_supports_amp_scaling")
         own = {name: self.__dict__[name] for name in names if name in self.__dict__}
-        return own | {"skipped": self._stepper.skipped}
+        defaults = {key: value for key, value in self.defaults.items() if key not in self._arguments}
+        return own | {"defaults": defaults, "skipped": self._stepper.skipped}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        skipped, defaults = state.pop("skipped", None), dict(state.get("defaults") or self.defaults)
-        super().__setstate__(state)
-        self.defaults = defaults  # torch adds a flag of its own
-        self._start()
+        skipped = state.pop("skipped", None)
+        defaults = state.get("defaults") or {k: v for k, v in self.defaults.items() if k not in self._arguments}
+        super().__setstate__(state | {"defaults": dict(defaults)})  # torch adds a flag of its own to them
+        for key, entry in self.state.items():
+            self.state[key] = StoredEntry(entry) if isinstance(key, Tensor) and type(entry) is dict else entry
+        self._start(defaults)
         self._stepper.skipped = None if skipped is None else skipped.clone()

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, TypedDict
 
-from fusestep.arguments import as_flag, check_choice, check_range, plain, suggest
+from torch import Tensor
+
+from fusestep.arguments import as_flag, check_choice, check_range, not_a_number, plain, suggest
 from fusestep.backends import BACKENDS, Backend
 from fusestep.formats import STATE_FORMATS, WEIGHT_FORMATS
 from fusestep.language import transforms
 from fusestep.language.rule import FRACTION, NONNEGATIVE
-from fusestep.runtime.hyperparameters import not_a_number
 
 
 class Options(TypedDict, total=False):
@@ -21,17 +23,17 @@ class Options(TypedDict, total=False):
 
     backend: Backend
     """A named back end runs or raises. "auto" picks one for each device, and warns if it has to use "torch"."""
-    max_grad_norm: float | None
+    max_grad_norm: float | Tensor | None
     """Clip by the L2 norm over all groups and shards. inf only measures it. For all three clips, 0 means off."""
-    max_tensor_grad_norm: float | None
+    max_tensor_grad_norm: float | Tensor | None
     """Clip each gradient by the norm of its whole logical tensor."""
-    max_grad_value: float | None
+    max_grad_value: float | Tensor | None
     """Clamp each element of the gradients."""
     norm_group: Any
     """A process group whose ranks hold other parameters of the same model, such as pipeline stages."""
     skip_nonfinite: bool
     """An inf or NaN in any gradient, on any rank, makes the step change nothing."""
-    ema_decay: float | None
+    ema_decay: float | Tensor | None
     """Keep a moving average of the weights, for `ema_weights()`."""
     weight_format: str
     """How bf16 and fp16 weights are updated. A group may override it."""
@@ -53,6 +55,7 @@ class OptionsAndFlags(Options, total=False):
 
 FLAGS = ("foreach", "fused", "capturable", "differentiable")
 GROUP_OPTIONS: dict[str, Collection[str]] = {"weight_format": WEIGHT_FORMATS, "state_format": STATE_FORMATS}
+OPTIMIZER_OPTIONS = frozenset(Options.__annotations__.keys() - GROUP_OPTIONS.keys())
 _CHOICES = {"backend": BACKENDS, **GROUP_OPTIONS}
 _CLIPS = ("max_grad_norm", "max_tensor_grad_norm", "max_grad_value")
 
@@ -69,17 +72,21 @@ def check_flags(flags: Mapping[str, Any]) -> None:
         raise RuntimeError("`fused` and `foreach` cannot be `True` together. Drop one: neither picks a kernel here")
 
 
+def _may_clip(limit: object) -> bool:
+    return isinstance(limit, Tensor) or limit not in (None, math.inf)
+
+
 @dataclass(frozen=True)
 class Config:
     """`Options`, checked and with their defaults."""
 
     backend: str = "auto"
-    max_grad_norm: float | None = None
-    max_tensor_grad_norm: float | None = None
-    max_grad_value: float | None = None
+    max_grad_norm: float | Tensor | None = None
+    max_tensor_grad_norm: float | Tensor | None = None
+    max_grad_value: float | Tensor | None = None
     norm_group: Any = None
     skip_nonfinite: bool = False
-    ema_decay: float | None = None
+    ema_decay: float | Tensor | None = None
     weight_format: str = "master"
     state_format: str = "fp32"
     seed: int = 0
@@ -102,7 +109,8 @@ class Config:
                     raise not_a_number(name, value)
                 if name == "ema_decay" or value != math.inf:
                     check_range(name, value, FRACTION if name == "ema_decay" else NONNEGATIVE)
-                values[name] = None if name in _CLIPS and value == 0 else float(value)
+                if not isinstance(value, Tensor):  # which is read on every step
+                    values[name] = None if name in _CLIPS and value == 0 else float(value)
         values["skip_nonfinite"] = as_flag("skip_nonfinite", values.get("skip_nonfinite"))
         if type(seed := values.get("seed", 0)) is not int or not -(2**63) <= seed < 2**64:
             raise ValueError(f"Invalid seed: {seed!r}. It must be an int that fits in 64 bits")
@@ -113,13 +121,32 @@ class Config:
         return Config(**values)
 
     @property
+    def given(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {field.name: value for field, value in values if isinstance(value, Tensor) or value != field.default}
+
+    def check_copies(self, group: Mapping[str, Any], keywords: Collection[str]) -> None:
+        """Wrappers copy the options into every group. A group cannot change them."""
+        for name in OPTIMIZER_OPTIONS.intersection(group).difference(keywords):
+            own, copied = getattr(self, name), group[name]
+            if copied is own or (type(copied) is float and not isinstance(own, Tensor) and copied == own):
+                continue
+            if isinstance(own, Tensor) or getattr(Config.parse("a group", {name: copied}, ()), name) != own:
+                remedy = ". To change it during training, pass a tensor there and fill it" * (name in self.numbers)
+                raise ValueError(
+                    f"a parameter group cannot set {name}={copied!r}, because it is {own!r} for the whole optimizer: "
+                    f"pass it to the constructor{remedy}"
+                )
+
+    @property
     def reports_norm(self) -> bool:
         return self.skip_nonfinite or self.max_grad_norm is not None
 
     @cached_property
     def transforms(self) -> tuple[transforms.Transform, ...]:
         """Each is applied to the result of the one before, so a later one sees the gradient earlier."""
-        by_norm, by_tensor, by_value = (getattr(self, name) not in (None, math.inf) for name in _CLIPS)
+        by_norm, by_tensor, by_value = (_may_clip(getattr(self, name)) for name in _CLIPS)
         communicates = self.norm_group is not None and (self.reports_norm or by_tensor)
         return (
             *([transforms.average] if self.ema_decay is not None else []),
@@ -129,7 +156,7 @@ class Config:
         )
 
     @cached_property
-    def numbers(self) -> dict[str, float]:
+    def numbers(self) -> dict[str, Any]:
         """What the transforms and the rounding noise read."""
         low, high = ((word + 2**31) % 2**32 - 2**31 for word in (self.seed, self.seed >> 32))
         given = {name: value for name in (*_CLIPS, "ema_decay") if (value := getattr(self, name)) is not None}
@@ -138,5 +165,7 @@ class Config:
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def __deepcopy__(self, _: object) -> Config:
-        return self  # a process group cannot be copied
+    def __deepcopy__(self, memo: dict[int, Any]) -> Config:
+        # A process group cannot be copied.
+        tensors = {name: value for name, value in self.numbers.items() if isinstance(value, Tensor)}
+        return replace(self, **copy.deepcopy(tensors, memo))  # type: ignore[arg-type]

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusestep import torch_compat
 from fusestep.backends import Selector
 from fusestep.backends.cpu.threads import safe_after_fork
 from fusestep.describe import Describer
 from fusestep.language.rule import Group, Rule
-from fusestep.options import Config
+from fusestep.options import OPTIMIZER_OPTIONS, Config
 from fusestep.runtime.capture import check_capturable, is_capturing
 from fusestep.runtime.explain import explain
-from fusestep.runtime.hyperparameters import Hyperparameters, Settings
+from fusestep.runtime.hyperparameters import Hyperparameters, Settings, is_nonzero
 from fusestep.runtime.params import Param, Tensors
 from fusestep.runtime.plan import Plan
+from fusestep.sharding.flat import flat_shard_problem, fsdp1_can_save, has_flat_shards
 from fusestep.state.dcp import only_asks_for_state
 from fusestep.state.validation import write_problem
 
@@ -45,7 +48,17 @@ class Stepper:
         self.skipped: Tensor | None = None
         self._planned_for: object = None
         self._repeats: dict[int, int] = {}
-        self._warned_of_no_gradients = False
+        self._warnings: set[str] = set()
+        self.unfinished_load: dict[str, Any] | None = None  # the checkpoint, while the state is only partly its
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warnings.warn(f"fusestep: {message}", stacklevel=3)
+
+    def check_loaded(self) -> None:
+        if self.unfinished_load is not None:
+            raise RuntimeError("load_state_dict() did not finish, so the state is part old and part new: load again")
 
     def read(
         self, groups: Sequence[Group], rules: Sequence[Rule], *scales: object
@@ -62,21 +75,33 @@ class Stepper:
         params = map(self.describer(groups, rules, tensors).param, _trained(tensors.keys))
         return explain(self.owner, list(params), self.selector, self.plan)
 
+    @safe_after_fork
+    @torch.inference_mode(False)  # state made under it could not be changed outside it
+    @torch.no_grad()
     def init_state(self, groups: Sequence[Group], rules: Sequence[Rule], tensors: Tensors) -> None:
         describer = self.describer(groups, rules, tensors._replace(grads=[None] * len(tensors.grads)))
-        unready = [param for param in map(describer.param, _trained(tensors.keys)) if not describer.is_ready(param)]
+        params = list(map(describer.param, _trained(tensors.keys)))
+        self._check_flat_shards(params, tensors)
+        unready = [param for param in params if not describer.is_ready(param)]
         for param in unready:
             describer.check_state(param)
-        with torch.inference_mode(False), torch.no_grad():
-            for param in unready:
-                describer.make_ready(param)
+        for param in unready:
+            describer.make_ready(param)
 
     @safe_after_fork
     def step(self, groups: Sequence[Group], rules: Sequence[Rule], tensors: Tensors, *scales: object) -> None:
-        """`scales` are `grad_scale`, and GradScaler's scale and `found_inf`. Call it with gradients disabled."""
+        """`scales` are `grad_scale`, and GradScaler's scale and `found_inf`."""
+        self.check_loaded()
+        for group, rule in zip(groups, rules, strict=True):
+            if not OPTIMIZER_OPTIONS.isdisjoint(group):
+                self._config.check_copies(group, rule.keywords)
+            if "weight_decay" not in rule.keywords and is_nonzero(group.get("weight_decay")):
+                self._warn_once(
+                    f"a group sets weight_decay, but rule {rule.name} has no such keyword, so it is not used"
+                )
         settings, hyperparameters = self.read(groups, rules, *scales)
         if capturing := is_capturing():
-            check_capturable(groups, rules, scales[0])
+            check_capturable(groups, rules, {"grad_scale": scales[0], **self._config.numbers})
         if not tensors.state and only_asks_for_state(groups, tensors.weights, tensors.grads, self._config.norm_group):
             self.init_state(groups, rules, tensors)
             if tensors.state:  # an algorithm with no state has nothing to protect
@@ -103,14 +128,14 @@ class Stepper:
         had_gradients = plan.run(tensors, hyperparameters, capturing)
         if self.skipped is not None and (self._config.skip_nonfinite or hyperparameters.may_overflow):
             self.skipped.add_(plan.reports["skipped"])
-        if not had_gradients and not self._warned_of_no_gradients:
-            self._warned_of_no_gradients = True
-            warnings.warn(
-                "fusestep: step() found no parameter with a gradient. Either backward() has not run, or the model's "
-                "parameters were replaced after the optimizer was made (by fully_shard, say): make it afterwards",
-                stacklevel=2,
+        if not had_gradients:
+            self._warn_once(
+                "step() found no parameter with a gradient. Either backward() has not run, or the model's parameters "
+                "were replaced after the optimizer was made (by fully_shard, say): make it afterwards"
             )
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def _replan(
         self, plan: Plan | None, stale: list[int], describer: Describer, tensors: Tensors, numbers: Hyperparameters
     ) -> Plan:
@@ -121,10 +146,10 @@ class Stepper:
             for index in repeats:
                 tensors.grads[index] = None
             if repeats:
-                name = describer.name(min(repeats))
-                warnings.warn(f"fusestep: {name} is listed more than once, and is updated once", stacklevel=2)
+                self._warn_once(f"{describer.name(min(repeats))} is listed more than once, and is updated once")
 
         params = {index: None if index in repeats else self._describe(index, describer, tensors) for index in stale}
+        self._check_flat_shards(list(filter(None, params.values())), tensors)
         ready, unready = list[Param](), list[Param]()
         for param in filter(None, params.values()):
             if describer.is_ready(param):
@@ -133,21 +158,31 @@ class Stepper:
                 describer.check_state(param)
                 unready.append(param)
         created = [key for param in unready if (key := tensors.keys[param.index]) not in tensors.state]
-        # State made under inference mode could not be changed outside it.
-        with torch.inference_mode(False), torch.no_grad():
-            try:
-                for param in unready:
-                    describer.make_ready(param)
-                for param in (*ready, *unready):
-                    param.locate(tensors)
-                plan.replace(params, tensors, numbers)
-            except Exception:
-                for key in created:
-                    tensors.state.pop(key, None)
-                raise
-            zero = torch.zeros((), dtype=torch.float64, device=plan.home)
-            self.skipped = zero if self.skipped is None else self.skipped.to(zero)
+        try:
+            for param in unready:
+                describer.make_ready(param)
+            for param in (*ready, *unready):
+                param.locate(tensors)
+            plan.replace(params, tensors, numbers)
+        except BaseException:
+            for key in created:
+                tensors.state.pop(key, None)
+            raise
+        if self.skipped is None:
+            self.skipped = torch.zeros((), dtype=torch.float64, device=plan.home)
+        self.skipped = self.skipped.to(plan.home, torch.float64)
         return plan
+
+    def _check_flat_shards(self, params: Sequence[Param], tensors: Tensors) -> None:
+        flat = [p for p in params if torch_compat.is_sharded_by_fsdp1(tensors.weights[p.index]) is not None]
+        for param in flat if flat and has_flat_shards(tensors.weights) else ():
+            if problem := flat_shard_problem(param.schedule, self._config.norm_group is not None):
+                raise param.error(problem)
+        if any(not fsdp1_can_save(buffer) for param in flat for buffer in param.schema.buffers.values()):
+            self._warn_once(
+                "FSDP1's optim_state_dict() takes only floating-point state, so it cannot save or load the weights' "
+                "hidden bits. Use weight_format='stochastic', or FSDP2"
+            )
 
     def _describe(self, index: int, describer: Describer, tensors: Tensors) -> Param | None:
         """A parameter with no gradient gets a Param too, if one may come: it then has a row waiting."""

@@ -62,6 +62,7 @@ PLAIN_KEYS = VERSIONED_KEY | _key_bits(
     "CPU", "CUDA", "MPS", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "AutocastMPS"
 )
 _LAZY_SIGN_KEYS = _key_bits("Negative", "Conjugate")
+_PYTHON_KEY = _key_bits("Python")
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -72,6 +73,22 @@ def is_plain(tensor: Tensor) -> bool:
 def has_memory(tensor: Tensor) -> bool:
     """Whether copying it gives a plain tensor."""
     return not dispatch_keys(tensor) & ~(PLAIN_KEYS | _LAZY_SIGN_KEYS)
+
+
+def dispatches_in_python(tensor: Tensor) -> bool:
+    return bool(dispatch_keys(tensor) & _PYTHON_KEY)
+
+
+def has_float64(device: torch.device) -> bool:
+    """Only these are sure to."""
+    return device.type in ("cpu", "cuda")
+
+
+def is_sharded_by_fsdp1(weight: Tensor) -> bool | None:
+    """None if FSDP1 does not manage it. A whole vector cannot be told from a shard."""
+    if getattr(weight, "_is_flat_param", False):
+        return bool(weight.numel() != getattr(weight, "_unpadded_unsharded_size").numel())  # noqa: B009
+    return weight.dim() == 1 if getattr(weight, "_fsdp_flattened", False) else None
 
 
 def dtensor_type() -> Any:
@@ -154,8 +171,31 @@ def reduce_scatter_flat(output: Tensor, whole: Tensor, group: Any) -> Any:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call from a hook: runs `callback` when the current backward pass ends."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    """Call from a hook: runs `callback` when the outermost backward pass ends.
+
+    Reentrant checkpointing runs passes inside that one. When one of those ends, the outer pass's next node asks again.
+    """
+    handles: list[Any] = []
+
+    def ask_again(_: object) -> None:
+        for handle in handles:
+            handle.remove()
+        after_backward(callback)
+
+    def at_the_end() -> None:
+        outer = torch._C._current_autograd_node()
+        following = [node for node, _ in outer.next_functions if node is not None] if outer is not None else []
+        handles.extend(node.register_prehook(ask_again) for node in following)
+        if not following:
+            callback()
+
+    torch.autograd.Variable._execution_engine.queue_callback(at_the_end)
+
+
+def gloo_twin(group: Any) -> Any:
+    """The same ranks over gloo. torch does not know of it, so the names of the user's later groups stay in step."""
+    store = dist.PrefixStore("fusestep", group.get_group_store())
+    return dist.ProcessGroupGloo(store, group.rank(), group.size(), dist.default_pg_timeout)
 
 
 def hooks(optimizer: torch.optim.Optimizer, name: str) -> list[Callable[..., Any]]:

@@ -119,8 +119,11 @@ class AdamW(Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         cautious_weight_decay: bool = False,
+        decoupled_weight_decay: bool = True,  # so that AdamW(params, **optimizer.defaults) works
         **options: Unpack[Options],
     ) -> None:
+        if not decoupled_weight_decay:
+            raise ValueError("AdamW's weight decay is always decoupled: for decoupled_weight_decay=False, use Adam")
         defaults: dict[str, Any] = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
         defaults |= dict(maximize=maximize, foreach=foreach, capturable=capturable, differentiable=differentiable)
         defaults |= dict(fused=fused, decoupled_weight_decay=True)

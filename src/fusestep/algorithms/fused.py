@@ -30,10 +30,13 @@ class Fused(FusedOptimizer):
             raise TypeError(f"rule {rule.name} ({rule.place}): torch.optim gives {taken.pop()!r} a meaning: rename it")
         super().__init__(params, defaults, kwargs)
 
+    def _other_arguments(self) -> dict[str, Any]:
+        return super()._other_arguments() | {"rule": self._rule}
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             # Tracing now shows a rule's mistakes at the constructor, not at the first step.
-            group = normalised(self._rule, self.defaults | param_group)
+            group = normalised(self._rule, self.defaults | param_group, unchecked=["lr"])
             settings = Hyperparameters({}).read_group(self._rule, group, "Fused")
             keywords = dict(zip(self._rule.keywords, settings.keywords, strict=True))
             trace(self._rule, keywords, settings.in_use, counted=True, work=Storage.FLOAT32)

@@ -137,7 +137,7 @@ class Muon(FusedOptimizer):
     """
 
     _rule = muon
-    _other_keys = ("algorithm",)
+    _other_keys = ("algorithm", *_ONLY_ADAMWS)
 
     def __init__(
         self,

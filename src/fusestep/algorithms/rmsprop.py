@@ -19,6 +19,8 @@ from fusestep.options import Options
         State("grad_avg", when="centered"),
     ],
     counted=True,
+    # The variance is the difference of these two, which rounding either of them would swamp.
+    keeps_wide=lambda group: ("square_avg", "grad_avg") if group["centered"] else (),
 )
 def rmsprop(
     p: Expr,
@@ -38,7 +40,7 @@ def rmsprop(
     variance = v = alpha * v + (1 - alpha) * g * g
     if centered:
         mean = ops.lerp(mean, g, 1 - alpha)
-        # Rounding can take this to zero or below, the more so in a narrow format. Then v is the safe divisor.
+        # Rounding can take this to zero or below. Then v is the safe divisor.
         variance = v - mean * mean
         variance = ops.where(variance <= 0, v, variance)
     update = g / (ops.sqrt(variance) + eps)

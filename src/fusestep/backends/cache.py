@@ -9,6 +9,7 @@ import os
 import shutil
 import stat
 import tempfile
+import uuid
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,13 +21,24 @@ def digest(*texts: str) -> str:
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:24]
 
 
+def _create(folder: Path, content: bytes) -> Path:
+    """Not with `tempfile`, which on Windows tries almost for ever in a folder that denies writing."""
+    path = folder / f".partial-{uuid.uuid4().hex}"
+    try:
+        path.write_bytes(content)
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise
+    return path
+
+
 def is_writable(folder: Path) -> bool:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder):
-            return True
+        _create(folder, b"").unlink()
     except OSError:
         return False
+    return True
 
 
 def _is_private(folder: Path) -> bool:
@@ -56,19 +68,14 @@ def fresh_directory() -> str:
 
 
 def _write(name: str, content: bytes) -> Path | None:
-    try:
-        folder = directory()
-        descriptor, temporary = tempfile.mkstemp(dir=folder, prefix=".partial-")
-    except OSError:
-        return None
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        os.replace(temporary, folder / name)
-    except OSError:
-        Path(temporary).unlink(missing_ok=True)
-        return None
-    return folder / name
+    with suppress(OSError):
+        temporary = _create(directory(), content)
+        try:
+            temporary.chmod(0o600)
+            return temporary.replace(directory() / name)
+        finally:
+            temporary.unlink(missing_ok=True)
+    return None
 
 
 def load(name: str) -> bytes | None:

@@ -17,7 +17,7 @@ I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # a plain lock that an interruption left held would hang the next step
 _engines: list[Any] = []  # an engine owns its code
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep import torch_compat
 from fusestep.backends.interface import Call
 
 _SMALLEST_TILED = 512  # below this, half the tiles are too few to fill a GPU
@@ -41,7 +42,7 @@ def normalise(batch: Tensor, out: Tensor, eps: float, use_triton: bool) -> list[
     count, floor = len(batch), max(eps, torch.finfo(torch.float32).tiny)
     if use_triton and count <= _MOST_MATRICES and (kernels := _triton_kernels(batch.device)):
         return kernels.normalise(batch, out, floor)
-    wide = torch.float64 if batch.is_cpu or batch.is_cuda else torch.float32
+    wide = torch.float64 if torch_compat.has_float64(batch.device) else torch.float32
     pieces = batch.view(count, -1).split(max(_WIDENED_ELEMENTS // count, 1), dim=1)
     norms = batch.new_empty(len(pieces) + 1, count, dtype=wide)
     divisor, norm = batch.new_empty(count, 1, 1, dtype=torch.float32), torch.linalg.vector_norm

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fusestep import torch_compat
 from fusestep.backends.interface import Call, Operands, TensorKernel
 from fusestep.language.expr import Kind, Per
 from fusestep.language.inputs import BLOCK, Storage
@@ -163,4 +164,4 @@ class TorchKernel(TensorKernel):
 
 
 def _widened(x: Tensor) -> Tensor:
-    return (x if x.is_cpu or x.is_cuda else x.cpu()).double()  # other devices may have no float64
+    return (x if torch_compat.has_float64(x.device) else x.cpu()).double()

@@ -70,7 +70,9 @@ class Int8(Format):
         code = (steps + (noise >> (32 - fine_shift))) >> fine_shift
         if self.nonnegative:
             # What is too small for the block rounds up, never to zero: this may be a denominator.
-            return larger(code, smaller(size, _LOWEST_NORMAL_CODE)), exponent
+            # Nor is zero kept in an infinite block, where it would decode to NaN.
+            floor = select(largest < INFINITY, smaller(size, _LOWEST_NORMAL_CODE), _LOWEST_NORMAL_CODE)
+            return larger(code, floor), exponent
         return code | ((to_bits(x) >> 24) & 128), exponent
 
     def __str__(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,7 +43,6 @@ class _Caller:
 
 
 _callers: OrderedDict[object, _Caller] = OrderedDict()
-_lock = threading.Lock()
 
 
 @dataclass
@@ -125,8 +123,7 @@ class Call:
             return
 
         key = (self.rule, self.backend, len(params), params[0].shape, params[0].device, _address(params[0]))
-        with _lock:
-            caller = _callers.pop(key, None) or _Caller(self.backend)
+        caller = _callers.pop(key, None) or _Caller(self.backend)
         if self.rule.uses_step and counts is not None:
             columns[STEP] = caller.counts.copies_of(counts, params)
         elif self.rule.uses_step:
@@ -141,16 +138,14 @@ class Call:
         if stale := caller.plan.check(tensors):
             at_first = settings._replace(keywords=(*settings.keywords[:-1], Constant(1)))
             new = {i: _describe(i, tensors, at_first if i in first else settings, arguments) for i in stale}
-            with torch.inference_mode(False), torch.no_grad():
-                caller.plan.replace(new, tensors, hyperparameters)
+            torch.inference_mode(False)(caller.plan.replace)(new, tensors, hyperparameters)
         caller.plan.run(tensors, hyperparameters)
         if counts is not None:
             skipped = caller.plan.reports["skipped"] if hyperparameters.may_overflow else None
             advance([count for count, grad in zip(counts, grads, strict=True) if grad is not None], skipped)
-        with _lock:
-            _callers[key] = caller
-            if len(_callers) > _REMEMBERED_CALLERS:
-                _callers.popitem(last=False)
+        _callers[key] = caller
+        if len(_callers) > _REMEMBERED_CALLERS:
+            _callers.popitem(last=False)
 
 
 def _describe(index: int, tensors: Tensors, settings: Settings, arguments: Mapping[str, str]) -> Param | None:

@@ -75,6 +75,10 @@ class Rule:
     flattens: Callable[[Group], bool] = lambda group: False
     """Whether a tensor is one matrix of its first dimension by the rest, and not a matrix in each last two."""
 
+    keeps_wide: Callable[[Group], tuple[str, ...]] = lambda group: ()
+    """The states that stay in fp32 whatever `state_format` is."""
+    built_in: bool = False
+
     def __post_init__(self) -> None:
         function, self.states = self.function, tuple(self.states)
         self.name: str = getattr(function, "__name__", type(function).__name__)
@@ -210,6 +214,12 @@ def algorithm(
     def declare(function: Callable[..., Any]) -> Rule:
         plain = rule(state)(function)
         inputs = [name for name in plain.keywords if name not in {*plain.switches, *fields.get("constants", ())}]
-        return Rule(function, plain.states, ranges={**dict.fromkeys(inputs, NONNEGATIVE), **(ranges or {})}, **fields)
+        return Rule(
+            function,
+            plain.states,
+            ranges={**dict.fromkeys(inputs, NONNEGATIVE), **(ranges or {})},
+            built_in=True,
+            **fields,
+        )
 
     return declare

@@ -59,6 +59,11 @@ def _norm(x: Expr, factor: Expr | float, work: Storage, total_name: str | None =
     return _Norm(ops.sqrt(squares) * factor, ops.where(large != 0, _SCALE, ops.where(middle != 0, 1, 1 / _SCALE)))
 
 
+def _limit(name: str) -> Expr:
+    """0 means off, also when it comes in a tensor."""
+    return ops.where(option(name) == 0, math.inf, option(name))
+
+
 def _gradient_norm(work: Storage) -> _Norm:
     return _norm(GRADIENT, abs(_UNSCALE), work, "gradient")
 
@@ -74,7 +79,7 @@ class Clip:
     def __call__(self, update: Update) -> Update:
         g = GRADIENT * _UNSCALE
         if self.by_value:
-            g = ops.clamp(g, -option("max_grad_value"), option("max_grad_value"))
+            g = ops.clamp(g, -_limit("max_grad_value"), _limit("max_grad_value"))
         if self.by_tensor or self.by_norm:
             coefficient = self._coefficient(g, update.work)
             # For huge gradients the coefficient is below float32's range, so it is applied as two factors.
@@ -85,13 +90,13 @@ class Clip:
     def _coefficient(self, g: Expr, work: Storage) -> Expr:
         if not self.by_tensor:
             norm = _norm(g, 1.0, work, "clamped gradient") if self.by_value else _gradient_norm(work)
-            return norm.coefficient(option("max_grad_norm"))
+            return norm.coefficient(_limit("max_grad_norm"))
         own = _norm(g, 1.0, work) if self.by_value else _norm(GRADIENT, abs(_UNSCALE), work)
-        coefficient = own.coefficient(option("max_tensor_grad_norm"))
+        coefficient = own.coefficient(_limit("max_tensor_grad_norm"))
         if not self.by_norm:
             return coefficient
         clipped = _Norm(ops.sqrt(total("clipped gradient", (own.size * coefficient * own.unit) ** 2)))
-        return coefficient * clipped.coefficient(option("max_grad_norm"))
+        return coefficient * clipped.coefficient(_limit("max_grad_norm"))
 
 
 def report_norm(update: Update) -> Update:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -83,6 +84,7 @@ class Bucket:
         self.is_collective = bool(self.schedule.matrix_ops and first.layout.sharding)  # other ranks wait for it
         self.present = 0  # how many of its parameters had a gradient at the last check
         self._irregular: list[int] = []
+        self.written: list[int] = []  # since that check: the most parameters that each run of calls has updated
 
         passes = self.schedule.passes
         numbers = dict.fromkeys(number for program in passes for number in program.numbers)
@@ -105,6 +107,7 @@ class Bucket:
                 self._launches.append(TableLaunch(*arguments).bind(kernel))
             else:
                 self._launches.append(TensorLaunch(*arguments).bind(kernel, self._gathers))
+        self._per_run = getattr(kernels[-1][1], "tensors_per_launch", len(params))
         self._parts = self._split_at_barriers(use_triton=selector.backend in ("auto", "triton"))
 
         indices, schema = [param.index for param in params], first.schema
@@ -150,6 +153,7 @@ class Bucket:
 
     def check(self, tensors: Tensors) -> list[int]:
         """Finds the gradients. Returns the indices of the Params that have one and no longer fit their tensors."""
+        self.written.clear()
         self.present, changed, self._irregular = self._guard.check(*tensors)
         if not changed and not self._irregular:
             return []
@@ -182,9 +186,13 @@ class Bucket:
         if writing:
             self._guard.mark_written(*tensors)
             for calls_of_stages in zip(*[stage.calls(tensors) for stage in writing], strict=True):
-                run_calls(chain(*calls_of_stages))
+                run_calls(chain(*calls_of_stages, [partial(self.written.append, self._per_run)]))
             self.release_scratch()
         return None
+
+    @property
+    def is_stepped(self) -> bool:
+        return sum(self.written) >= self.present
 
     def release_scratch(self) -> None:
         self._scratch.release()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def check_capturable(groups: Sequence[Group], rules: Sequence[Rule], grad_scale: object) -> None:
+def check_capturable(groups: Sequence[Group], rules: Sequence[Rule], options: Mapping[str, object]) -> None:
     """A replay runs no Python, so it sees only the numbers that are on the device."""
     for index, (group, rule) in enumerate(zip(groups, rules, strict=True)):
         if "max_momentum" in group:  # OneCycleLR and CyclicLR
@@ -31,5 +31,6 @@ def check_capturable(groups: Sequence[Group], rules: Sequence[Rule], grad_scale:
                     f"a CUDA graph would freeze {name} of group {index} at {value}. Pass a tensor on the GPU, as in "
                     f"{name}=torch.tensor(..., device='cuda'): schedulers and fill_() then reach every replay"
                 )
-    if isinstance(grad_scale, Tensor) and grad_scale.is_cpu:
-        raise RuntimeError("a CUDA graph would freeze grad_scale, a CPU tensor: keep it on the GPU")
+    for name, value in options.items():
+        if isinstance(value, Tensor) and value.is_cpu:
+            raise RuntimeError(f"a CUDA graph would freeze {name}, a CPU tensor: keep it on the GPU")

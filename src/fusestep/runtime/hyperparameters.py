@@ -11,18 +11,10 @@ import numpy as np
 from torch import Tensor
 
 from fusestep import torch_compat
+from fusestep.arguments import as_flag, not_a_number
 from fusestep.language.rule import Group, Rule
 from fusestep.language.transforms import Transform, maximize
 from fusestep.language.update import NUMBER, Constant
-
-
-def not_a_number(name: str, value: object) -> Exception:
-    if isinstance(value, Tensor):
-        return ValueError(f"Tensor {name} must be 1-element and real, but it is {value.dtype} {tuple(value.shape)}")
-    message = f"{name} must be a number, but it is the {type(value).__name__} {value!r}"
-    if isinstance(value, str):
-        message += ". YAML reads 1e-4 as a string: write 1.0e-4 there, or convert it with float()"
-    return TypeError(message)
 
 
 def is_nonzero(value: object) -> bool:
@@ -36,6 +28,7 @@ class Settings(NamedTuple):
     rule: Rule
     keywords: tuple[Any, ...]  # as `trace` takes them: the rule's, in order, then perhaps `step`
     in_use: tuple[bool, ...]  # for each state
+    wide: tuple[str, ...]  # the states that no format narrows
     counted: bool
     ignores_zeros: bool
     flattens: bool
@@ -50,15 +43,17 @@ class Hyperparameters:
 
     def __init__(
         self,
-        options: Mapping[str, float],
+        options: Mapping[str, Any],
         grad_scale: object = None,
         amp_scale: object = None,
         found_inf: object = None,
     ) -> None:
         self.option_names = ["grad_scale", "amp_scale", "found_inf", *options]
-        self.values = [1.0, 1.0, 0.0, *options.values()]
+        self.values = [1.0, 1.0, 0.0]
         self.on_device: dict[int, Tensor] = {}  # by their place in `values`
         self.group_starts: list[int] = []
+        for name, value in options.items():
+            self.add(name, value)
         self.may_overflow = found_inf is not None or isinstance(grad_scale, Tensor)
         if grad_scale is None and amp_scale is None and found_inf is None:
             return
@@ -83,20 +78,23 @@ class Hyperparameters:
         """Appends the group's numbers. The formats are those for a group that names none."""
         self.group_starts.append(len(self.values))
         keywords: list[Any] = []
-        values, constants, own = self.values, rule.constants, rule.keywords
+        values, constants, own, switches = self.values, rule.constants, rule.keywords, rule.switches
         for name in own:
             value = group[name] if name in group else rule.keyword(group, name)
             if name in constants:
                 keywords.append(Constant(constants[name](value)))
-            elif type(value) is float and value == value:
+            elif type(value) is float and value == value and name not in switches:
                 values.append(value)
                 keywords.append(NUMBER)
+            elif type(value) is bool:
+                keywords.append(value)
             else:
-                keywords.append(value if type(value) is bool else self.add(name, value))
+                keywords.append(as_flag(name, value) if name in switches else self.add(name, value))
         return Settings(
             rule,
             tuple(keywords),
             tuple([state.when is None or is_nonzero(rule.keyword(group, state.when)) for state in rule.states]),
+            rule.keeps_wide(group),
             rule.counted(group) if callable(rule.counted) else rule.counted,
             rule.ignores_zeros is not None and rule.ignores_zeros(group),
             rule.flattens(group),
@@ -129,7 +127,7 @@ class Hyperparameters:
                 raise not_a_number(name, value)
             tensor = torch_compat.whole(value)
             if tensor.is_cuda:
-                self.on_device[place] = tensor.reshape(())
+                self.on_device[place] = tensor.detach().reshape(())
                 return
             value = tensor.item()  # the tables of other devices are on the host
         if not isinstance(value, numbers.Real | np.bool_):

@@ -89,9 +89,9 @@ class Scratch:
                 tensor.zero_()
 
     def release(self) -> None:
+        self._held = False
         for storage, _ in self._sizes:
             storage.resize_(0)
-        self._held = False
 
     def addresses(self, buffer: Buffer) -> NDArray[np.int64]:
         return self.tensors[buffer].data_ptr() + buffer.storage.size * self.offsets[:-1]

@@ -140,7 +140,7 @@ class Param:
 
     def readable(self, grad: Tensor, gathered: bool) -> Tensor:
         """The local gradient in the order of the parameter's elements. The original is never written."""
-        layout = self.layout
+        layout, grad = self.layout, grad.detach()
         if layout.sharding is not None and tuple(grad.placements) != layout.sharding.placements:  # type: ignore[attr-defined]
             grad = grad.redistribute(*layout.sharding)  # type: ignore[attr-defined]  # reduces a Partial one
         grad = torch_compat.local(grad)

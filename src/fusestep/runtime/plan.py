@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusestep import torch_compat
 from fusestep.backends import Selector
 from fusestep.backends.torch import evaluate
 from fusestep.formats.base import FP32
@@ -24,12 +23,7 @@ from fusestep.runtime.barriers import Sums
 from fusestep.runtime.bucket import Bucket, bucket_key, sort_into_buckets
 from fusestep.runtime.hyperparameters import Hyperparameters
 from fusestep.runtime.params import Param, Tensors
-
-
-def home_device(weights: Sequence[Tensor]) -> torch.device:
-    """Where the global norm and the count of skipped steps live."""
-    devices = (torch_compat.local(weight).device for weight in weights)
-    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+from fusestep.state.layout import home_device
 
 
 @lru_cache(maxsize=64)
@@ -120,7 +114,7 @@ class Plan:
                 self._order[start].append((bucket, part))
 
     def run(self, tensors: Tensors, hyperparameters: Hyperparameters, capturing: bool = False) -> bool:
-        """Returns whether any parameter had a gradient. Call it with gradients disabled."""
+        """Returns whether any parameter had a gradient."""
         assert self._sums is not None
         stepped = [bucket for bucket in self.buckets if bucket.present]
         for bucket in stepped:
@@ -134,9 +128,14 @@ class Plan:
                 for bucket, part in parts:
                     if bucket.present or bucket.is_collective:
                         bucket.run(part, tensors, hyperparameters, capturing)
-        except BaseException:
+        except BaseException as error:
             for bucket in self.buckets:
                 bucket.release_scratch()
+            if any(bucket.written for bucket in stepped) and not all(bucket.is_stepped for bucket in stepped):
+                error.add_note(
+                    "fusestep: the step was partial. Some parameters were updated and the others were not, each "
+                    "together with its state. Training can go on"
+                )
             raise
         at_home = [bucket for bucket in stepped if bucket.device == self.home]
         self.reports = at_home[0].reports if at_home else self._reports_without_a_bucket(hyperparameters)

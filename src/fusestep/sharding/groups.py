@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any
 
 import torch.distributed as dist
@@ -17,24 +16,22 @@ def ranks_of(mesh: Any) -> tuple[int, ...]:
 
 
 def group_of(mesh: Any) -> Any:
-    """One process group with all the ranks of a mesh."""
+    """A process group with just the ranks of a mesh, or None. Making one could hang the user's next `new_group`."""
     ranks = ranks_of(mesh)
     for dim, size in enumerate(mesh.shape):
         if size == len(ranks):
             return mesh.get_group(dim)
-    return dist.group.WORLD if len(ranks) == dist.get_world_size() else _subgroup(dist.group.WORLD, ranks)
-
-
-@lru_cache(maxsize=32)
-def _subgroup(world: Any, ranks: tuple[int, ...]) -> Any:
-    return dist.new_group(list(ranks), use_local_synchronization=True)
+    return dist.group.WORLD if len(ranks) == dist.get_world_size() else None
 
 
 def covering_groups(params: Iterable[Tensor]) -> list[Any]:
-    """Process groups that reach every shard of these tensors. A mesh that lies inside another needs none."""
+    """Sums over these groups, in turn, reach every shard of the tensors. A mesh that lies inside another needs none."""
     meshes = {id(s.mesh): s.mesh for s in map(Sharding.of, params) if s and s.mesh.get_coordinate() is not None}
     by_ranks = {frozenset(ranks_of(mesh)): mesh for mesh in meshes.values()}
-    return [group_of(mesh) for ranks, mesh in by_ranks.items() if not any(ranks < other for other in by_ranks)]
+    groups: list[Any] = []
+    for mesh in (mesh for ranks, mesh in by_ranks.items() if not any(ranks < other for other in by_ranks)):
+        groups += [group] if (group := group_of(mesh)) else mesh.get_all_groups()
+    return groups
 
 
 def transport(group: Any, device_type: str) -> str | None:
@@ -46,7 +43,7 @@ def transport(group: Any, device_type: str) -> str | None:
 def sum_over(group: Any, values: Tensor) -> None:
     """An in-place all-reduce, through the GPU if the group cannot carry CPU tensors."""
     if values.is_cpu and transport(group, "cpu") is None:
-        on_device = values.cuda()
+        on_device = values.cuda(group.bound_device_id)
         dist.all_reduce(on_device, group=group)
         values.copy_(on_device)
     else:

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from fusestep import torch_compat
 from fusestep.backends.interface import run_calls
 from fusestep.backends.newton_schulz import orthogonalise, workspace_size
 from fusestep.language.ops import Iteration
-from fusestep.sharding.groups import group_of
+from fusestep.sharding.groups import group_of, ranks_of
 from fusestep.sharding.placements import Box, Shape, Sharding
 
 
@@ -41,9 +41,10 @@ class _Matrix(NamedTuple):
         return math.prod(self.matrix_shape) * min(self.matrix_shape)
 
 
-def _matrices(param: ShardedMatrices, group: Any) -> Iterator[_Matrix]:
-    rank, dims, offset = dist.get_rank(group), param.stack_dims, param.offset
-    boxes = {dist.get_group_rank(group, r): box for r, box in param.sharding.boxes(param.shape).items() if box.numel}
+def _matrices(param: ShardedMatrices, peers: Sequence[int]) -> Iterator[_Matrix]:
+    """Ranks are counted by their place in `peers`."""
+    rank, dims, offset = peers.index(dist.get_rank()), param.stack_dims, param.offset
+    boxes = {peers.index(peer): box for peer, box in param.sharding.boxes(param.shape).items() if box.numel}
     for index in itertools.product(*map(range, param.shape[:dims])):
         pieces = {
             holder: Box(box.sizes[dims:], box.offsets[dims:])
@@ -71,6 +72,19 @@ class _Route(NamedTuple):
     owned: list[list[tuple[int, Box]]]  # of this rank's whole matrices
 
 
+def _send_in_pairs(peers: Sequence[int], sent: Sequence[Tensor], received: Sequence[Tensor]) -> None:
+    """An all-to-all among ranks that have no process group of their own."""
+    operations = []
+    for peer, outgoing, incoming in zip(peers, sent, received, strict=True):
+        if peer == dist.get_rank():
+            incoming.copy_(outgoing)
+            continue
+        both = ((dist.isend, outgoing), (dist.irecv, incoming))
+        operations += [dist.P2POp(operation, tensor, peer) for operation, tensor in both if tensor.numel()]  # type: ignore[arg-type]
+    for handle in dist.batch_isend_irecv(operations) if operations else ():
+        handle.wait()
+
+
 class Exchange:
     """Every rank works out the same plan by itself, so making one needs no communication."""
 
@@ -80,8 +94,9 @@ class Exchange:
         mesh = params[0].sharding.mesh
         self._group, self._device_type = group_of(mesh), mesh.device_type
         self._iteration, self._work, self._use_triton = iteration, work, use_triton
-        rank, ranks = dist.get_rank(self._group), dist.get_world_size(self._group)
-        matrices = [matrix for param in params for matrix in _matrices(param, self._group) if matrix.pieces]
+        self._peers = dist.get_process_group_ranks(self._group) if self._group else ranks_of(mesh)
+        rank, ranks = self._peers.index(dist.get_rank()), len(self._peers)
+        matrices = [matrix for param in params for matrix in _matrices(param, self._peers) if matrix.pieces]
         self._inward, self._outward = (_Route([[] for _ in range(ranks)], [[] for _ in range(ranks)]) for _ in "io")
         self._mine: list[_Matrix] = []
         for matrix, owner in zip(matrices, assign_owners(matrices, ranks), strict=True):
@@ -140,6 +155,9 @@ class Exchange:
         if cells:
             torch_compat.copy_each(cells, originals)
         received, received_sizes, originals, cells = pack(targets)
-        dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self._group)
+        if self._group:
+            dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self._group)
+        else:
+            _send_in_pairs(self._peers, sent.split(sent_sizes), received.split(received_sizes))
         if cells:
             torch_compat.copy_each(originals, cells)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusestep import torch_compat
+from fusestep.backends.interface import Call, run_calls
 
 
 def _reshard(modules: Iterable[Any]) -> None:
@@ -19,30 +20,40 @@ def _reshard(modules: Iterable[Any]) -> None:
             module.reshard()
 
 
-@torch.no_grad()
-def _assign(values: Mapping[Tensor, Tensor]) -> None:
-    for param, value in values.items():
-        torch_compat.local(param).copy_(torch_compat.local(value))
+def _copies(values: Mapping[Tensor, Tensor]) -> list[Call]:
+    local = torch_compat.local
+    pairs = [(local(weight).detach(), local(value)) for weight, value in values.items()]
+    wrappers = [weight for weight in values if torch_compat.is_dtensor(weight)]
+    torch.autograd.graph.increment_version(wrappers)
+    return [partial(weight.copy_, value) for weight, value in pairs]
 
 
 class Averages:
     """An object of its own, so that wrappers which copy an optimizer's attributes, such as Lightning's, share it."""
 
     def __init__(self) -> None:
-        self.own_weights: dict[Tensor, Tensor] | None = None  # while the parameters hold their averages
+        self.in_place = False
 
-    @contextmanager
-    def in_place(self, averages: Mapping[Tensor, Tensor], model: torch.nn.Module | None) -> Iterator[None]:
-        if self.own_weights is not None:
+    def swapped_in(
+        self, averages: Mapping[Tensor, Tensor], model: torch.nn.Module | None, after_each_swap: Callable[[], None]
+    ) -> Iterator[None]:
+        """The body of a context manager. Each swap is of all the weights or of none."""
+        if self.in_place:
             raise RuntimeError("the parameters already hold their averages: ema_weights() cannot be nested")
         modules = torch_compat.fsdp_modules_of(list(averages)) if model is None else list(model.modules())
-        _reshard(modules)
         # All are copied first: parameters may share memory.
-        self.own_weights = own = {param: param.detach().clone() for param in averages}
-        try:
-            _assign(averages)
-            yield
-        finally:
-            self.own_weights = None
+        own = {weight: weight.detach().clone() for weight in averages}
+
+        def swap(values: Mapping[Tensor, Tensor]) -> None:
             _reshard(modules)
-            _assign(own)
+            run_calls([*_copies(values), partial(setattr, self, "in_place", values is averages)])
+            after_each_swap()
+
+        # Unlike `finally`, this also restores the weights if the exception comes while they are being restored.
+        try:
+            swap(averages)
+            yield
+            swap(own)
+        except BaseException:
+            swap(own)
+            raise

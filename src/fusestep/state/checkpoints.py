@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from fusestep import torch_compat
 from fusestep.language.inputs import STEP
 from fusestep.language.rule import Rule
 from fusestep.state.decoding import plain_value
-from fusestep.state.schema import Entry
+from fusestep.state.schema import Entry, without_outdated
 from fusestep.state.store import extras
 
 StateDict = dict[str, Any]
@@ -36,6 +37,13 @@ def _through_hooks(optimizer: torch.optim.Optimizer, name: str, state_dict: Stat
     return state_dict
 
 
+def _without_numpy(value: Any) -> Any:
+    """Schedules compute with it, and `weights_only=True` refuses it."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_without_numpy, value))
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+
+
 def pack(
     groups: Sequence[Mapping[str, Any]],
     rules: Sequence[Rule],
@@ -43,22 +51,30 @@ def pack(
     convert: Callable[[Entry, Rule], Entry],
     unsaved: Collection[str],
 ) -> StateDict:
-    """The groups' `unsaved` keys are left out, unless they are a rule's keywords."""
+    """The values of the groups' `unsaved` keys are left out, unless they are a rule's keywords.
+
+    torch.distributed.checkpoint needs every key of a live group, and fails on a value that its files lack. An empty
+    dict is a key with no value.
+    """
     indices: dict[int, int] = {}
     entries, packed, count = {}, [], 0
     for group, rule in zip(groups, rules, strict=True):
         for index, param in enumerate(group["params"], start=count):
             is_first_listing = indices.setdefault(id(param), index) == index
-            if is_first_listing and (entry := state.get(param)) and (converted := convert(entry, rule)):
+            entry = state.get(param) if is_first_listing else None
+            if entry and (converted := convert(without_outdated(entry, rule, tuple(param.shape)), rule)):
                 entries[index] = converted
         count += len(group["params"])
-        kept = {key: value for key, value in group.items() if key in rule.keywords or key not in {*unsaved, "params"}}
+        left_out = {*unsaved}.difference(rule.keywords)
+        kept: StateDict = {
+            key: {} if key in left_out else _without_numpy(value) for key, value in group.items() if key != "params"
+        }
         packed.append(kept | {"params": [indices[id(param)] for param in group["params"]]})
     return {"state": entries | extras(state), "param_groups": packed}
 
 
 def stored_entry(entry: Entry, rule: Rule) -> Entry:
-    return dict(entry)
+    return entry
 
 
 def plain_entry(entry: Entry, rule: Rule) -> Entry:

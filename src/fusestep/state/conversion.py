@@ -43,6 +43,9 @@ class Converter:
     def _count(self, old: Mapping[str, Any]) -> Tensor:
         rule, buffer = self._schema.rule, self._schema.buffers[STEP]
         begun = any(find_format(old, rule, state.name) for state in rule.states)
+        if begun and STEP not in old and callable(rule.counted):  # `init_state()` made it when no count was needed
+            values = (plain_value(old, rule, state.name) for state in rule.states)
+            begun = any(torch_compat.local(value).any() for value in values if value is not None)
         has_states = any(state.name in self._schema.formats for state in rule.states)
         # State that is all new is at step 0, unless the rule can have been counting with all of its states off.
         restarts = has_states and not begun and not (rule.keeps_count and all(state.when for state in rule.states))

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.sharding.groups import covering_groups, sum_over
+from fusestep.state.layout import home_device
 
 
 def only_asks_for_state(
@@ -24,7 +24,8 @@ def only_asks_for_state(
     present = [torch_compat.local(grad) for grad in grads if grad is not None]
     nonzero = any(grad.layout is not torch.strided or bool(grad.any()) for grad in present)
     votes = torch.tensor([len(present), nonzero], dtype=torch.float64, device="cpu")
-    if dist.is_available():
-        for process_group in (*covering_groups(params), *filter(None, [norm_group])):
-            sum_over(process_group, votes)
+    if process_groups := [*covering_groups(params), *filter(None, [norm_group])]:
+        votes = votes.to(home_device(params))
+    for process_group in process_groups:
+        sum_over(process_group, votes)
     return bool(votes[0] and not votes[1])

@@ -24,6 +24,12 @@ def scalar_device(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else _CPU
 
 
+def home_device(weights: Sequence[Tensor]) -> torch.device:
+    """Where the global norm and the count of skipped steps live."""
+    devices = (torch_compat.local(weight).device for weight in weights)
+    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+
+
 def first_block_dim(shape: Sequence[int]) -> int | None:
     """Blocks run along the fewest trailing dimensions that fill one, and never along the first, which gets sharded."""
     return next((dim for dim in range(len(shape) - 1, 0, -1) if math.prod(shape[dim:]) >= BLOCK), None)
@@ -113,6 +119,8 @@ class Layout:
             return False
         shard = torch_compat.local(tensor)
         shape, strides, dtype = self._local_form(buffer)
+        if buffer.per is Per.TENSOR and shard.shape == (1,):  # as code that shares its counts between processes has
+            shape, strides = (1,), (1,)
         if (shard.shape, shard.dtype, shard.device) != (shape, dtype, self.device_of(buffer)):
             return False
         if not torch_compat.is_plain(shard) or (self.opaque and buffer.per is not Per.TENSOR):

@@ -62,6 +62,24 @@ def find_format(entry: Mapping[str, Any], rule: Rule, name: Name) -> Format | No
     return next((f for f in formats if all(entry.get(key) is not None for key in buffers_by_key(name, f))), None)
 
 
+def without_outdated(entry: Mapping[str, Any], rule: Rule, shape: tuple[int, ...]) -> Entry:
+    """Leaves out what code that was written for torch.optim does not know to edit along with the rest.
+
+    That is the codes of a state to which plain numbers were assigned, and the hidden bits and the average of a
+    parameter that was resized.
+    """
+
+    def is_outdated(key: str, value: Any) -> bool:
+        if (buffer := known_buffers(rule).get(key)) is None:
+            return False
+        if buffer.name in (Role.WEIGHT, EMA):
+            pieces = buffer.storage.size // getattr(torch, buffer.dtype).itemsize
+            return isinstance(value, torch.Tensor) and value.shape != (*shape, *[pieces] * (pieces > 1))
+        return bool(buffer.suffix) and entry.get(str(buffer.name)) is not None
+
+    return {key: value for key, value in entry.items() if not is_outdated(key, value)}
+
+
 class Schema:
     """The format of the weights and of each value in use."""
 
@@ -88,6 +106,7 @@ schema_of = lru_cache(maxsize=1024)(Schema)
 def choose_schema(
     rule: Rule,
     in_use: tuple[bool, ...],
+    wide: tuple[str, ...],
     counted: bool,
     averaged: bool,
     weight_format: str,
@@ -100,7 +119,8 @@ def choose_schema(
     plain = FP64 if weights == FP64 else FP32
     formats: dict[Name, Format] = {}
     for state in (state for state, used in zip(rule.states, in_use, strict=True) if used):
-        choices = (plain,) if plain is FP64 or dtype.is_complex else STATE_FORMATS[state_format](state.nonnegative)
+        is_wide = plain is FP64 or dtype.is_complex or state.name in wide
+        choices = (plain,) if is_wide else STATE_FORMATS[state_format](state.nonnegative)
         formats[state.name] = next(each for each in choices if has_blocks or not uses_blocks(each))
     formats[Role.WEIGHT] = WEIGHT_FORMATS[weight_format](weights.half) if isinstance(weights, Rounded) else weights
     if averaged:

@@ -6,9 +6,14 @@ torch.distributed.checkpoint takes any entry, even an empty one, to mean that al
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from torch import Tensor
+
+from fusestep.backends.interface import run_calls
+from fusestep.language.rule import ENCODED_KEY
 
 
 def extras(state: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -16,23 +21,16 @@ def extras(state: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
 
 
-class StateStore(dict[Any, Any]):
-    def __missing__(self, key: Any) -> dict[str, Any]:
-        return _PendingEntry(self, key)
+class StoredEntry(dict[str, Any]):
+    """One parameter's state. One that was only looked at joins its store when something is first put in it."""
 
-
-class _PendingEntry(dict[str, Any]):
-    """Joins the store when something is first put in it, as a defaultdict's entry would have."""
-
-    def __init__(self, store: StateStore, key: Any) -> None:
-        super().__init__()
-        self._home: tuple[StateStore, Any] | None = (store, key)
+    _home: tuple[StateStore, Any] | None = None
 
     def _join(self) -> None:
         if self._home is not None and self:
-            (store, key), self._home = self._home, None
-            if (existing := store.setdefault(key, self)) is not self:
-                existing.update(self)
+            store, key = self._home
+            store.setdefault(key, self)
+            self._home = None
 
     def __setitem__(self, name: str, value: Any) -> None:
         super().__setitem__(name, value)
@@ -42,10 +40,56 @@ class _PendingEntry(dict[str, Any]):
         super().update(*args, **kwargs)
         self._join()
 
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+        self.update(other)
+        return self
+
     def setdefault(self, name: str, value: Any = None, /) -> Any:
         result = super().setdefault(name, value)
         self._join()
         return result
 
+    def __missing__(self, name: str) -> Any:
+        if encoded := [key for key in self if str(key).startswith(f"{name}_") and ENCODED_KEY.search(str(key))]:
+            raise KeyError(
+                f"{name!r} is stored encoded, as {encoded[0]!r}. Read it from optimizer.torch_state_dict(). To replace "
+                f"it, assign a plain tensor to optimizer.state[parameter][{name!r}]: the next step encodes it"
+            )
+        raise KeyError(name)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+
+class StateStore(dict[Any, Any]):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._looked_at: WeakValueDictionary[int, StoredEntry] = WeakValueDictionary()
+
+    def __missing__(self, key: Any) -> StoredEntry:
+        """Whoever still holds the entry from an earlier look holds the one that the state will be put in."""
+        entry = self._looked_at.get(id(key))
+        if entry is None or entry._home is None:
+            entry = StoredEntry()
+            entry._home = (self, key)
+            self._looked_at[id(key)] = entry
+        return entry
+
+    def __delitem__(self, key: Any) -> None:
+        self.pop(key)
+
+    def pop(self, key: Any, /, *default: Any) -> Any:
+        """In torch, a parameter whose state has been looked at has an entry to remove."""
+        return super().pop(key, *(default or [{}] * isinstance(key, Tensor)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StateStore, (), None, None, iter(self.items())
+
+
+def replace_entry(state: dict[Any, Any], key: Any, new: Mapping[str, Any]) -> None:
+    """The entry stays the same dict, which users may hold. It is never seen half filled."""
+    entry = state[key] if isinstance(state, StateStore) or key in state else StoredEntry()
+    run_calls([entry.clear, partial(dict.update, entry, new)])
+    state[key] = entry
+    if isinstance(entry, StoredEntry):
+        entry._home = None

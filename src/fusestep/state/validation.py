@@ -41,6 +41,26 @@ def write_problem(tensor: Tensor) -> str | None:
             return "its storage has been freed or offloaded: restore it before step()"
         if repeats_elements(shard):
             return "several of its elements share one address, as after expand(): clone() it"
+    elif failure := _subclass_failure(shard):
+        return (
+            f"it is a {type(shard).__name__}, which does not support the ordinary arithmetic of a step ({failure}). "
+            "Train it with torch.optim, or make it a plain tensor"
+        )
+    return None
+
+
+def _subclass_failure(tensor: Tensor) -> str | None:
+    """Tries on a copy what the torch back end will do, so that a step does not fail after it has written others."""
+    if tensor.is_meta or type(tensor) in (Tensor, torch.nn.Parameter):
+        return None
+    try:
+        copy = tensor.detach().clone()
+        numbers = copy.view(torch.int16) if copy.itemsize == 2 else copy
+        state = copy.new_zeros(copy.shape, dtype=torch.float32)
+        applies = torch.ones((), dtype=torch.bool, device=copy.device)
+        numbers.copy_(torch.where(applies, (numbers * state.sqrt()).to(numbers.dtype), numbers))
+    except (NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+        return str(error).partition("\n")[0][:100]
     return None
 
 
@@ -59,6 +79,8 @@ def gradient_problem(grad: object, layout: Layout) -> str | None:
         return f"it is on {layout.device} but its gradient is on {shard.device}. {stale}"
     if torch_compat.has_memory(shard) and not is_backed(shard):
         return "its gradient's storage has been freed: restore it, or set the gradient to None"
+    if not layout.opaque and torch_compat.dispatches_in_python(shard):
+        return f"its gradient is a {type(shard).__name__}, whose memory may not mean its values: make it a plain tensor"
     return None
 
 

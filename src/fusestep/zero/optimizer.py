@@ -3,7 +3,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,11 +19,12 @@ from fusestep.language.rule import Group, Rule
 from fusestep.optimizer import FusedOptimizer
 from fusestep.runtime.params import Tensors
 from fusestep.state.dcp import only_asks_for_state
-from fusestep.state.store import StateStore, extras
+from fusestep.state.store import extras
 from fusestep.zero.gather import gather_weights
 from fusestep.zero.reducer import Gradient, reducer_for
 from fusestep.zero.saving import OwnShards, whole_entries
 from fusestep.zero.shards import Shards
+from fusestep.zero.signals import with_signals_deferred
 
 _REDUCE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -79,13 +80,17 @@ class Zero(FusedOptimizer):
         self._inner: FusedOptimizer = optimizer_class(params, **kwargs)  # type: ignore[call-arg]
         self._stage, self._ranks, self._reduce_dtype = stage, _Ranks(process_group), reduce_dtype
         groups, self._inner.param_groups = self._inner.param_groups, []
-        self._start()
-        torch.optim.Optimizer.__init__(self, groups, self._inner.defaults)
-        self.state = StateStore()  # type: ignore[assignment]
+        self._start({key: value for key, value in self._inner.defaults.items() if key not in self._inner._arguments})
+        self._construct(groups)
+        self._update_hooks()
 
-    def _start(self) -> None:
+    def _other_arguments(self) -> dict[str, Any]:
+        own = dict(optimizer_class=type(self._inner), stage=self._stage, reduce_dtype=self._reduce_dtype)
+        return self._inner._arguments | own | ({"process_group": self._ranks.group} if self._ranks.group else {})
+
+    def _start(self, defaults: dict[str, Any]) -> None:
         self._config, self._never_loaded = self._inner._config, self._inner._never_loaded  # type: ignore[misc]
-        super()._start()
+        super()._start(defaults)
         self._stepper.owner = type(self._inner).__name__
         self._group: Any = dist.group.WORLD if self._ranks.group is None else self._ranks.group
         self._shards = Shards(self._group, self._config.state_format)
@@ -108,7 +113,10 @@ class Zero(FusedOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._inner.param_groups = self.param_groups
-        self._inner.add_param_group(param_group)
+        if "_listed" in vars(self):  # the inner optimizer has checked the constructor's groups
+            self.param_groups.append(param_group)
+        else:
+            self._inner.add_param_group(param_group)
         for place, param in enumerate(param_group["params"]):
             if not torch_compat.is_plain(param):
                 self.param_groups.pop()
@@ -122,7 +130,8 @@ class Zero(FusedOptimizer):
                 dense = param.detach().contiguous()
                 dist.broadcast(dense, group=self._group, group_src=0)
                 param.detach().copy_(dense)
-            self._update_hooks()
+            if "_listed" not in vars(self):
+                self._update_hooks()
 
     def _update_hooks(self) -> None:
         """Follows the groups: parameters may have been added, swapped or unfrozen."""
@@ -140,9 +149,12 @@ class Zero(FusedOptimizer):
             reducer.add_hook(self._gradients[key])
 
     @torch_compat.opaque_to_compile
-    @torch.no_grad()
     def _update(self, *scales: object) -> None:
-        """Updates this rank's shard of the weights, and gathers the other ranks'."""
+        # Until the weights are gathered, a signal handler that saved the model would save parts of two steps.
+        with_signals_deferred(partial(self._update_and_gather, *scales))
+
+    @torch.no_grad()
+    def _update_and_gather(self, *scales: object) -> None:
         reducer, params = self._reducer, self._params()
         self._consolidated.clear()
         if reducer is not None:
@@ -173,7 +185,14 @@ class Zero(FusedOptimizer):
         changed = [
             shard for shard, grad in zip(shards, own, strict=True) if shard.param.requires_grad or grad is not None
         ]
-        gather_weights(changed, self._group)
+        try:
+            gather_weights(changed, self._group)
+        except BaseException as error:
+            error.add_note(
+                "fusestep: the step was partial. This rank's shards were updated, but it may lack the other ranks'. "
+                "The next step brings them"
+            )
+            raise
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         # After asking for state, torch.distributed.checkpoint clears its own zeros. What backward gave must stay.
@@ -203,11 +222,8 @@ class Zero(FusedOptimizer):
         """Inside, the parameters hold their averages; afterwards, their own values again, bit for bit."""
         shards = self._shards.of_groups(self.param_groups)
         averaged = [shard for shard in shards if shard.param.requires_grad or shard.param in self.state]
-        with ExitStack() as stack:
-            stack.callback(gather_weights, averaged, self._group)
-            stack.enter_context(super().ema_weights())
-            gather_weights(averaged, self._group)
-            yield
+        gather = partial(with_signals_deferred, partial(gather_weights, averaged, self._group))
+        yield from self._averages.swapped_in(self._averages_by_weight(), None, gather)
 
     def explain(self) -> str:
         return f"Zero at stage {self._stage} over {self._group.size()} rank(s), around {super().explain()}"

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from fusestep import torch_compat
+from fusestep.backends.interface import Call, run_calls
 from fusestep.sharding.groups import transport
 from fusestep.zero.shards import ParamShard
 
@@ -55,10 +57,9 @@ class Reducer:
     """
 
     def __init__(self, group: Any) -> None:
-        self._group = self._host_group = group
-        if transport(group, "cpu") is None:  # agreeing through a GPU would wait for it
-            ranks = dist.get_process_group_ranks(group)
-            self._host_group = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+        self._group = group
+        # Agreeing through a GPU would wait for it.
+        self._host_group = group if transport(group, "cpu") else torch_compat.gloo_twin(group)
         self._registered = 0
         self._gradients: dict[int, Gradient] = {}
         self._owners: dict[int, Gradient] = {}  # by the parameter's id
@@ -101,9 +102,10 @@ class Reducer:
     def clear(self, gradients: Iterable[Gradient]) -> None:
         self._collect()
         self._will_drain = False  # a backward pass that raised never reached its end
+        calls: list[Call] = []
         for gradient in gradients:
-            gradient.reduced = None
-            self._waiting.pop(gradient.number, None)
+            calls += [partial(setattr, gradient, "reduced", None), partial(self._waiting.pop, gradient.number, None)]
+        run_calls(calls)
 
     def _on_gradient(self, gradient: Gradient) -> None:
         if not self._will_drain:
@@ -115,10 +117,9 @@ class Reducer:
         param, number = gradient.param, gradient.number
         if param.grad is None:
             return
-        self._waiting[number] = (
-            param.grad.detach().to_dense() if number not in self._waiting else self._waiting[number] + param.grad
-        )
-        param.grad = None
+        waiting = param.grad.detach().to_dense() if number not in self._waiting else self._waiting[number] + param.grad
+        # Each move of a gradient is one run of calls, so that an interruption neither drops it nor counts it twice.
+        run_calls([partial(self._waiting.__setitem__, number, waiting), partial(setattr, param, "grad", None)])
         self._waiting_elements += param.numel()
         if self._waiting_elements >= min(_BUCKET_ELEMENTS, self._elements // _FEWEST_BUCKETS):
             self._round(_Progress.IN_BACKWARD)
@@ -135,7 +136,7 @@ class Reducer:
         """Returns the progress of the slowest rank."""
         votes = torch.zeros(self._registered + 1, dtype=torch.int32, device="cpu")
         votes[list(self._waiting)], votes[-1] = 1, -int(progress)
-        dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._host_group)
+        self._host_group.allreduce(votes, dist.ReduceOp.MAX).wait()
         kinds = defaultdict(list)
         for number in votes[:-1].nonzero().flatten().tolist():
             if (gradient := self._gradients.get(number)) is None:
@@ -146,7 +147,8 @@ class Reducer:
             )
         for (device, dtype), members in kinds.items():
             self._collect()
-            self._in_flight = self._start(members, device, dtype)
+            start = partial(setattr, self, "_in_flight", self._start(members, device, dtype))
+            run_calls([start, *(partial(self._waiting.pop, gradient.number, None) for gradient, _ in members)])
         self._waiting_elements = 0
         return -int(votes[-1])
 
@@ -155,7 +157,7 @@ class Reducer:
         table = torch.zeros(ranks, sum(widths), dtype=dtype, device=device)
         for (gradient, shard), columns in zip(members, table.split(widths, dim=1), strict=True):
             if gradient.number in self._waiting:
-                for source, target in shard.pair_up(self._waiting.pop(gradient.number), columns):
+                for source, target in shard.pair_up(self._waiting[gradient.number], columns):
                     target.copy_(source)
         table.div_(ranks)  # before the sum, which could overflow a narrow dtype
         received = torch.empty_like(table[0])
@@ -165,17 +167,19 @@ class Reducer:
 
     @torch.no_grad()
     def _collect(self) -> None:
-        flight, self._in_flight = self._in_flight, None
-        if flight is None:
+        if (flight := self._in_flight) is None:
             return
         if flight.handle is not None:
             flight.handle.wait()
         cells = flight.received.split([shard.width for _, shard in flight.members])
+        calls: list[Call] = [partial(setattr, self, "_in_flight", None)]
         for (gradient, shard), cell in zip(flight.members, cells, strict=True):
             if gradient.reduced is None:
-                gradient.reduced = shard.in_row(cell).to(torch.promote_types(cell.dtype, torch.float32))
+                wide = shard.in_row(cell).to(torch.promote_types(cell.dtype, torch.float32))
+                calls.append(partial(setattr, gradient, "reduced", wide))
             else:
-                gradient.reduced += shard.in_row(cell)
+                calls.append(partial(gradient.reduced.add_, shard.in_row(cell)))
+        run_calls(calls)
 
 
 _reducers: dict[Any, Reducer] = {}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -23,22 +24,27 @@ NO_ADDRESS = 16  # a gradient that is there, but is empty or is not read by addr
 
 Addresses = NDArray[np.int64]
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_FACTS = (attrgetter("shape", "dtype"), Tensor.stride, Tensor.is_neg, Tensor.is_conj, Tensor.data_ptr)
 
 
-def fingerprint(tensor: Any) -> tuple[Any, ...]:
-    if type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided:
-        sign = tensor.is_neg() or tensor.is_conj()
-        try:
-            return (
-                tensor.shape,
-                tensor.stride(),
-                tensor.dtype,
-                sign,
-                tensor.data_ptr(),
-                tensor.untyped_storage().nbytes(),
-            )
-        except RuntimeError:  # it has no storage
-            pass
+def _plain_fingerprints(tensors: Sequence[Any]) -> list[tuple[Any, ...]] | None:
+    """One attribute of all at a time, which runs no Python for each. None unless all are ordinary tensors."""
+    if not set(map(type, tensors)).issubset(_PLAIN_TYPES):
+        return None
+    try:
+        sizes = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
+        return list(zip(*[map(read, tensors) for read in _FACTS], sizes, strict=True))
+    except (NotImplementedError, RuntimeError):  # one has no storage
+        return None
+
+
+def fingerprints(tensors: Sequence[Any]) -> list[tuple[Any, ...]]:
+    return _plain_fingerprints(tensors) or list(map(_fingerprint, tensors))
+
+
+def _fingerprint(tensor: Any) -> tuple[Any, ...]:
+    if plain := _plain_fingerprints([tensor]):
+        return plain[0]
     if not isinstance(tensor, Tensor):
         return ()
     shard = torch_compat.local(tensor)
@@ -70,8 +76,8 @@ class Record:
     grad_dtype: torch.dtype | None
 
     @staticmethod
-    def of(tensors: Iterable[Tensor], grad_dtype: torch.dtype | None) -> Record:
-        return Record(list(map(fingerprint, tensors)), grad_dtype)
+    def of(tensors: Sequence[Tensor], grad_dtype: torch.dtype | None) -> Record:
+        return Record(fingerprints(tensors), grad_dtype)
 
 
 class Guard:
@@ -100,13 +106,15 @@ class Guard:
     def _check_rows(
         self, weights: list[Any], grads: list[Any], state: Any, keys: list[Any]
     ) -> tuple[list[int], list[int]]:
-        addresses = []
-        for row in self._in_python:
-            index, record = self._indices[row], self._records[row]
-            entry = state.get(keys[index]) or {}
-            facts = list(map(fingerprint, (weights[index], *map(entry.get, self._keys))))
+        indices = list(map(self._indices.__getitem__, self._in_python))
+        entries = [state.get(keys[index]) or {} for index in indices]
+        watched = [weights[index] for index in indices]
+        watched += [entry.get(key) for key in self._keys for entry in entries]
+        facts, addresses = fingerprints(watched), []
+        for place, (row, index, entry) in enumerate(zip(self._in_python, indices, entries, strict=True)):
+            record = self._records[row]
             has_rivals = len(entry) > len(self._keys) and not entry.keys().isdisjoint(self._rival_keys)
-            if record is None or has_rivals or facts != record.facts:
+            if record is None or has_rivals or facts[place :: len(indices)] != record.facts:
                 addresses.append(CHANGED)
             else:
                 addresses.append(gradient_address(weights[index], grads[index], record.grad_dtype))
@@ -116,8 +124,8 @@ class Guard:
 
     def mark_written(self, weights: list[Any], grads: list[Any], state: Any, keys: list[Any]) -> None:
         """Bumps the version counters of the last check's rows, so that autograd notices what changed under it."""
-        tensors = []
-        for index in map(self._indices.__getitem__, self._in_python):
-            tensors += [weights[index], *map((state.get(keys[index]) or {}).__getitem__, self._keys)]
+        indices = list(map(self._indices.__getitem__, self._in_python))
+        entries = [state.get(keys[index]) for index in indices]
+        tensors = [weights[index] for index in indices] + [entry[key] for key in self._keys for entry in entries]
         shards = [torch_compat.local(tensor) for tensor in tensors if type(tensor) not in _PLAIN_TYPES]
         torch.autograd.graph.increment_version(tensors + shards)

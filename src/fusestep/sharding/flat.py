@@ -1,0 +1,52 @@
+"""Wrappers that give each rank other parameters, or flat pieces of them, with no DTensor to say so."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fusestep import torch_compat
+from fusestep.language.inputs import Buffer, Scope
+from fusestep.language.schedule import Schedule
+
+_PARTITIONERS = ("torch.distributed.optim.zero_redundancy_optimizer", "fairscale.optim.oss")
+
+
+def _has_several_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def is_being_partitioned() -> bool:
+    """Whether the caller is a wrapper that makes each rank's optimizer from some of the parameters."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") not in _PARTITIONERS:
+        frame = frame.f_back
+    return frame is not None and _has_several_ranks()
+
+
+def has_flat_shards(weights: Sequence[Tensor]) -> bool:
+    """FSDP1's shards have one dimension. With NO_SHARD, it leaves the parameters their size or their shapes."""
+    sharded = list(map(torch_compat.is_sharded_by_fsdp1, weights))
+    return _has_several_ranks() and True in sharded and False not in sharded
+
+
+def flat_shard_problem(schedule: Schedule, has_norm_group: bool) -> str | None:
+    if schedule.matrix_ops or any(n.scope is Scope.SUM for program in schedule.passes for n in program.numbers):
+        return (
+            "FSDP1 gives each rank a flat piece of it, but this algorithm or max_tensor_grad_norm needs whole tensors. "
+            "Use FSDP2's fully_shard (fsdp_version=2 in accelerate)"
+        )
+    if schedule.barriers and not has_norm_group:
+        return (
+            "FSDP1 gives each rank a flat piece of it, so each would clip and skip by its own piece. Pass the ranks "
+            "that it is sharded over as norm_group, such as norm_group=torch.distributed.group.WORLD, or use FSDP2"
+        )
+    return None
+
+
+def fsdp1_can_save(buffer: Buffer) -> bool:
+    return getattr(torch, buffer.dtype).is_floating_point

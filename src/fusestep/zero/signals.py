@@ -1,0 +1,35 @@
+"""Holds signals back for a while."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+
+
+def with_signals_deferred(work: Callable[[], None]) -> None:
+    """Python handlers of the signals that stop jobs, and so Ctrl-C, run once `work` has ended."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: handler for number in _SIGNALS if is_main and callable(handler := signal.getsignal(number))}
+    arrived: dict[int, Any] = {}
+
+    def restore_and_deliver() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        while arrived:
+            number, frame = arrived.popitem()
+            handlers[number](number, frame)
+
+    # Unlike `finally`, this also restores them if the exception comes while they are being restored.
+    try:
+        for number in handlers:
+            signal.signal(number, arrived.__setitem__)
+        work()
+        restore_and_deliver()
+    except BaseException:
+        restore_and_deliver()
+        raise
