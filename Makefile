@@ -29,4 +29,5 @@ $(VENV)/ready-$(TORCH): pyproject.toml
 
 $(VENV)/ready-$(TORCH)-tests: $(VENV)/ready-$(TORCH)
 	$(BIN)/pip install --no-compile -q torch==$(TORCH) -e '.[test]'
+	$(BIN)/pip install --no-compile -q --no-deps timm  # its optimizers need no torchvision, which would replace torch
 	touch $@

@@ -111,6 +111,26 @@ def races() -> Iterator[Race]:
     yield Race("adan", [ours("Adan", 44), peer("optimi", "optimi.Adan", lr=1e-3)], some)
     yield Race("lion", [ours("Lion", 20), peer("optimi", "optimi.Lion", lr=1e-4)], some)
 
+    adafactors = [
+        peer(f"torch {way}", "torch.optim.Adafactor", foreach=way == "foreach") for way in ("foreach", "loop")
+    ]
+    yield Race("adafactor", [ours("Adafactor", 24), *adafactors], (*some, "resnet50"))
+    narrow = [
+        ours("Adafactor", 18, "fusestep master"),
+        ours("Adafactor", 12, "fusestep stochastic", weight_format="stochastic"),
+    ]
+    yield Race("adafactor_bf16", [*narrow, adafactors[0]], some, torch.bfloat16)
+    yield Race(
+        "adafactor_hf", [ours("AdafactorHF", 24), peer("transformers", "transformers.optimization.Adafactor")], some
+    )
+    lambs = [peer(f"timm {way}", "timm.optim.Lamb", foreach=way == "foreach") for way in ("foreach", "loop")]
+    yield Race("lamb", [ours("Lamb", 44), *lambs], some)
+    lars = {"momentum": 0.9, "weight_decay": 1e-4}
+    yield Race("lars", [ours("Lars", 28, **lars), peer("timm", "timm.optim.Lars", **lars)], some)
+    yield Race("prodigy", [ours("Prodigy", 52), peer("prodigyopt", "prodigyopt.Prodigy")], some)
+    yield Race("came", [ours("CAME", 32, lr=1e-4), peer("came_pytorch", "came_pytorch.CAME", lr=1e-4)], some)
+    yield Race("stable_adamw", [ours("StableAdamW", 36, lr=1e-3), peer("optimi", "optimi.StableAdamW", lr=1e-3)], some)
+
     clipped = [ours("AdamW", 32, max_grad_norm=1.0), Contender("torch clip + fused", torch_clipped)]
     everything = ours("AdamW", 40, "fusestep + skip + average", max_grad_norm=1.0, skip_nonfinite=True, ema_decay=0.999)
     yield Race("clipped", [*clipped, everything])
@@ -136,6 +156,7 @@ def races() -> Iterator[Race]:
 
     muons = [
         ours("Muon", None),
+        ours("NorMuon", None, "fusestep NorMuon"),
         peer("torch", "torch.optim.Muon"),
         peer("dion, Triton", "dion.Muon", gpu_only=True, nesterov=True, use_triton=True),
         peer("dion, Gram", "dion.Muon", gpu_only=True, nesterov=True, use_triton=True, use_gram_newton_schulz=True),

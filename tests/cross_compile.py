@@ -9,7 +9,8 @@ from triton.backends.compiler import GPUTarget
 from fusestep.backends.triton.compiler import compile_function, load_functions
 from fusestep.backends.triton.kernel import resources
 from fusestep.backends.triton.source import generate
-from tests.table import ALGORITHMS, BY_NAME, FORMATS, Formats, make_params, train
+from fusestep.language.expr import Per
+from tests.table import BY_NAME, ELEMENTWISE, FORMATS, Formats, make_params, train
 
 TARGET = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}[sys.argv[1]]
 WIDE = {
@@ -18,19 +19,28 @@ WIDE = {
 }
 EVERYTHING = {"max_grad_norm": 1, "max_grad_value": 1, "skip_nonfinite": True, "ema_decay": 0.9}
 
-cases = [(algorithm, FORMATS[0], {}) for algorithm in ALGORITHMS]
+cases = [(algorithm, FORMATS[0], {}) for algorithm in ELEMENTWISE]
+cases += [(BY_NAME["came"], FORMATS[0], {})]
 cases += [(BY_NAME["adamw"], formats, {}) for formats in FORMATS[1:4]]
 cases += [(BY_NAME["adamw"], formats, EVERYTHING) for formats in (FORMATS[5], Formats(torch.float64))]
 for algorithm, formats, options in cases:
     optimizer = algorithm.build(
-        make_params([(4, 32)], dtype=formats.dtype), backend="torch", **formats.options, **options
+        make_params([(4, 256)], dtype=formats.dtype), backend="torch", **formats.options, **options
     )
     train(optimizer, steps=1)
-    for program in optimizer._stepper.plan.params[0].scheduled(writes_early=True).passes:
-        for name, function in load_functions(generate(program), program.kernels).items():
-            kernel = compile_function(function, TARGET, *resources(program, name))
+    param = optimizer._stepper.plan.params[0]
+    for program in param.scheduled(writes_early=True).passes:
+        tile = dict(param.tiles)[program.domain] if program.tiled else None
+        for name, function in load_functions(
+            generate(program, tile), ["elements"] if program.domain is not Per.ELEMENT else program.kernels
+        ).items():
+            kernel = compile_function(function, TARGET, *resources(program, tile, name))
             (language,) = WIDE.keys() & kernel.asm.keys()
-            for pattern in WIDE[language][: 2 if program.stored else 1] if name == "elements" else ():
+            for pattern in (
+                WIDE[language][: 2 if program.stored else 1]
+                if name == "elements" and program.domain is Per.ELEMENT
+                else ()
+            ):
                 if language == "amdgcn" and program.blocked:
                     pattern = pattern.replace("x4", "x2")  # the one-warp tile, spread over a wave of 64 lanes
                 assert re.search(pattern, kernel.asm[language]), f"{algorithm} in {formats} has no {pattern}"

@@ -1,6 +1,44 @@
-"""The algorithms that torch lacks, transcribed from their equations. Tests run them on float64 parameters."""
+"""The algorithms that torch lacks: their authors' packages, or transcriptions. Tests run them on float64 parameters."""
 
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
 import torch
+
+
+def _from_package(module, name):
+    def build(params, **options):
+        if (
+            module.startswith("timm_optim")
+            and "timm_optim" not in sys.modules
+            and (timm := importlib.util.find_spec("timm"))
+        ):
+            # Importing timm itself needs torchvision.
+            sys.modules["timm_optim"] = ModuleType("timm_optim")
+            sys.modules["timm_optim"].__path__ = [str(Path(timm.origin).parent / "optim")]
+        optimizer = getattr(pytest.importorskip(module), name)(params, **options)
+        optimizer.register_step_pre_hook(_leave_out_empty_tensors)
+        return optimizer
+
+    return build
+
+
+def _leave_out_empty_tensors(optimizer, *_):
+    """The packages divide by a tensor's size."""
+    for param in (param for group in optimizer.param_groups for param in group["params"] if not param.numel()):
+        param.grad = None
+
+
+Adafactor = _from_package("torch.optim", "Adafactor")
+AdafactorHF = _from_package("transformers.optimization", "Adafactor")
+CAME = _from_package("came_pytorch", "CAME")
+Lamb = _from_package("timm_optim.lamb", "Lamb")
+Lars = _from_package("timm_optim.lars", "Lars")
+Prodigy = _from_package("prodigyopt", "Prodigy")
+StableAdamW = _from_package("optimi", "StableAdamW")
 
 
 class Transcription(torch.optim.Optimizer):
@@ -70,7 +108,17 @@ class Muon(Transcription):
         rows, columns = p.shape
         gain = 0.2 * max(p.shape) ** 0.5 if adjust_lr_fn == "match_rms_adamw" else max(1, rows / columns) ** 0.5
         gain = (rows / columns) ** 0.5 if adjust_lr_fn == "spectral_unclamped" else gain
-        return p * (1 - lr * weight_decay) - lr * gain * newton_schulz(direction)
+        return p * (1 - lr * weight_decay) - lr * gain * self.evened_out(newton_schulz(direction), average, **_)
+
+    def evened_out(self, update, average, **_):
+        return update
+
+
+class NorMuon(Muon):
+    def evened_out(self, update, average, beta2=0.95, **_):
+        v = average("second_momentum_buffer", beta2, update.square().mean(1, keepdim=True))
+        even = update / (v.sqrt() + 1e-10)
+        return even * update.norm() / even.norm()
 
 
 def clip(params, max_grad_value=None, max_tensor_grad_norm=None, max_grad_norm=None):

@@ -59,7 +59,7 @@ def _row(name, class_name, **options):
     return Algorithm(name, getattr(fusestep, class_name), oracle, {"lr": 0.01, "weight_decay": 0.1} | options)
 
 
-ALGORITHMS = [
+ELEMENTWISE = [
     _row("sgd", "SGD", momentum=0.9, dampening=0.3),
     _row("adam", "Adam", amsgrad=True, maximize=True, betas=(0.8, 0.7)),
     _row("adamw", "AdamW"),
@@ -69,8 +69,19 @@ ALGORITHMS = [
     _row("adan", "Adan"),
     _row("lion", "Lion"),
 ]
+WITH_REDUCTIONS = [
+    _row("adafactor", "Adafactor", eps=(1e-7, 1e-3), lr=0.1),
+    _row("adafactor_hf", "AdafactorHF", relative_step=False, beta1=0.5, clip_threshold=0.9, lr=0.1),
+    _row("came", "CAME", clip_threshold=0.9, lr=0.001),
+    _row("lamb", "Lamb", max_grad_norm=None, lr=0.1),
+    _row("lars", "Lars", momentum=0.9, dampening=0.3, trust_coeff=1),
+    _row("prodigy", "Prodigy", lr=1.0, d0=0.003),
+    _row("stable_adamw", "StableAdamW"),
+]
+ALGORITHMS = ELEMENTWISE + WITH_REDUCTIONS
 BY_NAME = {algorithm.name: algorithm for algorithm in ALGORITHMS}
 every_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS, ids=str)
+every_elementwise = pytest.mark.parametrize("algorithm", ELEMENTWISE, ids=str)
 
 WEIGHT_FORMATS = ("master", "master24", "stochastic", "nearest")
 STATE_FORMATS = ("fp32", "bf16", "int8")

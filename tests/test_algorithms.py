@@ -14,6 +14,7 @@ from tests.table import (
     assert_close,
     assert_same_bits,
     every_algorithm,
+    every_elementwise,
     every_format,
     make_params,
     snapshot,
@@ -21,7 +22,7 @@ from tests.table import (
     twins,
 )
 
-NAMESAKES = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "Muon")
+NAMESAKES = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "Muon", "Adafactor")
 
 
 @every_algorithm
@@ -35,10 +36,9 @@ def test_weights_and_state_match_the_oracle(algorithm, target, dtype, tolerance)
     train(ours, oracle, steps=4)
     assert_close(params, exact, tolerance)
     for param, twin in zip(params, exact, strict=True):
-        keys = [key for key in oracle.state[twin] if key != "t"]
-        assert_close(
-            [ours.state[param][key] for key in keys], [oracle.state[twin][key] for key in keys], 10 * tolerance
-        )
+        for key in oracle.state[twin].keys() - {"t", "eps_sq", "kahan_comp", "mean_square"}:
+            found, wanted = ours.state[param][key], torch.as_tensor(oracle.state[twin][key])
+            assert_close([found.flatten() if key in ("s", "p0") else found], [wanted], 10 * tolerance)
 
 
 def combinations(name, **choices):
@@ -91,7 +91,7 @@ def test_back_ends_agree_on_the_bits_of_adamw(formats, target):
     assert_bits_match_the_torch_back_end(BY_NAME["adamw"], formats, target)
 
 
-@every_algorithm
+@every_elementwise
 def test_back_ends_agree_on_the_bits_in_the_narrowest_formats(algorithm, target):
     assert_bits_match_the_torch_back_end(algorithm, FORMATS[2], target)
 

@@ -10,7 +10,7 @@ import torch
 
 import fusestep
 from fusestep import loading
-from fusestep.runtime import matrices
+from fusestep.runtime.scratch import Scratch
 from tests.table import FORMATS, assert_same_bits, bits, give_gradients, make_params, params_of, snapshot, train
 from tests.test_stages import stores_and_sums
 
@@ -145,14 +145,14 @@ def test_a_step_after_a_tensor_has_moved_never_writes_to_the_old_one():
 def test_running_out_of_memory_in_muon_splits_no_parameter(native, monkeypatch):
     ours = fusestep.Muon(mixed(native.device))
     train(ours, steps=1)
-    before, acquire, calls = by_parameter(ours), matrices.Scratch.acquire, itertools.count()
+    before, acquire, calls = by_parameter(ours), Scratch.acquire, itertools.count()
 
     def fail_second(*args, **kwargs):
         if next(calls) == 1:
             raise torch.OutOfMemoryError
         acquire(*args, **kwargs)
 
-    monkeypatch.setattr(matrices.Scratch, "acquire", fail_second)
+    monkeypatch.setattr(Scratch, "acquire", fail_second)
     with pytest.raises(torch.OutOfMemoryError, match="the step was partial"):
         ours.step()
     assert [new == old for new, old in zip(by_parameter(ours), before, strict=True)] == [False, False, True]

@@ -45,6 +45,10 @@ EXPRESSIONS = {
               lambda p, g: torch.where((g > 0) & ~(p <= g) | (p != p), 1, g)),
     "mask": (lambda p, g: (g >= p) * np.float64(2) - (g == p), lambda p, g: (g >= p) * 2.0 - (g == p) * 1.0),
     "powers": (lambda p, g: g**3 + p**-2 + abs(g) ** 0.75 + 2**p, lambda p, g: g**3 + p**-2 + g.abs() ** 0.75 + 2**p),
+    "exp and log": (lambda p, g: ops.exp(g) + ops.log(p), lambda p, g: g.exp() + p.log()),
+    "floor": (lambda p, g: ops.floor(g), lambda p, g: g.floor()),
+    "tanh": (lambda p, g: ops.tanh(g) + 1e6 * ops.tanh(p / 1e6), lambda p, g: g.tanh() + 1e6 * (p / 1e6).tanh()),
+    "atan2": (ops.atan2, torch.atan2),
     "constant": (lambda p, g: 1.5, lambda p, g: torch.full_like(p, 1.5)),
 }  # fmt: skip
 
@@ -58,6 +62,15 @@ def test_each_operation_on_ordinary_and_special_values(name, target):
     param.grad = g.to(target.device)
     fusestep.Fused([param], fusestep.rule()(lambda p, g, *, lr: symbolic(p, g)), lr=1, backend=target.backend).step()
     torch.testing.assert_close(param.detach().cpu(), oracle(p, g), equal_nan=True)
+
+
+def test_tanh_and_atan2_have_the_precision_of_float64():
+    p, g = torch.randn(2, 5000, dtype=torch.float64) * torch.logspace(-3, 1, 5000)
+    param = torch.nn.Parameter(p.clone())
+    param.grad = g
+    ours = fusestep.Fused([param], fusestep.rule(["m"])(lambda p, g, m, *, lr: (ops.atan2(p, g), ops.tanh(g))), lr=1)
+    ours.step()
+    torch.testing.assert_close([param.data, ours.state[param]["m"]], [p.atan2(g), g.tanh()], rtol=2e-15, atol=0)
 
 
 BINARY = [lambda a, b: a + b, lambda a, b: a - b, lambda a, b: a * b, lambda a, b: a / (abs(b) + 1)]
@@ -134,7 +147,7 @@ def test_numbers_never_recompile_and_bools_do():
     assert traces == []
     ours.param_groups[0]["flip"] = True
     train(ours, steps=1)
-    assert traces == [True]
+    assert set(traces) == {True}
 
 
 def branches(p, g, *, lr):

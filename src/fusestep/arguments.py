@@ -61,6 +61,8 @@ def check_range(name: str, value: Any, valid: Range | tuple[Range, ...] = NONNEG
         for index, (item, each) in enumerate(zip(value, valid, strict=True)):
             check_range(f"{name}[{index}]", item, each, strict)
         return
+    if value is None and valid.optional:
+        return
     number = value
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
         number = valid.low if value.is_meta else value.item()

@@ -13,12 +13,12 @@ from torch import Tensor
 from fusestep import torch_compat
 from fusestep.arguments import check_choice
 from fusestep.groups import param_name
-from fusestep.language.inputs import EMA
+from fusestep.language.inputs import EMA, Storage
 from fusestep.language.rule import Group
 from fusestep.language.transforms import average
 from fusestep.options import GROUP_OPTIONS
 from fusestep.runtime.hyperparameters import Settings
-from fusestep.runtime.params import Param, Tensors
+from fusestep.runtime.params import Param, Tensors, traced
 from fusestep.state.conversion import Converter
 from fusestep.state.layout import PLAIN_FORMATS, Layout
 from fusestep.state.schema import choose_schema, without_outdated
@@ -56,11 +56,15 @@ class Describer:
         weight, grad = self._tensors.weights[index], self._tensors.grads[index]
         if problem := write_problem(weight):
             raise ValueError(f"{self.name(index)} cannot be updated: {problem}")
-        group, layout = self._position(index)[0], Layout(weight)
+        group = self._position(index)[0]
         settings = self._settings[group]
-        kept = settings.in_use, settings.wide, settings.counted, average in settings.transforms
+        layout = Layout(weight, settings.flattens)
+        in_use, has_blocks = settings.states_for(layout.shape), layout.has_blocks
+        if has_blocks and not layout.has_blocks_in_rows:
+            has_blocks = not traced(settings, in_use, True, Storage.FLOAT32, layout.form).has_vectors
+        kept = in_use, settings.wide, settings.counted, average in settings.transforms
         formats = settings.weight_format, settings.state_format
-        schema = choose_schema(settings.rule, *kept, *formats, layout.dtype, layout.has_blocks)
+        schema = choose_schema(settings.rule, *kept, *formats, layout.dtype, has_blocks)
         grad_or_dtype = _likely_grad_dtype(weight) if grad is None else grad
         return Param(index, group, self.name(index), layout, settings, schema, grad_or_dtype)
 

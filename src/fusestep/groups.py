@@ -42,6 +42,9 @@ def normalised(rule: Rule, group: Group, unchecked: Collection[str] = ()) -> dic
         group[name] = as_flag(name, group[name]) if is_switch else plain(group[name])
     for name in (group.keys() & GROUP_OPTIONS) - {*rule.keywords}:
         check_choice(name, group[name], GROUP_OPTIONS[name])
+    for name, harmless in rule.lacks.items():
+        if group.get(name, harmless) != harmless:
+            raise ValueError(f"{name}={group[name]!r} is not supported: fusestep's {rule.name} has no such option")
     check_flags({name: group.get(name) for name in FLAGS if name not in rule.keywords})
     for name in filter(group.__contains__, rule.keywords):
         if name in rule.ranges:

@@ -75,7 +75,8 @@ def _keep_our_tensors(
         return old
 
     for group, values, rule in zip(groups, merged, rules, strict=True):
-        values.update({name: keep_form(group[name], values[name]) for name in rule.keywords if name in group})
+        names = [*rule.keywords, *(state.name for state in rule.shared_states if in_place)]
+        values.update({name: keep_form(group[name], values[name]) for name in names if name in group})
     return list(fills.values())
 
 
@@ -103,9 +104,7 @@ class Loader:
                 raise refusal(f"{describer.name(index)} cannot take state: {problem}")
             param = describer.param(index)
             rule = param.settings.rule
-            entry = {
-                k: v for k, v in foreign.renamed(saved, rule).items() if v is not None or k not in known_buffers(rule)
-            }
+            entry = foreign.imported(saved, rule, param.layout.shape)
             if not entry:
                 continue
             if STEP in saved_groups[group] and STEP not in entry and rule.counted:
@@ -189,20 +188,20 @@ class Loader:
 
 
 def _has_states(entry: Entry, rule: Rule) -> bool:
-    return any(find_format(entry, rule, state.name) for state in rule.states)
+    return any(find_format(entry, rule, state.name) for state in rule.own_states)
 
 
 def _saved_problem(entry: Entry, param: Param, has_other_hyperparameters: bool) -> str | None:
     """A wrapper may keep what it likes in the state, and a state with `when` may have been off at the last step."""
     rule = param.settings.rule
     unknown = entry.keys() - known_buffers(rule).keys()
-    for state in rule.states:
+    for state in rule.own_states:
         if any(unknown & buffers_by_key(state.name, each).keys() for each in encodings(not state.nonnegative)):
             return (
                 f"its {state.name!r} was saved with nonnegative={not state.nonnegative}. Load it with the rule that "
                 "saved it, and carry it over with torch_state_dict()"
             )
-    ours = tuple(f"{name}_" for name in (Role.WEIGHT.value, *(state.name for state in rule.states)))
+    ours = tuple(f"{name}_" for name in (Role.WEIGHT.value, *(state.name for state in rule.own_states)))
     for key in map(str, unknown):
         if key.startswith(ours) and ENCODED_KEY.search(key) and not key.endswith("_v1"):
             return f"its state {key!r} is in a format that this version does not know: upgrade fusestep"
@@ -210,7 +209,7 @@ def _saved_problem(entry: Entry, param: Param, has_other_hyperparameters: bool) 
         return f"its state has {others[0]!r}, which {rule.name} does not keep, so another algorithm saved it"
     if rule.keeps_count and STEP not in entry and _has_states(entry, rule):
         return f"its state has no 'step', which {rule.name} needs"
-    needed = [state.name for state in rule.states if state.when is None]
+    needed = rule.always_needed(param.layout.shape)
     if needed and STEP in entry and not _has_states(entry, rule):
         return f"its state has {sorted(map(str, entry))}, but {rule.name} needs {needed[0]!r}"
     return entry_problem(entry, rule, param.layout)

@@ -1,5 +1,51 @@
 """The functions that a rule may call, beside arithmetic and comparisons."""
 
-from fusestep.language.ops import abs, clamp, lerp, maximum, minimum, rsqrt, sign, sqrt, where
+from typing import NoReturn
 
-__all__ = ["abs", "clamp", "lerp", "maximum", "minimum", "rsqrt", "sign", "sqrt", "where"]
+from fusestep.language.ops import (
+    abs,
+    amax,
+    atan2,
+    clamp,
+    exp,
+    floor,
+    lerp,
+    log,
+    maximum,
+    mean,
+    minimum,
+    norm,
+    orthogonalize,
+    rsqrt,
+    sign,
+    sqrt,
+    sum,
+    tanh,
+    where,
+)
+
+__all__ = [
+    "abs",
+    "amax",
+    "atan2",
+    "clamp",
+    "exp",
+    "floor",
+    "lerp",
+    "log",
+    "maximum",
+    "mean",
+    "minimum",
+    "norm",
+    "orthogonalize",
+    "rsqrt",
+    "sign",
+    "sqrt",
+    "sum",
+    "tanh",
+    "where",
+]
+
+
+def __getattr__(name: str) -> NoReturn:
+    raise AttributeError(f"fusestep.ops has no {name}. It has {', '.join(__all__)}")

@@ -18,7 +18,7 @@ from fusestep.language.rule import Group, Rule
 from fusestep.options import FLAGS, Config, Options, check_flags
 from fusestep.runtime.params import Tensors
 from fusestep.sharding.flat import is_being_partitioned
-from fusestep.state import checkpoints
+from fusestep.state import checkpoints, shared
 from fusestep.state.averages import Averages
 from fusestep.state.decoding import master_weight
 from fusestep.state.layout import home_device
@@ -104,10 +104,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
         rule = self._rule_for(param_group)
         defaults = {key: value for key, value in self._defaults_for(param_group).items() if key not in self._arguments}
-        check_keys(param_group, {*self.defaults, *defaults, *self._other_keys, *rule.keywords})
+        shared_names = (state.name for state in rule.shared_states)
+        check_keys(param_group, {*self.defaults, *defaults, *self._other_keys, *rule.keywords, *shared_names})
         self._config.check_copies(param_group, rule.keywords)
         checked = normalised(rule, defaults | param_group, unchecked=["lr"])  # torch lets a group's be negative
         rule.check(checked)
+        checked |= shared.first_values(rule, checked, self.param_groups)
         # torch compares each new group with all the others, which is quadratic, so it sees only the first one's keys.
         first: list[Group] = [group | {"params": []} for group in self.param_groups[:1]]
         torch.optim.Optimizer.add_param_group(SimpleNamespace(defaults=defaults, param_groups=first), param_group)  # type: ignore[arg-type]
@@ -240,7 +242,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         merged = []
         for ours, rule, saved in zip(self.param_groups, self._rules(), state_dict["param_groups"], strict=True):
             not_loaded = {*FLAGS, *self._unsaved}.difference(rule.keywords).union(self._never_loaded)
-            group = loading.merged_group(ours, saved, rule, not_loaded)
+            group = loading.merged_group(ours, dict(rule.imports_group(saved)), rule, not_loaded)
             # A schedule may have taken a number out of its range, and whatever a run can save must load.
             merged.append(normalised(self._rule_for(group), group, unchecked=group))
         rules, tensors = list(map(self._rule_for, merged)), self._tensors()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from fusestep.runtime.hyperparameters import Hyperparameters, Settings, is_nonze
 from fusestep.runtime.params import Param, Tensors
 from fusestep.runtime.plan import Plan
 from fusestep.sharding.flat import flat_shard_problem, fsdp1_can_save, has_flat_shards
+from fusestep.state import shared
 from fusestep.state.dcp import only_asks_for_state
 from fusestep.state.validation import write_problem
 
@@ -64,9 +66,12 @@ class Stepper:
         self, groups: Sequence[Group], rules: Sequence[Rule], *scales: object
     ) -> tuple[list[Settings], Hyperparameters]:
         config = self._config
-        numbers = Hyperparameters(config.numbers, *scales)
-        shared = (self.owner, config.transforms, config.weight_format, config.state_format)
-        return [numbers.read_group(rule, group, *shared) for rule, group in zip(rules, groups, strict=True)], numbers
+        has_shared = rules and rules[0].shared_states
+        numbers = Hyperparameters(
+            config.numbers | shared.as_numbers(rules[0], groups) if has_shared else config.numbers, *scales
+        )
+        common = (self.owner, config.transforms, config.weight_format, config.state_format)
+        return [numbers.read_group(rule, group, *common) for rule, group in zip(rules, groups, strict=True)], numbers
 
     def describer(self, groups: Sequence[Group], rules: Sequence[Rule], tensors: Tensors) -> Describer:
         return Describer(groups, self.read(groups, rules)[0], tensors)
@@ -125,7 +130,8 @@ class Stepper:
         if capturing:
             self._note_capture(plan)
 
-        had_gradients = plan.run(tensors, hyperparameters, capturing)
+        publish = partial(shared.replace_values, groups, bool(self.captured)) if rules[0].shared_states else None
+        had_gradients = plan.run(tensors, hyperparameters, capturing, publish)
         if self.skipped is not None and (self._config.skip_nonfinite or hyperparameters.may_overflow):
             self.skipped.add_(plan.reports["skipped"])
         if not had_gradients:
@@ -176,7 +182,7 @@ class Stepper:
     def _check_flat_shards(self, params: Sequence[Param], tensors: Tensors) -> None:
         flat = [p for p in params if torch_compat.is_sharded_by_fsdp1(tensors.weights[p.index]) is not None]
         for param in flat if flat and has_flat_shards(tensors.weights) else ():
-            if problem := flat_shard_problem(param.schedule, self._config.norm_group is not None):
+            if problem := flat_shard_problem(param.schedule, param.sees_shape, self._config.norm_group is not None):
                 raise param.error(problem)
         if any(not fsdp1_can_save(buffer) for param in flat for buffer in param.schema.buffers.values()):
             self._warn_once(

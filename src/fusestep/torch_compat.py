@@ -156,6 +156,16 @@ def sharded_dim(placement: Any) -> int | None:
     return getattr(placement, "dim", None)
 
 
+def moved_to_dim(placement: Any, dim: int | None) -> Any:
+    """The same cut along another dimension, or none."""
+    from torch.distributed.tensor import Replicate
+
+    if dim is None:
+        return Replicate()
+    strided = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
+    return type(placement)(dim, **strided)
+
+
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 

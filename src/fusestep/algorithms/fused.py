@@ -4,13 +4,12 @@ from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
-from fusestep.groups import normalised
 from fusestep.language.inputs import Storage
 from fusestep.language.rule import Rule
-from fusestep.language.update import trace
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options import FLAGS, Config
 from fusestep.runtime.hyperparameters import Hyperparameters
+from fusestep.runtime.params import traced
 
 
 class Fused(FusedOptimizer):
@@ -34,10 +33,11 @@ class Fused(FusedOptimizer):
         return super()._other_arguments() | {"rule": self._rule}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict):
-            # Tracing now shows a rule's mistakes at the constructor, not at the first step.
-            group = normalised(self._rule, self.defaults | param_group, unchecked=["lr"])
-            settings = Hyperparameters({}).read_group(self._rule, group, "Fused")
-            keywords = dict(zip(self._rule.keywords, settings.keywords, strict=True))
-            trace(self._rule, keywords, settings.in_use, counted=True, work=Storage.FLOAT32)
         super().add_param_group(param_group)
+        try:  # tracing now shows a rule's mistakes at the constructor, not at the first step
+            settings = Hyperparameters({}).read_group(self._rule, param_group, "Fused")
+            for shape in dict.fromkeys(tuple(param.shape) for param in param_group["params"]) or [(1, 1)]:
+                traced(settings, settings.states_for(shape), True, Storage.FLOAT32, (len(shape), len(shape) > 2))
+        except Exception:
+            self.param_groups.pop()
+            raise

@@ -11,20 +11,21 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep.algorithms.adam import adam
+from fusestep.algorithms.parts import Parts, checked_split
 from fusestep.arguments import check_choice, check_range, plain
-from fusestep.backends.newton_schulz import diverges_when_rounded
+from fusestep.backends.newton_schulz import diverges_when_rounded, split_problem
 from fusestep.groups import param_name
 from fusestep.language import ops
-from fusestep.language.expr import Expr
-from fusestep.language.inputs import field
-from fusestep.language.ops import Coefficients, Iteration
+from fusestep.language.expr import Expr, Per
+from fusestep.language.ops import MUON_COEFFICIENTS, Coefficients, Iteration
 from fusestep.language.rule import Group, Rule, algorithm
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options import OptionsAndFlags
+from fusestep.state.layout import Layout
 
 _ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False}
 _ONLY_ADAMWS = ("betas", "amsgrad", "cautious_weight_decay", "decoupled_weight_decay")
-_LR_ADJUSTMENTS: dict[str, Callable[[Expr, Expr], Expr]] = {
+LR_ADJUSTMENTS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "original": lambda rows, columns: ops.sqrt(ops.maximum(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * ops.sqrt(ops.maximum(rows, columns)),
     "spectral_unclamped": lambda rows, columns: ops.sqrt(rows / columns),
@@ -53,8 +54,8 @@ def _eps(value: Any) -> float:
 
 
 def _adjustment(name: Any) -> str:
-    if name not in (None, *_LR_ADJUSTMENTS):
-        raise ValueError(f"Adjust learning rate function {name} is not supported: use one of {[*_LR_ADJUSTMENTS]}")
+    if name not in (None, *LR_ADJUSTMENTS):
+        raise ValueError(f"Adjust learning rate function {name} is not supported: use one of {[*LR_ADJUSTMENTS]}")
     return name or "original"
 
 
@@ -63,7 +64,26 @@ def _each_iteration(triples: Sequence[Coefficients], steps: int) -> tuple[Coeffi
 
 
 _CONSTANTS = {"ns_coefficients": _coefficients, "ns_steps": _steps, "eps": _eps, "adjust_lr_fn": _adjustment}
-_CONSTANTS |= {"matrices": partial(check_choice, "matrices", choices=(None, "flatten", "stack"))}
+_CONSTANTS |= {
+    "matrices": partial(check_choice, "matrices", choices=(None, "flatten", "stack")),
+    "split": checked_split,
+}
+
+
+def orthogonalized(
+    g: Expr,
+    buffer: Expr,
+    momentum: Expr,
+    nesterov: bool,
+    coefficients: Sequence[Coefficients],
+    steps: int,
+    eps: float,
+    parts: Parts,
+) -> tuple[Expr, Expr]:
+    """The direction, and the new buffer."""
+    buffer = ops.lerp(buffer, g, 1 - momentum)
+    iteration = Iteration(_each_iteration(coefficients, steps), eps, *parts)
+    return ops.newton_schulz(ops.lerp(g, buffer, momentum) if nesterov else buffer, iteration), buffer
 
 
 @algorithm(["momentum_buffer"], constants=_CONSTANTS, flattens=lambda group: group.get("matrices") != "stack")
@@ -81,11 +101,12 @@ def muon(
     eps: float,
     adjust_lr_fn: str,
     matrices: str | None = None,
+    split: int | tuple[int, ...] = 1,
+    transposed: bool = False,
 ) -> tuple[Expr, Expr]:
-    buffer = ops.lerp(buffer, g, 1 - momentum)
-    iteration = Iteration(_each_iteration(ns_coefficients, ns_steps), eps)
-    update = ops.orthogonalize(ops.lerp(g, buffer, momentum) if nesterov else buffer, iteration)
-    scale = _LR_ADJUSTMENTS[adjust_lr_fn](field("rows"), field("columns"))
+    parts = Parts(split, transposed)
+    update, buffer = orthogonalized(g, buffer, momentum, nesterov, ns_coefficients, ns_steps, eps, parts)
+    scale = LR_ADJUSTMENTS[adjust_lr_fn](parts.outputs, parts.inputs)
     return p * (1 - lr * weight_decay) - lr * scale * update, buffer
 
 
@@ -131,6 +152,8 @@ class Muon(FusedOptimizer):
     A group with `algorithm="adamw"` runs AdamW. It inherits `lr` and `weight_decay`, and has AdamW's other keys.
     A group's `matrices` says what parameters of more than two dimensions are: "flatten" (convolution kernels: one
     matrix of the first dimension by the rest) or "stack" (experts: a matrix in each last two dimensions).
+    Its `split`, a count or a tuple of sizes, trains parts of the rows as if they were separate parameters, and
+    `transposed=True` swaps what is said here of rows and columns.
     `fusestep.muon_groups` makes the usual groups.
 
     It also takes the keyword options that all fusestep optimizers share.
@@ -146,18 +169,22 @@ class Muon(FusedOptimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: Coefficients | Sequence[Coefficients] = (3.4445, -4.7750, 2.0315),
+        ns_coefficients: Coefficients | Sequence[Coefficients] = MUON_COEFFICIENTS,
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         **options: Unpack[OptionsAndFlags],
     ) -> None:
-        if misplaced := [key for key in _ONLY_ADAMWS if key in options]:
-            raise TypeError(
-                f"Muon() does not take {misplaced[0]}, which is AdamW's: set it in the group with algorithm='adamw'"
-            )
         defaults: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
         defaults |= dict(ns_coefficients=ns_coefficients, eps=eps, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
+        self._init_with(params, defaults, options)
+
+    def _init_with(self, params: ParamsT, defaults: dict[str, Any], options: Group) -> None:
+        if misplaced := [key for key in _ONLY_ADAMWS if key in options]:
+            raise TypeError(
+                f"{type(self).__name__}() does not take {misplaced[0]}, which is AdamW's: set it in the group with "
+                "algorithm='adamw'"
+            )
         super().__init__(params, defaults, options)
 
     def _rule_for(self, group: Group) -> Rule:
@@ -198,6 +225,10 @@ def _check_new_muon_group(group: Group, index: int) -> None:
                 f"{param_name(group, index, place)} could be either of two things. Set matrices='stack' in its group "
                 "if it is a stack of matrices, such as experts, or matrices='flatten' if it is a convolution kernel"
             )
+        outputs = Layout(param, muon.flattens(group)).view(Per.ELEMENT, local=False)[1:3]
+        iteration = Iteration((), 0, checked_split(group.get("split")), group.get("transposed", False))
+        if problem := split_problem(iteration, *outputs):
+            raise ValueError(f"{param_name(group, index, place)}: {problem}")
     if diverges_when_rounded(_each_iteration(_coefficients(group["ns_coefficients"]), group["ns_steps"])):
         warnings.warn(
             "fusestep: these ns_coefficients leave no margin for rounding, so an update of low rank can blow up. "

@@ -19,6 +19,7 @@ _HEAD_NAME = re.compile(
 )
 _DOUBTFUL_NAME = re.compile(r"(^|\.)(fc|out|output)$")  # hidden layers have these too
 _NOT_A_MATRIX_NAME = re.compile(r"bias|embed|A_log|(^|_)(pos|position|emb|token|tokens)(_|$)")
+_QKV_NAMES = ("qkv", "qkv_proj", "Wqkv", "to_qkv", "c_attn", "in_proj_weight")  # not query_key_value, which is by head
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
@@ -28,6 +29,7 @@ def muon_groups(
     *,
     head: nn.Module | Iterable[nn.Module] | None = None,
     assign: Mapping[str, Treatment] | None = None,
+    split: bool = False,
 ) -> list[dict[str, Any]]:
     """Groups for `fusestep.Muon`: hidden matrices to Muon; embeddings, the output head, norms and biases to AdamW.
 
@@ -38,6 +40,8 @@ def muon_groups(
         assign: overrides by parameter name, with shell wildcards: "adamw", "flatten" (one matrix of the first
             dimension by the rest) or "stack" (a matrix in each last two dimensions). An exact name wins, then the
             first pattern that matches.
+        split: give fused QKV and gate-and-up matrices groups with `split`, and those that are stored with their
+            outputs in columns groups with `transposed`, where that can be told from the layers.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"muon_groups takes the model itself, not a {type(model).__name__}: it needs the layers' types")
@@ -47,12 +51,38 @@ def muon_groups(
     tables = [module for module in model.modules() if isinstance(module, _EMBEDDINGS)]
     for_adamw = {id(param) for module in (*heads, *tables) for param in module.parameters()}
 
-    params: dict[str, list[Tensor]] = {"matrix": [], "flatten": [], "stack": [], "adamw": []}
+    kinds: dict[str, dict[tuple[Any, ...], list[Tensor]]] = {"matrix": {}, "flatten": {}, "stack": {}, "adamw": {}}
     for name, param in named.items():
         chosen = assigned.get(name) or ("adamw" if id(param) in for_adamw else _treatment(model, name, param))
-        params["matrix" if param.dim() == 2 and chosen != "adamw" else chosen].append(param)
+        fusion = tuple(_fusion(model, name, param).items()) if split and chosen != "adamw" else ()
+        kinds["matrix" if param.dim() == 2 and chosen != "adamw" else chosen].setdefault(fusion, []).append(param)
     keys = {"flatten": {"matrices": "flatten"}, "stack": {"matrices": "stack"}, "adamw": {"algorithm": "adamw"}}
-    return [{"params": members, **keys.get(kind, {})} for kind, members in params.items() if members]
+    return [
+        {"params": members, **keys.get(kind, {}), **dict(fusion)}
+        for kind, by_fusion in kinds.items()
+        for fusion, members in by_fusion.items()
+    ]
+
+
+def _fusion(model: nn.Module, name: str, param: Tensor) -> dict[str, Any]:
+    """The `split` and `transposed` of its group, where they are not the defaults."""
+    path, _, own_name = name.rpartition(".")
+    module, config = model.get_submodule(path), getattr(model, "config", None)
+    label = path.rpartition(".")[2] if own_name == "weight" else own_name
+    transposed = type(module).__name__ == "Conv1D" and param.dim() == 2  # Hugging Face's, as in GPT-2
+    found: dict[str, Any] = {"transposed": True} if transposed else {}
+    outputs, inputs = param.shape[::-1] if transposed else param.shape[-2:]
+    if label in _QKV_NAMES and param.dim() == 2:
+        heads, shared = (getattr(config, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
+        if outputs == 3 * inputs and shared in (None, heads):
+            found["split"] = 3
+        elif heads and shared and outputs % (heads + 2 * shared) == 0:
+            found["split"] = tuple(outputs // (heads + 2 * shared) * count for count in (heads, shared, shared))
+    # Stacked experts are stored either way round, and some of the transposed ones interleave the two.
+    outputs_are_known = param.dim() == 2 or inputs == getattr(config, "hidden_size", None) != outputs
+    if label == "gate_up_proj" and outputs % 2 == 0 and outputs_are_known:
+        found["split"] = 2
+    return found
 
 
 def _assigned(names: Collection[str], assign: Mapping[str, Treatment]) -> dict[str, str]:

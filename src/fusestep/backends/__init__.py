@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Literal, get_args
 
 import torch as _torch
 
 from fusestep.backends.interface import Kernel, UnavailableError
+from fusestep.backends.tiles import Tile
 from fusestep.backends.torch import TorchKernel
+from fusestep.language.expr import Per
 from fusestep.language.program import Program
 
 Backend = Literal["auto", "triton", "cpu", "metal", "torch"]
@@ -18,7 +22,7 @@ NATIVE_BACKEND = {"cuda": "triton", "cpu": "cpu", "mps": "metal"}
 
 
 @lru_cache(maxsize=512)
-def _build(backend: str, program: Program, device: _torch.device) -> Kernel | str:
+def _build(backend: str, program: Program, tile: Tile | None, device: _torch.device) -> Kernel | str:
     """A failure's message is remembered too, so that a back end that cannot work is tried once.
 
     The exception itself would keep its frames alive, and with them the model.
@@ -27,7 +31,7 @@ def _build(backend: str, program: Program, device: _torch.device) -> Kernel | st
         if backend == "triton":
             from fusestep.backends.triton.kernel import TritonKernel
 
-            return TritonKernel(program, device)
+            return TritonKernel(program, tile, device)
         if backend == "cpu" and device.type == "cpu":
             from fusestep.backends.cpu.kernel import CpuKernel
 
@@ -47,6 +51,10 @@ def _build(backend: str, program: Program, device: _torch.device) -> Kernel | st
         return str(error) if isinstance(error, UnavailableError) else f"{type(error).__name__}: {error}"
 
 
+def _suits_metal(program: Program) -> bool:
+    return program.domain is Per.ELEMENT and not program.tiled and not program.elements.writes("amax")
+
+
 class Selector:
     """Gives each program the kernel that the `backend` option asks for."""
 
@@ -57,12 +65,23 @@ class Selector:
     def first_choice(self, device: _torch.device) -> str:
         return NATIVE_BACKEND.get(device.type, "cpu") if self.backend == "auto" else self.backend
 
-    def kernel(self, program: Program, device: _torch.device, obstacle: str | None = None) -> tuple[str, Kernel]:
-        """`obstacle` says why the tensors can only be reached through torch, if that is so."""
+    def kernels(
+        self, passes: Sequence[Program], tiles: Mapping[Per, Tile], device: _torch.device, obstacle: str | None = None
+    ) -> list[tuple[str, Kernel]]:
+        """All on one back end. `obstacle` says why the tensors can only be reached through torch, if that is so."""
         name = self.first_choice(device)
-        result = obstacle if obstacle and name != "torch" else _build(name, program, device)
-        if not isinstance(result, str):
-            return name, result
+        if name == "torch" or (name == "metal" and device.type != "cuda" and not all(map(_suits_metal, passes))):
+            return [("torch", TorchKernel(program)) for program in passes]
+
+        def build(program: Program) -> Kernel | str:
+            tile = tiles[program.domain] if program.tiled and name == "triton" else None
+            return obstacle or _build(name, program, tile, device)
+
+        # Triton's compiler is slow, and mostly runs without the interpreter lock.
+        with ThreadPoolExecutor() as pool:
+            results = list(pool.map(build, passes) if device.type == "cuda" and len(passes) > 1 else map(build, passes))
+        if (result := next((each for each in results if isinstance(each, str)), None)) is None:
+            return [(name, kernel) for kernel in results if not isinstance(kernel, str)]
         if self.backend != "auto":
             raise RuntimeError(
                 f"fusestep: backend={name!r} cannot update the parameters on {device}: {result}. "
@@ -75,4 +94,4 @@ class Selector:
                 stacklevel=2,
             )
             self._warned = True
-        return "torch", TorchKernel(program)
+        return [("torch", TorchKernel(program)) for program in passes]

@@ -15,6 +15,7 @@ from torch import Tensor
 from fusestep.language.program import Program
 
 UNIFORM_BYTES = 8
+VECTOR_ITEM = 128  # results that one `VectorItem` adds up
 
 Call: TypeAlias = Callable[[], object]
 """A native function with its arguments bound. Back ends return their writes in this form, and do not make them."""
@@ -38,6 +39,36 @@ class Row(IntEnum):
     ITEMS = 3
 
 
+class View(NamedTuple):
+    """A tensor as a stack of matrices."""
+
+    matrices: int
+    rows: int
+    columns: int
+    interleaved: int = 1  # memory is (matrices / interleaved, rows, columns, interleaved)
+
+
+class Tiled(IntEnum):
+    """The words of a tiled pass's row: its `View`, then the shape of a work item.
+
+    Items count along the columns first. Each has a partial sum for each of its rows and columns, in arrays of shape
+    (items along the columns, matrices, rows) and (items along the rows, matrices, columns).
+    """
+
+    MATRICES, ROWS, COLUMNS, INTERLEAVED, ITEM_MATRICES, ITEM_ROWS, ITEM_COLUMNS = range(7)
+
+
+class VectorItem(IntEnum):
+    """The int64 words of a work item that adds up such partial sums."""
+
+    SOURCE = 0  # the address of the row's word that has their address
+    TARGET = 1  # likewise, of the results
+    LENGTH = 2
+    PARTIALS = 3  # for each result
+    START = 4
+    IS_MAX = 5
+
+
 def buffer_word(buffer: int) -> int:
     """Its address. The gradient, buffer 0, has none here: gradients move on every step, so they have their own list."""
     return len(Row) + buffer - 1
@@ -52,20 +83,31 @@ def field_word(program: Program, field: int) -> int:
     return number_word(program, len(program.numbers)) + field
 
 
+def partials_word(program: Program, vector_sum: int) -> int:
+    """Their address."""
+    return field_word(program, len(program.fields)) + vector_sum
+
+
+def tile_word(program: Program, word: int) -> int:
+    return partials_word(program, len(program.vector_sums)) + word
+
+
 def row_width(program: Program) -> int:
-    return field_word(program, len(program.fields))
+    return tile_word(program, len(Tiled) * program.tiled)
 
 
 class Tables(NamedTuple):
-    """A launch's arguments: addresses on the kernel's device, and two sizes. A work item is a piece of one tensor."""
+    """A launch's arguments: addresses on the kernel's device, and three sizes. A work item is a piece of one tensor."""
 
     rows: int
     gradients: int  # int64 for each row; 0 leaves the row out
     item_rows: int  # int32 for each work item
     uniforms: int  # working memory: UNIFORM_BYTES for each uniform of each row
     partials: int  # working memory: float64 for each sum of each work item
+    vector_items: int
     row_count: int
     item_count: int
+    vector_item_count: int
 
 
 class TableKernel(ABC):
@@ -73,6 +115,10 @@ class TableKernel(ABC):
 
     blocks_per_item: int
     path: Path | None  # of the generated source
+
+    @abstractmethod
+    def item_shape(self, view: View) -> tuple[int, int, int]:
+        """For a tiled pass: the matrices, rows and columns in a work item."""
 
     @abstractmethod
     def bind(self, tables: Tables, elements: int) -> Callable[[], Sequence[Call]]:
@@ -84,6 +130,7 @@ class Operands(NamedTuple):
 
     tensors: dict[int, Tensor]  # by buffer, with the storage's dtype; flat, if their memory is plain
     segment: int = 1
+    view: View | None = None  # unless every tensor has a value for each element or block of the gradient
 
 
 class TensorKernel(ABC):

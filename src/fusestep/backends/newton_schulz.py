@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -68,8 +69,30 @@ def aligned(elements: int) -> int:
     return -(-elements // 128) * 128
 
 
-def workspace_size(shape: Sequence[int], work: torch.dtype) -> int:
-    return sum(_workspace_sizes(shape, work))
+def split_problem(iteration: Iteration, rows: int, columns: int) -> str | None:
+    split, outputs = iteration.split, columns if iteration.transposed else rows
+    if (outputs % split == 0) if isinstance(split, int) else (sum(split) == outputs):
+        return None
+    return (
+        f"split={split} does not fit its {outputs} {'columns' if iteration.transposed else 'rows'}. "
+        "Give it a group whose split divides that number or adds up to it"
+    )
+
+
+def _parts(batch: Tensor, iteration: Iteration) -> Iterator[Tensor]:
+    """Views of shape (matrices, parts, rows, columns), one for each run of equal parts."""
+    split, dim, start = iteration.split, 2 if iteration.transposed else 1, 0
+    for size, run in itertools.groupby([batch.shape[dim] // split] * split if isinstance(split, int) else split):
+        count = len(list(run))
+        yield batch.narrow(dim, start, size * count).unflatten(dim, (count, size)).movedim(dim, 1)
+        start += size * count
+
+
+def workspace_size(shape: Sequence[int], iteration: Iteration, work: torch.dtype) -> int:
+    return max(
+        aligned(part.numel()) * (not part.is_contiguous()) + sum(_workspace_sizes(part.flatten(0, 1).shape, work))
+        for part in _parts(torch.empty(shape, device="meta"), iteration)
+    )
 
 
 def orthogonalise(batch: Tensor, iteration: Iteration, workspace: Tensor, use_triton: bool) -> list[Call]:
@@ -77,6 +100,19 @@ def orthogonalise(batch: Tensor, iteration: Iteration, workspace: Tensor, use_tr
 
     The calls allocate nothing large, so running out of memory cannot stop them halfway.
     """
+    calls: list[Call] = []
+    for part in _parts(batch, iteration):
+        if part.is_contiguous():
+            calls += _iterate(part.flatten(0, 1), iteration, workspace, use_triton)
+            continue
+        result, rest = workspace[: part.numel()].view(part.shape), workspace[aligned(part.numel()) :]
+        copy = result.view(batch.dtype)
+        calls += [partial(copy.copy_, part), *_iterate(copy.flatten(0, 1), iteration, rest, use_triton)]
+        calls.append(partial(part.view(result.dtype).copy_, result))
+    return calls
+
+
+def _iterate(batch: Tensor, iteration: Iteration, workspace: Tensor, use_triton: bool) -> list[Call]:
     if not batch.numel():
         return []
     work, (count, rows, columns) = workspace.dtype, batch.shape

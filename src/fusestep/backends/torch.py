@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.backends.interface import Call, Operands, TensorKernel
-from fusestep.language.expr import Kind, Per
+from fusestep.backends.interface import Call, Operands, TensorKernel, View
+from fusestep.language.expr import VECTORS, Kind, Per
 from fusestep.language.inputs import BLOCK, Storage
 from fusestep.language.program import Graph, Node, Program
+from fusestep.language.reductions import REDUCTIONS
 
 _CHUNK = 2**20  # elements at a time, which bounds the temporaries
 
@@ -95,10 +97,15 @@ class TorchKernel(TensorKernel):
     def prepare(self, rows: Sequence[Operands], uniforms: Sequence[Tensor]) -> tuple[list[Call], Callable[[], Tensor]]:
         (row,) = rows
         typed = zip(uniforms, self._program.uniforms, strict=True)
-        values = [uniform[0].to(dtype_of(storage)).to(row.tensors[0].device) for uniform, storage in typed]
+        values = [uniform[0].to(dtype_of(storage)).to(_device_of(row)) for uniform, storage in typed]
         calls: list[Call] = []
         sums = [self._compute(start, chunk, values, calls) for start, chunk in self._chunks(row)]
-        return calls, lambda: torch.stack(list(map(torch.stack, sums))).sum(0, keepdim=True)
+
+        def combined() -> Tensor:
+            by_output = zip(self._program.sums, zip(*sums, strict=True), strict=True)
+            return torch.stack([_combine(output.op, torch.stack(each), 0) for output, each in by_output])[None]
+
+        return calls, combined
 
     def calls_by_chunk(self, row: Operands) -> Iterator[list[Call]]:
         """For a program with no uniforms or sums. Only one chunk's results are held at a time."""
@@ -108,7 +115,7 @@ class TorchKernel(TensorKernel):
             yield calls
 
     def _chunks(self, row: Operands) -> Iterator[tuple[int, Operands]]:
-        numel = row.tensors[0].numel()
+        numel = 0 if row.view else row.tensors[0].numel()
         if numel <= _CHUNK or any(type(tensor) is not Tensor or tensor.dim() != 1 for tensor in row.tensors.values()):
             yield 0, row
             return
@@ -127,8 +134,8 @@ class TorchKernel(TensorKernel):
 
     def _compute(self, start: int, row: Operands, uniforms: Sequence[Tensor], calls: list[Call]) -> list[Tensor]:
         """Appends the chunk's writes to `calls`, and returns its sums."""
-        program, first = self._program, row.tensors[0]
-        device, segment = first.device, max(row.segment, 1)
+        program, view, device, segment = self._program, row.view, _device_of(row), max(row.segment, 1)
+        shape = (math.prod(view[:3]),) if view else row.tensors[0].shape
         blocks = -(-segment // BLOCK)
 
         def spread(per_block: Tensor) -> Tensor:
@@ -137,12 +144,14 @@ class TorchKernel(TensorKernel):
         def read(node: Node, *args: Tensor) -> Tensor:
             if node.op == "load":
                 tensor = row.tensors[node.value]
+                if view and program.pers[node.value] in VECTORS:
+                    return _broadcastable(tensor, program.pers[node.value], view).expand(_in_memory(view)).reshape(-1)
                 return spread(tensor) if program.buffers[node.value].per is Per.BLOCK else tensor
             if node.op == "uniform":
                 return uniforms[node.value]
             if node.op == "index":
-                return torch.arange(start, start + first.numel(), device=device).view(first.shape)
-            return spread(_to_blocks(args[0].expand(first.shape).contiguous(), segment).amax(1))
+                return torch.arange(start, start + math.prod(shape), device=device).view(shape)
+            return spread(_to_blocks(args[0].expand(shape).contiguous(), segment).amax(1))
 
         def if_it_applies(new: Tensor, old: Tensor | float) -> Tensor:
             return torch.where(uniforms[0] != 0, new, old) if uniforms else new
@@ -150,9 +159,14 @@ class TorchKernel(TensorKernel):
         sums = []
         results = evaluate(program.elements, read, device, dtype_of(program.work))
         for output, result in zip(program.elements.outputs, results, strict=True):
+            if output.is_vector and view:
+                per, terms = program.pers[output.target], result.expand(shape).reshape(_in_memory(view))
+                terms = _combine(output.op, _squared(output.op, terms), 2 if per is Per.ROW else 1, keepdim=True)
+                calls.append(partial(_broadcastable(row.tensors[output.target], per, view).copy_, terms))
+                continue
             if output.op != "store":
-                terms = _widened(if_it_applies(result, 0.0).expand(first.shape))
-                sums.append((terms.square() if output.op == "sum_squares" else terms).sum())
+                terms = _widened(if_it_applies(result, 0.0).expand(shape)).reshape(-1)
+                sums.append(_combine(output.op, _squared(output.op, terms), 0))
                 continue
             target = row.tensors[output.target]
             if program.buffers[output.target].per is Per.BLOCK:
@@ -161,6 +175,30 @@ class TorchKernel(TensorKernel):
             new = if_it_applies(result.to(target.dtype, copy=not uniforms), target)
             calls.append(partial(target.copy_, new))
         return sums
+
+
+def _device_of(row: Operands) -> torch.device:
+    return next((tensor.device for tensor in row.tensors.values()), torch.device("cpu"))
+
+
+def _in_memory(view: View) -> tuple[int, ...]:
+    return view.matrices // view.interleaved, view.rows, view.columns, view.interleaved
+
+
+def _broadcastable(vector: Tensor, per: Per, view: View) -> Tensor:
+    outer, rows, columns, interleaved = _in_memory(view)
+    shape = outer, interleaved, rows if per is Per.ROW else 1, columns if per is Per.COLUMN else 1
+    return vector.view(shape).movedim(1, -1)
+
+
+def _squared(op: str, terms: Tensor) -> Tensor:
+    return terms * terms if op == "sum_squares" else terms
+
+
+def _combine(op: str, terms: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    if op == "amax" and terms.shape[dim]:
+        return terms.amax(dim, keepdim)
+    return terms.sum(dim, keepdim) + REDUCTIONS[op]
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -47,9 +47,10 @@ class Format(ABC):
 class Plain(Format):
     storage: Storage
     per: Per = Per.ELEMENT
+    keepdim: bool = True
 
     def buffers(self, name: Name) -> tuple[Buffer, ...]:
-        return (Buffer(name, self.storage, self.storage.dtype, self.per),)
+        return (Buffer(name, self.storage, self.storage.dtype, self.per, keepdim=self.keepdim),)
 
     def decode(self, *stored: Expr) -> Expr:
         return stored[0]

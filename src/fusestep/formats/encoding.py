@@ -9,7 +9,7 @@ from fusestep.formats import DTYPE_FORMATS
 from fusestep.formats.base import Format
 from fusestep.formats.noise import NO_NOISE, Noise
 from fusestep.language.expr import Expr
-from fusestep.language.inputs import Buffer, Name, Role
+from fusestep.language.inputs import Buffer, Name, Number, Role
 from fusestep.language.schedule import MatrixOp
 from fusestep.language.update import NEXT_STEP, Update
 
@@ -34,8 +34,11 @@ def encode(
         return after.decode(Expr(expr.op, scratch.storage.kind, expr.per, (x,), operation))
 
     noise = Noise(NEXT_STEP, sharded_inner_dims)
-    writes: dict[Buffer, Expr] = {}
+    writes: dict[Buffer | Number, Expr] = {}
     for name, x in update.writes.items():
+        if isinstance(name, Number):
+            writes[name] = x
+            continue
         bits = noise.for_value(noise_order.index(name)) if formats[name].noisy else NO_NOISE
-        writes |= formats[name].write(name, x, bits)
+        writes.update(formats[name].write(name, x, bits).items())
     return replace(update, writes=writes).rewritten(lower)

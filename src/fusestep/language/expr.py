@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, IntEnum
 from typing import Any, NoReturn, TypeAlias
 from weakref import WeakValueDictionary
+
+from fusestep.language import tracing
 
 
 class Kind(Enum):
@@ -21,16 +25,37 @@ class Per(IntEnum):
     CONSTANT = 0
     ALL = 1  # one for all parameters
     TENSOR = 2
-    BLOCK = 3  # of stored tensors only: in a graph, each element has a copy
-    ELEMENT = 4
+    MATRIX = 3
+    ROW = 4
+    COLUMN = 5
+    BLOCK = 6  # of stored tensors only: in a graph, each element has a copy
+    ELEMENT = 7
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """Those along which it varies, of a tensor seen as a stack of matrices."""
+        if self in VECTORS:
+            return {Per.MATRIX: AXES[:1], Per.ROW: AXES[:2], Per.COLUMN: AXES[::2]}[self]
+        return AXES if self > Per.TENSOR else ()
+
+    def axes_beyond(self, other: Per) -> list[str]:
+        return [axis for axis in self.axes if axis not in other.axes]
+
+
+AXES = ("matrices", "rows", "columns")
+VECTORS = (Per.MATRIX, Per.ROW, Per.COLUMN)
+PER_WORDS = {per.name.lower(): per for per in (Per.ELEMENT, Per.ROW, Per.COLUMN, Per.MATRIX, Per.TENSOR, Per.ALL)}
 
 
 class RuleError(TypeError):
     """A rule does something that the language cannot express."""
 
 
-USE_OPS = "use arithmetic and fusestep.ops (abs, sign, sqrt, rsqrt, minimum, maximum, clamp, lerp, where)"
-_ELEMENTWISE = "a rule sees one element at a time, so it cannot index, iterate or reduce"
+USE_OPS = (
+    "use arithmetic and fusestep.ops (abs, sign, floor, sqrt, rsqrt, exp, log, tanh, atan2, minimum, maximum, clamp, "
+    "lerp, where, sum, mean, norm, amax, orthogonalize)"
+)
+_ELEMENTWISE = "a rule sees one element at a time, so it cannot index or iterate, and reduces only with fusestep.ops"
 _MAX_UNROLLED_POWER = 64
 
 
@@ -55,6 +80,15 @@ class Expr:
         expr.op, expr.kind, expr.per, expr.args, expr.value = op, kind, per, args, value
         # repr keeps 0.0 and -0.0 apart, and NaN equal to itself.
         return _existing.setdefault((op, kind, per, *map(id, args), repr(value)), expr)
+
+    @property
+    def ndim(self) -> int:
+        """Of the whole parameter."""
+        return tracing.current().ask_ndim()
+
+    def numel(self) -> Expr:
+        """Of the whole parameter."""
+        return count_along(AXES)
 
     def __add__(self, other: Value) -> Expr:
         return arithmetic("add", self, other)
@@ -193,8 +227,11 @@ def rewrite(
 def constant(value: object, kind: Kind) -> Expr:
     if value is None:
         raise RuleError(
-            "a state that its `when` switches off is None, as a keyword may be: guard it with `is not None`"
+            "a value is None. A state is if its `when` switches it off, or if it is per row, column or matrix and the "
+            "parameter has under two dimensions; a keyword may be too. Guard it with `is not None`"
         )
+    if isinstance(value, str):
+        raise RuleError(f"expected a number, got the string {value!r}. YAML reads 1e-4 as one: write 1.0e-4 there")
     if not isinstance(value, numbers.Real):
         raise RuleError(
             f"expected a number or one of the rule's arguments, got {type(value).__name__}. "
@@ -209,7 +246,13 @@ def constant(value: object, kind: Kind) -> Expr:
 
 
 def apply(op: str, kind: Kind, *args: Expr) -> Expr:
-    return Expr(op, kind, max(Per.ALL, *(arg.per for arg in args)), args)
+    pers = {Per.ALL, *(arg.per for arg in args)}
+    return Expr(op, kind, Per.ELEMENT if {Per.ROW, Per.COLUMN} <= pers else max(pers), args)
+
+
+def count_along(axes: Iterable[str]) -> Expr:
+    """The product of the whole parameter's sizes along these axes."""
+    return functools.reduce(operator.mul, (Expr("field", Kind.REAL, Per.TENSOR, value=axis) for axis in axes))
 
 
 def real(value: Value) -> Expr:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
+from fusestep.language.bits import quotient, to_real
 from fusestep.language.expr import Expr, Kind, Per
 
 BLOCK = 16
@@ -45,6 +46,7 @@ class Buffer(NamedTuple):
     dtype: str  # of the tensor. If it is narrower than `storage`, the tensor has one more dimension
     per: Per = Per.ELEMENT
     suffix: str = ""  # empty if it holds plain numbers
+    keepdim: bool = True  # whether the tensor has a dimension of size 1 for each along which it does not vary
 
     @property
     def key(self) -> Name:
@@ -68,6 +70,7 @@ class Scope(Enum):
     GROUP = "group"  # the host; one for each parameter group
     SUM = "sum"  # a pass; one for each tensor
     REPORT = "report"  # the last pass; one for the bucket
+    SHARED = "shared"  # the last pass; one for each tensor, of which the first becomes the optimizer's
     TERM = "term"  # a pass, for a barrier to add up; one for each tensor
     RESULT = "result"  # a barrier; one for each tensor if it is a sum across shards, and otherwise one in all
 
@@ -86,9 +89,21 @@ def option(name: str) -> Expr:
     return Number(Scope.OPTION, name).read(Per.ALL)
 
 
+def shared(name: str) -> Expr:
+    """A state that is one for all parameters, as it is before the step. It arrives with the options."""
+    return option(f"state {name}")
+
+
 def field(name: str, kind: Kind = Kind.REAL) -> Expr:
     """An integer about the parameter, such as "rows". As an INT it has only its low 32 bits."""
     return Expr("field", kind, Per.TENSOR, value=name)
+
+
+def position(per: Per) -> Expr:
+    """Which row or column this is, in its whole matrix."""
+    axis, index = per.axes[-1], Expr("index", Kind.INT, per)
+    held = field(f"local {axis}", Kind.INT)
+    return to_real(index - quotient(index, held) * held + field(f"first of the {axis}", Kind.INT))
 
 
 def stored(name: Name, per: Per = Per.ELEMENT) -> Expr:

@@ -1,17 +1,27 @@
 """The functions of `fusestep.ops`, each built from the few operations that back ends implement."""
 
+import functools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from fusestep.language import tracing
 from fusestep.language.expr import Expr, Kind, Per, RuleError, Value, apply, real, select
+from fusestep.language.reductions import amax, mean, norm, sum  # noqa: F401
 
 Coefficients = tuple[float, float, float]
 
 
 class Iteration(NamedTuple):
-    """The settings of `orthogonalize`."""
+    """The settings of `newton_schulz`."""
 
     coefficients: tuple[Coefficients, ...]  # one triple for each iteration
     eps: float  # the least that a matrix's norm is taken to be
+    split: int | tuple[int, ...] = 1  # parts that are matrices of their own: how many, or their sizes
+    transposed: bool = False  # whether the parts are of the columns
+
+
+MUON_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
 
 def where(condition: Expr | bool, a: Value, b: Value) -> Expr:
@@ -44,6 +54,49 @@ def rsqrt(x: Value) -> Expr:
     return 1 / sqrt(x)
 
 
+def exp(x: Value) -> Expr:
+    """e to the power of `x`."""
+    return apply("exp", Kind.REAL, real(x))
+
+
+def log(x: Value) -> Expr:
+    """The natural logarithm."""
+    return apply("log", Kind.REAL, real(x))
+
+
+def floor(x: Value) -> Expr:
+    """The largest whole number that is not above `x`."""
+    return apply("floor", Kind.REAL, real(x))
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The constant term comes first."""
+    return functools.reduce(lambda higher, each: higher * x + each, coefficients[-2::-1], real(coefficients[-1]))
+
+
+def tanh(x: Value) -> Expr:
+    """The hyperbolic tangent."""
+    x = real(x)
+    # Near 0 the form with exp cancels, so sinh and cosh come from their series.
+    sinh, cosh = ([1 / math.factorial(n) for n in range(first, 16, 2)] for first in (1, 0))
+    near_zero = x * _polynomial(x * x, sinh) / _polynomial(x * x, cosh)
+    return select(abs(x) < 0.5, near_zero, sign(x) * (1 - 2 / (exp(2 * abs(x)) + 1)))
+
+
+def atan2(y: Value, x: Value) -> Expr:
+    """The angle of the point (x, y), from -π to π."""
+    y, x = real(y), real(x)
+    low, high = minimum(abs(x), abs(y)), maximum(abs(x), abs(y))
+    ratio = select(low == high, high != 0, low / high)
+    # Within π/8 of 0, twenty terms of the series reach float64's precision.
+    is_far = ratio > math.tan(math.pi / 8)
+    t = select(is_far, (ratio - 1) / (ratio + 1), ratio)
+    angle = t * _polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in range(20)]) + is_far * (math.pi / 4)
+    angle = select(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    angle = select(x + 1 / x < 0, math.pi - angle, angle)  # which holds for -0.0 too
+    return select(y + 1 / y < 0, -angle, angle)
+
+
 def minimum(a: Value, b: Value) -> Expr:
     """The smaller value, or NaN if either is NaN."""
     a = real(a)
@@ -73,11 +126,25 @@ def lerp(start: Value, end: Value, weight: Value) -> Expr:
     return select(near_start, start, end) + select(near_start, weight, weight - 1) * (real(end) - start)
 
 
+def epsilon() -> float:
+    """Of the precision that element values are computed in."""
+    return tracing.current().epsilon
+
+
+def rms(x: Value) -> Expr:
+    """The root of the mean square over the tensor. For the built-in rules."""
+    return sqrt(mean(real(x) * x))
+
+
 def add_decay(g: Expr, p: Expr, weight_decay: Expr) -> Expr:
     """g + weight_decay·p, and exactly g at no decay, even where p is infinite. For the built-in rules."""
     return where(weight_decay == 0, g, g + weight_decay * p)
 
 
-def orthogonalize(x: Value, iteration: Iteration) -> Expr:
-    """Each matrix of `x` with its singular values driven towards 1, by Newton-Schulz iterations."""
+def newton_schulz(x: Value, iteration: Iteration) -> Expr:
     return Expr("orthogonalize", Kind.REAL, Per.ELEMENT, (real(x),), iteration)
+
+
+def orthogonalize(x: Value) -> Expr:
+    """Each matrix of `x` with its singular values driven towards 1, by Muon's five Newton-Schulz iterations."""
+    return newton_schulz(x, Iteration((MUON_COEFFICIENTS,) * 5, eps=1e-7))

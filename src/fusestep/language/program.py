@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from fusestep.language.expr import Expr, Kind, Per, constant, walk
+from fusestep.language.expr import VECTORS, Expr, Kind, Per, constant, walk
 from fusestep.language.inputs import Buffer, Number, Role, Storage
+from fusestep.language.reductions import REDUCTIONS
 
 ALWAYS = constant(True, Kind.BOOL)
 
@@ -24,6 +25,7 @@ class Output(NamedTuple):
     op: str
     node: int
     target: int  # an index in the program's uniforms, buffers or numbers
+    is_vector: bool = False  # of a reduction: its target is a buffer, not a number
 
 
 class Graph(NamedTuple):
@@ -46,7 +48,9 @@ class Program:
     not, neither graph stores anything, and the sums are 0.
 
     `elements` runs for each element, in `work` precision. It reads with "load", "uniform" and "index", and writes with
-    "store". Its "sum" and "sum_squares" outputs are added over the tensor, in float64, into numbers.
+    "store". Its reductions go into numbers, in float64, or into buffers with a value for each row or column.
+
+    A pass over rows, columns or matrices is the same thing on a smaller tensor: see `pers`.
     """
 
     buffers: tuple[Buffer, ...]  # the gradient comes first, even if it is not read
@@ -55,6 +59,18 @@ class Program:
     work: Storage
     scalars: Graph
     elements: Graph
+    domain: Per = Per.ELEMENT  # what `elements` runs once for
+
+    @cached_property
+    def pers(self) -> list[Per]:
+        """For each buffer, as the kernel sees it. To a pass over rows, they are elements, and a matrix is a row."""
+        seen_as = {} if self.domain is Per.ELEMENT else {Per.MATRIX: Per.ROW} | {self.domain: Per.ELEMENT}
+        return [seen_as.get(buffer.per, buffer.per) for buffer in self.buffers]
+
+    @cached_property
+    def tiled(self) -> bool:
+        """Whether the kernel must know the rows and columns."""
+        return any(per in VECTORS for per in self.pers)
 
     @cached_property
     def uniforms(self) -> list[Storage]:
@@ -63,7 +79,11 @@ class Program:
 
     @cached_property
     def sums(self) -> list[Output]:
-        return self.elements.writes("sum", "sum_squares")
+        return [output for output in self.elements.writes(*REDUCTIONS) if not output.is_vector]
+
+    @cached_property
+    def vector_sums(self) -> list[Output]:
+        return [output for output in self.elements.outputs if output.is_vector]
 
     @cached_property
     def stored(self) -> set[int]:
@@ -72,13 +92,14 @@ class Program:
     @cached_property
     def streamed(self) -> list[int]:
         """The buffers that `elements` is given."""
-        return [index for index, buffer in enumerate(self.buffers) if buffer.per > Per.TENSOR]
+        first = int(self.domain is not Per.ELEMENT)
+        return [index for index, buffer in enumerate(self.buffers) if buffer.per > Per.TENSOR][first:]
 
     @property
     def kernels(self) -> list[str]:
-        """What a back end with tables launches, in order. The last adds up each tensor's partial sums."""
+        """What a back end with tables launches, in order. The last two add up partial sums."""
         needed = {"scalars": self.scalars.outputs, "elements": self.elements.outputs, "sums": self.sums}
-        return [name for name, outputs in needed.items() if outputs]
+        return [name for name, outputs in (needed | {"vector_sums": self.vector_sums}).items() if outputs]
 
     @property
     def changes_state(self) -> bool:
@@ -110,8 +131,9 @@ def build_program(
     first: Buffer,
     stores: Mapping[Buffer, Expr],
     numbers: Mapping[Number, Expr] | None = None,
-    sums: Mapping[Number, tuple[str, Expr]] | None = None,
+    sums: Mapping[Number | Buffer, tuple[str, Expr]] | None = None,
     applies: Expr = ALWAYS,
+    domain: Per = Per.ELEMENT,
 ) -> Program:
     """Splits a pass at the values that are the same for a whole tensor. Each sum is an operation and its argument."""
     indices: dict[str, dict[Any, int]] = {"load": {first: 0}, "number": {}, "field": {}, "uniform": {applies: 0}}
@@ -119,13 +141,13 @@ def build_program(
     def index(op: str, item: object) -> int:
         return indices[op].setdefault(item, len(indices[op]))
 
-    def graph(outputs: Sequence[tuple[str, Expr, int]], hoists: bool) -> Graph:
+    def graph(outputs: Sequence[tuple[Any, ...]], hoists: bool) -> Graph:
         def is_uniform(expr: Expr) -> bool:
             return hoists and Per.CONSTANT < expr.per <= Per.TENSOR
 
         nodes: list[Node] = []
         place: dict[Expr, int] = {}
-        for expr in walk([expr for _, expr, _ in outputs], is_uniform):
+        for expr in walk([expr for _, expr, *_ in outputs], is_uniform):
             if not is_uniform(expr):
                 value = index(expr.op, expr.value) if expr.op in indices else expr.value
                 nodes.append(Node(expr.op, expr.kind, tuple(place[arg] for arg in expr.args), value))
@@ -135,14 +157,19 @@ def build_program(
                 nodes += [Node("const", Kind.INT, (), 0), Node("uniform", Kind.INT, (), index("uniform", expr))]
                 nodes.append(Node("lt", Kind.BOOL, (len(nodes) - 2, len(nodes) - 1), None))
             place[expr] = len(nodes) - 1
-        return Graph(tuple(nodes), tuple(Output(op, place[expr], target) for op, expr, target in outputs))
+        return Graph(tuple(nodes), tuple(Output(op, place[expr], *target) for op, expr, *target in outputs))
 
-    by_element = [("store", x, index("load", buffer)) for buffer, x in stores.items() if buffer.per > Per.TENSOR]
-    by_element += [(op, x, index("number", number)) for number, (op, x) in (sums or {}).items()]
+    by_element: list[tuple[Any, ...]] = [
+        ("store", x, index("load", buffer)) for buffer, x in stores.items() if buffer.per > Per.TENSOR
+    ]
+    for target, (op, x) in (sums or {}).items():
+        is_vector = isinstance(target, Buffer)
+        by_element.append((op, x, index("load" if is_vector else "number", target), is_vector))
     elements = graph(by_element, hoists=True)
     by_tensor = [("store", x, index("load", buffer)) for buffer, x in stores.items() if buffer.per <= Per.TENSOR]
     by_tensor += [("number", x, index("number", number)) for number, x in (numbers or {}).items()]
     if by_tensor or len(indices["uniform"]) > 1 or applies is not ALWAYS:
         by_tensor[:0] = [("uniform", x, slot) for x, slot in indices["uniform"].items()]
     scalars = graph(by_tensor, hoists=False)
-    return Program(tuple(indices["load"]), tuple(indices["number"]), tuple(indices["field"]), work, scalars, elements)
+    buffers, used_numbers, fields = (tuple(indices[op]) for op in ("load", "number", "field"))
+    return Program(buffers, used_numbers, fields, work, scalars, elements, domain)

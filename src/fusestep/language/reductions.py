@@ -1,15 +1,72 @@
-"""Sums over a logical tensor, however it is sharded, or over all parameters. They are added in float64."""
+"""Reductions over a logical tensor, however it is sharded, or over all parameters."""
 
-from fusestep.language.expr import Expr, Kind, Per, Value, real
+import math
 
-REDUCTIONS = ("sum", "sum_squares")
+from fusestep.language import tracing
+from fusestep.language.expr import PER_WORDS, Expr, Kind, Per, RuleError, Value, apply, count_along, real, select
+
+REDUCTIONS = {"sum": 0.0, "sum_squares": 0.0, "amax": -math.inf}
+"""Each with its result for no values. "amax" is never given a NaN."""
+
+
+def reduce(op: str, x: Expr, per: Per, name: str | None = None) -> Expr:
+    """A result for all parameters has a name, under which other parameters' graphs add to it."""
+    if per is Per.MATRIX and x.per is Per.ELEMENT:  # kernels reduce along one axis
+        return reduce("amax" if op == "amax" else "sum", reduce(op, x, Per.ROW), per)
+    return Expr(op, Kind.REAL, per, (x,), name)
 
 
 def tensor_sum(x: Value, squares: bool = False) -> Expr:
-    """The sum of an element value over its tensor. With `squares`, they are taken in float64 too."""
-    return Expr(REDUCTIONS[squares], Kind.REAL, Per.TENSOR, (real(x),))
+    return reduce("sum_squares" if squares else "sum", real(x), Per.TENSOR)
 
 
 def total(name: str, x: Value, squares: bool = False) -> Expr:
-    """The sum over every parameter that has a gradient. Other groups' graphs add to it under the same name."""
-    return Expr(REDUCTIONS[squares], Kind.REAL, Per.ALL, (real(x),), name)
+    """Over every parameter that has a gradient."""
+    return reduce("sum_squares" if squares else "sum", real(x), Per.ALL, name)
+
+
+def _result_per(x: Expr, word: str) -> Per | None:
+    """None if there is already just one value for each result."""
+    if not isinstance(word, str) or word == "element" or word not in PER_WORDS:
+        raise RuleError(f"per must be 'row', 'column', 'matrix', 'tensor' or 'all', not {word!r}")
+    per = PER_WORDS[word]
+    if {x.per, per} == {Per.ROW, Per.COLUMN}:
+        per = Per.MATRIX
+    if per is Per.MATRIX and not tracing.current().stacked:
+        per = Per.TENSOR
+    return per if x.per > per else None
+
+
+def _reduce(op: str, x: Expr, word: str) -> Expr:
+    if (per := _result_per(x, word)) is None:
+        return x
+    return reduce(op, x, per, tracing.current().name_this_call() if per is Per.ALL else None)
+
+
+def sum(x: Value, per: str = "tensor") -> Expr:
+    """The sum of the values that `x` has: one result for each "row", "column", "matrix" or "tensor", or for "all"."""
+    return _reduce("sum", real(x), per)
+
+
+def mean(x: Value, per: str = "tensor") -> Expr:
+    """Like `sum`, over the number of values. A mean of nothing is 0."""
+    x = real(x)
+    if (result := _result_per(x, per)) is None:
+        return x
+    count = count_along(axes) if (axes := x.per.axes_beyond(result)) else real(1)
+    if result is Per.ALL:
+        count = total(tracing.current().name_this_call(), count)
+    return sum(x, per) / select(count == 0, 1, count)
+
+
+def norm(x: Value, per: str = "tensor") -> Expr:
+    """Like `sum`, the L2 norm."""
+    x = real(x)
+    return abs(x) if _result_per(x, per) is None else apply("sqrt", Kind.REAL, _reduce("sum_squares", x, per))
+
+
+def amax(x: Value, per: str = "tensor") -> Expr:
+    """Like `sum`, the largest value, or NaN if any is NaN. The largest of nothing is -inf."""
+    is_nan = (x := real(x)) != x
+    # Not every back end's or collective's maximum keeps a NaN, so they are counted.
+    return select(sum(is_nan, per) > 0, math.nan, _reduce("amax", select(is_nan, -math.inf, x), per))

@@ -6,6 +6,7 @@ import inspect
 import math
 import numbers
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -13,9 +14,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from fusestep.language.expr import USE_OPS, Expr, RuleError, real
+from fusestep.language.expr import PER_WORDS, USE_OPS, VECTORS, Expr, Per, RuleError, real, walk
+from fusestep.language.inputs import STEP
 
 _LANGUAGE = str(Path(__file__).parent)
+_GROUP_KEYS = ("params", "param_names", "maximize", "initial_lr")
 ENCODED_KEY = re.compile(r"_v\d+$")  # in any version of the formats
 
 
@@ -26,14 +29,32 @@ class State:
     Args:
         name: its key in the optimizer's state.
         init: its first value, or the name of the keyword that holds it.
-        when: the name of a keyword. The state exists only if that is true or not zero; otherwise the rule gets `None`.
+        when: the name of a keyword, or a function of the parameter's shape. The state exists only if that is true or
+            not zero; otherwise the rule gets `None`.
         nonnegative: promises that it is never negative, so that a narrow format can spend the sign bit.
+        per: what it has one value for: "element", "row", "column", "matrix", "tensor" or "all". Only the first is
+            ever narrowed. A state for "all" is kept in every parameter group, under its name.
+        weights: it starts as a copy of the parameter, and is never narrowed.
     """
 
     name: str
     init: float | str = 0.0
-    when: str | None = None
+    when: str | Callable[[tuple[int, ...]], bool] | None = None
     nonnegative: bool = False
+    _: KW_ONLY
+    per: str = "element"
+    weights: bool = False
+
+
+def suits(state: State, shape: tuple[int, ...]) -> bool:
+    """Whether a parameter of this shape has the state, unless a keyword switches it off."""
+    if len(shape) < 2 and PER_WORDS[state.per] in VECTORS:
+        return False
+    return not callable(state.when) or bool(state.when(shape))
+
+
+def is_vector(shape: tuple[int, ...]) -> bool:
+    return len(shape) < 2
 
 
 @dataclass(frozen=True)
@@ -42,17 +63,23 @@ class Range:
 
     low: float = 0
     high: float = math.inf
+    closed: bool = False  # `high` will do too
+    optional: bool = False  # and so will None
 
     def __contains__(self, value: float) -> bool:
-        return self.low <= value < self.high
+        return self.low <= value < self.high or (self.closed and value == self.high)
 
     def __str__(self) -> str:
+        if self.closed:
+            return f"from {self.low} to {self.high}"
         if self.high == math.inf:
-            return f"finite and at least {self.low}"
+            floor = {ANY.low: "", POSITIVE.low: " and above 0"}.get(self.low, f" and at least {self.low}")
+            return f"finite{floor}"
         return f"at least {self.low} and below {self.high}"
 
 
-NONNEGATIVE, FRACTION = Range(), Range(high=1)
+NONNEGATIVE, FRACTION, ANY = Range(), Range(high=1), Range(-sys.float_info.max)
+POSITIVE = Range(sys.float_info.min)
 Group = Mapping[str, Any]
 
 
@@ -74,9 +101,15 @@ class Rule:
     """Whether a zero gradient leaves an element as it is. Without this, sparse gradients are refused."""
     flattens: Callable[[Group], bool] = lambda group: False
     """Whether a tensor is one matrix of its first dimension by the rest, and not a matrix in each last two."""
-
+    keepdim: bool = True
+    """Whether row and column states have a dimension of size 1 in the place of the other."""
     keeps_wide: Callable[[Group], tuple[str, ...]] = lambda group: ()
     """The states that stay in fp32 whatever `state_format` is."""
+    lacks: Mapping[str, Any] = field(default_factory=dict)
+    """Keywords of the original implementation that are left out, each with the value at which it does nothing."""
+    imports_group: Callable[[Group], Group] = lambda group: group
+    imports_entry: Callable[[dict[str, Any], tuple[int, ...]], dict[str, Any]] = lambda entry, shape: entry
+    """These two bring the original implementation's checkpoint into our form, and leave ours as it is."""
     built_in: bool = False
 
     def __post_init__(self) -> None:
@@ -95,6 +128,8 @@ class Rule:
             if p.name in named and (p.annotation in (bool, "bool") or type(p.default) is bool)
         }
         self._check_declaration(parameters, len(parameters) - len(named))
+        self.own_states = [state for state in self.states if state.per != "all"]  # which each parameter has
+        self.shared_states = [state for state in self.states if state.per == "all"]
 
     def _check_declaration(self, parameters: list[inspect.Parameter], positional: int) -> None:
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
@@ -106,7 +141,7 @@ class Rule:
             )
         if "lr" not in self.keywords:
             raise self._error("it must take the keyword `lr`, which schedulers set: write `*, lr`")
-        if reserved := {"params", "param_names"} & set(self.keywords):
+        if reserved := {*_GROUP_KEYS[:2]} & set(self.keywords):
             raise self._error(f"param_groups already uses the key {reserved.pop()!r}: rename that keyword")
         names = [state.name for state in self.states]
         for state in self.states:
@@ -117,9 +152,29 @@ class Rule:
                     f"the state name {state.name!r} is taken: names must differ from each other, from 'step' and "
                     "'ema', and from encoded keys, which end like '_v1'"
                 )
-            for keyword in (state.when, None if isinstance(state.init, numbers.Real) else state.init):
-                if keyword is not None and keyword not in self.keywords:
-                    raise self._error(f"state {state.name!r} refers to {keyword!r}, which is not one of its keywords")
+            self._check_state(state)
+
+    def _check_state(self, state: State) -> None:
+        init = None if isinstance(state.init, numbers.Real) else state.init
+        for keyword in (None if callable(state.when) else state.when, init):
+            if keyword is not None and keyword not in self.keywords:
+                raise self._error(f"state {state.name!r} refers to {keyword!r}, which is not one of its keywords")
+        if not isinstance(state.per, str) or state.per not in PER_WORDS:
+            raise self._error(f"state {state.name!r} has per={state.per!r}: use one of {[*PER_WORDS]}")
+        if state.weights and (state.per != "element" or state.init != 0):
+            raise self._error(f"state {state.name!r} starts as a copy of the weights, so leave out `per` and `init`")
+        if state.per == "all" and (state.when is not None or state.name in (*self.keywords, *_GROUP_KEYS)):
+            raise self._error(
+                f"state {state.name!r} is kept in every parameter group, so it can have no `when`, and its name must "
+                "differ from the groups' other keys"
+            )
+
+    def always_needed(self, shape: tuple[int, ...]) -> list[str]:
+        """The states that a parameter of this shape has whatever the keywords."""
+        return [state.name for state in self.own_states if not isinstance(state.when, str) and suits(state, shape)]
+
+    def first_value(self, group: Group, state: State) -> float:
+        return float(self.keyword(group, state.init) if isinstance(state.init, str) else state.init)
 
     @property
     def keeps_count(self) -> bool:
@@ -151,6 +206,12 @@ class Rule:
             if old is not None and not isinstance(new, Expr | numbers.Real):
                 raise self._error(f"it returns {type(new).__name__} for {name}: return the new value")
         kept = [None if old is None else real(new) for old, new in zip(states, results[1:], strict=True)]
+        for state, new in zip(self.states, kept, strict=True):
+            if new is not None and _varies_beyond(new, PER_WORDS[state.per]):
+                raise self._error(
+                    f"it returns a value for each {new.per.name.lower()} for {state.name!r}, which has "
+                    f"per={state.per!r}: reduce it, as with ops.mean(x, per={state.per!r})"
+                )
         return real(results[0]), kept
 
     @property
@@ -180,6 +241,14 @@ class Rule:
         return f"<fusestep rule {self.name}>"
 
 
+def _varies_beyond(x: Expr, per: Per) -> bool:
+    if x.per.axes_beyond(per) or per is not Per.ALL:
+        return bool(x.per.axes_beyond(per))
+    # Keywords and the count may differ between parameters too, and then the first parameter's are used.
+    parts = walk([x], lambda expr: expr.per <= Per.ALL)
+    return any(expr.per > Per.ALL and expr.op in ("stored", "field") and expr.value != STEP for expr in parts)
+
+
 def _is_library(filename: str) -> bool:
     return filename.startswith(_LANGUAGE) or not {"torch", "numpy"}.isdisjoint(Path(filename).parts[-4:-1])
 
@@ -192,11 +261,11 @@ def _find(module: str, qualified_name: str) -> Any:
 
 
 def rule(state: Iterable[str | State] = ()) -> Callable[[Callable[..., Any]], Rule]:
-    """Declares an elementwise update, for `fusestep.Fused`.
+    """Declares an update, for `fusestep.Fused`.
 
     The function takes the parameter, the gradient and the state in order, then keywords, of which `lr` must be one.
     It returns the new parameter, then the new state. A keyword `step` gets the parameter's count, starting at 1.
-    Numbers are run-time inputs. Bools specialise the kernel, so the function may branch on them.
+    Numbers are run-time inputs. Bools and strings specialise the kernel, so the function may branch on them.
     """
     if callable(state):
         raise RuleError("write @fusestep.rule() with brackets, or @fusestep.rule(state=[...])")

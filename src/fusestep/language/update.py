@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from fusestep.language.bits import from_bits, to_bits
-from fusestep.language.expr import Expr, Per, rewrite
-from fusestep.language.inputs import STEP, Number, Role, Scope, Storage, stored
+from fusestep.language.expr import PER_WORDS, VECTORS, Expr, Per, rewrite, walk
+from fusestep.language.inputs import STEP, Number, Role, Scope, Storage, shared, stored
 from fusestep.language.program import ALWAYS
-from fusestep.language.rule import Rule
+from fusestep.language.rule import Rule, State
+from fusestep.language.tracing import Trace
 
 NUMBER = ...
 """Stands for a run-time input among a rule's keywords. The inputs are the group's numbers, in order."""
@@ -29,18 +32,26 @@ class Constant(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Update:
     work: Storage  # the precision of element values
-    writes: Mapping[Any, Expr]  # new values: by name, and by buffer once they are encoded
+    writes: Mapping[Any, Expr]  # new values: by name, and by buffer once encoded; a shared state's by number
     applies: Expr = ALWAYS  # if it is false, nothing is written
     reports: Mapping[str, Expr] = field(default_factory=dict)  # numbers for the optimizer to show
+    asked_ndim: bool = False
+    writes_vectors: bool = False
 
     @property
     def outputs(self) -> list[Expr]:
         return [self.applies, *self.writes.values(), *self.reports.values()]
 
+    @cached_property
+    def has_vectors(self) -> bool:
+        """Whether it has a value for each row, column or matrix."""
+        return self.writes_vectors or any(expr.per in VECTORS for expr in walk(self.outputs))
+
     def rewritten(self, change: Callable[[Expr], Expr]) -> Update:
         applies, *rest = rewrite(self.outputs, change)
         writes = dict(zip(self.writes, rest, strict=False))
-        return Update(self.work, writes, applies, dict(zip(self.reports, rest[len(writes) :], strict=True)))
+        reports = dict(zip(self.reports, rest[len(writes) :], strict=True))
+        return replace(self, writes=writes, applies=applies, reports=reports)
 
     def with_gradient(self, gradient: Expr) -> Update:
         return self.rewritten(lambda expr: gradient if expr is GRADIENT else expr)
@@ -49,7 +60,15 @@ class Update:
         return replace(self, writes={**self.writes, name: value})
 
 
-def trace(rule: Rule, keywords: Mapping[str, Any], in_use: Sequence[bool], counted: bool, work: Storage) -> Update:
+def trace(
+    rule: Rule,
+    keywords: Mapping[str, Any],
+    in_use: Sequence[bool],
+    counted: bool,
+    work: Storage,
+    ndim: int,
+    stacked: bool,
+) -> Update:
     """Each keyword is NUMBER, a bool, None, a `Constant`, or a tuple of these. `in_use` has an item for each state."""
     indices = itertools.count()
 
@@ -64,7 +83,18 @@ def trace(rule: Rule, keywords: Mapping[str, Any], in_use: Sequence[bool], count
     if rule.uses_step:
         # Without a count, the rule only asks whether this is the first step, and the answer makes no difference.
         bound.setdefault(STEP, NEXT_STEP if counted else 2)
-    old = [stored(state.name) if used else None for state, used in zip(rule.states, in_use, strict=True)]
-    weight, new = rule.trace(WEIGHT, GRADIENT, old, bound)
-    states = {state.name: value for state, value in zip(rule.states, new, strict=True) if value is not None}
-    return Update(work, {**states, Role.WEIGHT: weight, **({STEP: NEXT_STEP} if counted else {})})
+    old = [_before(state) if used else None for state, used in zip(rule.states, in_use, strict=True)]
+    context = Trace(ndim, stacked, sys.float_info.epsilon if work is Storage.FLOAT64 else 2.0**-23)
+    weight, new = context.run(partial(rule.trace, WEIGHT, GRADIENT, old, bound))
+    states: dict[Any, Expr] = {
+        Number(Scope.SHARED, state.name) if state.per == "all" else state.name: value
+        for state, before, value in zip(rule.states, old, new, strict=True)
+        if value is not None and (value is not before or state.per == "all")
+    }
+    writes = {**states, Role.WEIGHT: weight, **({STEP: NEXT_STEP} if counted else {})}
+    writes_vectors = any(x is not None and x.per in VECTORS for x in old)
+    return Update(work, writes, asked_ndim=context.asked_ndim, writes_vectors=writes_vectors)
+
+
+def _before(state: State) -> Expr:
+    return shared(state.name) if state.per == "all" else stored(state.name, PER_WORDS[state.per])

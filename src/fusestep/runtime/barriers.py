@@ -1,9 +1,10 @@
-"""Adds up what the buckets have measured, across tensors, devices and ranks."""
+"""Combines what the buckets have measured, across tensors, devices and ranks."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,113 +12,195 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusestep.language.inputs import Number, Scope
-from fusestep.language.schedule import Barrier
+from fusestep import torch_compat
+from fusestep.language.expr import VECTORS, Per
+from fusestep.language.inputs import Buffer, Number, Scope
+from fusestep.language.reductions import REDUCTIONS
+from fusestep.language.schedule import Barrier, Term
+from fusestep.runtime.params import Param
 from fusestep.runtime.table import upload
-from fusestep.sharding.groups import covering_groups, sum_over
-from fusestep.sharding.placements import Sharding
+from fusestep.sharding.groups import all_reduce, covering_groups
 
 Barriers = tuple[Barrier, ...]  # of one schedule
+Passing = Mapping[Barriers, Barrier]  # the schedules that pass one of the plan's barriers, each with its own
 
 
-def _align(schedules: Collection[Barriers]) -> Iterator[dict[Barriers, Barrier]]:
-    """For each of the plan's barriers, the schedules that pass it. A total is ready once all have written its terms."""
+def _align(schedules: Collection[Barriers]) -> Iterator[Passing]:
+    """A total is ready once all have written its terms."""
     done = dict.fromkeys(schedules, 0)
     while waiting := {each: each[count] for each, count in done.items() if count < len(each)}:
-        unwritten = {name for each in waiting for barrier in each[done[each] + 1 :] for name in barrier.totals}
-        passing = {each: barrier for each, barrier in waiting.items() if unwritten.isdisjoint(barrier.totals)}
+        unwritten = {term.key for each in waiting for later in each[done[each] + 1 :] for term in later.totals}
+        passing = {each: own for each, own in waiting.items() if unwritten.isdisjoint(t.key for t in own.totals)}
         if not passing:
             raise ValueError("two parameters' rules each wait for a sum that the other gives later: reorder the sums")
         done |= {each: done[each] + 1 for each in passing}
         yield passing
 
 
-class _Meeting(NamedTuple):
-    """The memory of one of the plan's barriers. The lists have an item for each device, the home device first."""
+def has_vector_terms(param: Param) -> bool:
+    return any(term.per in VECTORS for barrier in param.schedule.barriers for term in barrier.terms)
 
-    terms: list[Tensor]  # a row for each total and then each sum, and a column for each parameter
-    results: list[Tensor]  # the totals, then a row of each sum
-    totals: Tensor  # the start of the home device's results
-    whole: list[bool]  # for each total: see `Barrier`
+
+class _Numbers:
+    """The terms of one barrier and operation: a row for each total, then each sum, and a column for each parameter."""
+
+    def __init__(self, op: str, passing: Passing, finished: set[object], count: int, start: int) -> None:
+        self.op, self._count, self._start = op, count, start
+        self._names = sorted({str(t.key) for own in passing.values() for t in own.totals if t.op == op} - finished)
+        finished.update(self._names)
+        self._sums = {
+            each: [t for t in own.terms if t.op == op and t.per is Per.TENSOR] for each, own in passing.items()
+        }
+        self.rows = len(self._names) + max(map(len, self._sums.values()))
+        self._first_result = start + self.rows * count
+        self.end = self._first_result + len(self._names) + (self.rows - len(self._names)) * count
+        self._weights: Tensor | None = None
+
+    def places(self) -> Iterator[tuple[object, tuple[int, int]]]:
+        for row, name in enumerate(self._names):
+            yield (Scope.TERM, name), (self._start + row * self._count, 1)
+            yield (Scope.RESULT, name), (self._first_result + row, 0)
+        for each, sums in self._sums.items():
+            for row, term in enumerate(sums):
+                yield (Scope.TERM, term.key, each), (self._start + (len(self._names) + row) * self._count, 1)
+                yield (Scope.RESULT, term.key, each), (self._first_result + len(self._names) + row * self._count, 1)
+
+    def bind(self, arrays: Collection[Tensor]) -> None:
+        """There is an array for each device, the home device's first."""
+        self.terms = [array[self._start : self._first_result].view(self.rows, self._count) for array in arrays]
+        self.results = [array[self._first_result : self.end] for array in arrays]
+        self.totals = self.results[0][: len(self._names)]
+
+    def _terms_of(self, barriers: Barriers) -> list[Term | None]:
+        totals = {term.key: term for barrier in barriers for term in barrier.totals}
+        return [*map(totals.get, self._names), *self._sums.get(barriers, ())]
+
+    def has_shards(self, schedules: Collection[Barriers]) -> bool:
+        return any(term and term.over > Per.TENSOR for each in schedules for term in self._terms_of(each))
+
+    def weigh(self, params: Collection[Param], ranks: int) -> None:
+        """A sum over the ranks meets each value several times. Unlike a mask, a weight keeps any replica's NaN."""
+        weights = np.full((self.rows, self._count), 1 / ranks)
+        for param in params:
+            if (sharding := param.layout.sharding) is not None:
+                for row, term in enumerate(self._terms_of(param.schedule.barriers)):
+                    weights[row, param.index] = (
+                        sharding.pieces(param.layout.dims(term.over.axes if term else ())) / ranks
+                    )
+        self._weights = None if self.op == "amax" or (weights == 1).all() else upload(weights, self.totals.device)
+
+    def combine_locally(self) -> None:
+        (terms, *others), names = self.terms, len(self._names)
+        for other in others:
+            terms = (torch.maximum if self.op == "amax" else torch.add)(terms, other.to(terms.device))
+        if self._weights is not None:
+            terms = terms * self._weights
+        if names < self.rows:
+            self.results[0][names:].copy_(terms[names:].view(-1))
+            terms = terms[:names]
+        if names:
+            (torch.amax if self.op == "amax" else torch.sum)(terms, 1, out=self.totals)  # type: ignore[operator]
+
+
+class _AllReduce(NamedTuple):
+    group: Any
+    op: str
+    pieces: list[Tensor]
+
+    def run(self, home: torch.device) -> None:
+        if len(self.pieces) == 1 and self.pieces[0].device == home:
+            all_reduce(self.group, self.pieces[0], self.op)
+            return
+        packed = torch.cat([piece.to(home) for piece in self.pieces])
+        all_reduce(self.group, packed, self.op)
+        torch_compat.copy_each(self.pieces, list(packed.split(list(map(len, self.pieces)))))
 
 
 class Sums:
     """Its layout depends on the parameters' indices and not on their buckets, so it is the same on every rank."""
 
-    def __init__(self, schedules: Collection[Barriers], count: int, devices: Sequence[torch.device], norm_group: Any):
-        self._norm_group, self._count = norm_group, count
-        self.passed_at: dict[Barriers, list[int]] = {each: [] for each in schedules}
-        self._places: dict[object, tuple[int, int]] = {}
-        shapes, finished, terms, results = [], set[str](), 0, 0
+    def __init__(
+        self,
+        schedules: Collection[Barriers],
+        params: Sequence[Param],
+        count: int,
+        devices: Sequence[torch.device],
+        norm_group: Any,
+    ) -> None:
+        self._schedules, self._norm_group, self._home = schedules, norm_group, devices[0]
         aligned = list(_align(schedules))
-        first_result = count * sum(len(b.totals) + len(b.sums) for passing in aligned for b in passing.values())
-        for index, passing in enumerate(aligned):
-            totals = sorted({name for barrier in passing.values() for name in barrier.totals} - finished)
-            sums = max(len(barrier.sums) for barrier in passing.values())
-            for row, name in enumerate(totals):
-                self._places[Scope.TERM, name] = terms + row * count, 1
-                self._places[Scope.RESULT, name] = first_result + results + row, 0
-            for each, barrier in passing.items():
-                self.passed_at[each].append(index)
-                for row, number in enumerate(barrier.sums):
-                    self._places[Scope.TERM, number, each] = terms + (len(totals) + row) * count, 1
-                    self._places[Scope.RESULT, number, each] = first_result + results + len(totals) + row * count, 1
-            whole = [any(name in barrier.whole for barrier in passing.values()) for name in totals]
-            shapes.append((terms, first_result + results, whole, sums))
-            finished |= {*totals}
-            terms, results = terms + (len(totals) + sums) * count, results + len(totals) + sums * count
-
-        self.arrays = {d: torch.zeros(first_result + results, dtype=torch.float64, device=d) for d in devices}
-        self._all_terms = [array[:terms] for array in self.arrays.values()]
-        self._meetings = [self._meeting(*shape) for shape in shapes]
-        self._groups: list[list[Any]] = []
-        self._weights: list[Tensor | None] = []
+        self.passed_at = {each: [k for k, passing in enumerate(aligned) if each in passing] for each in schedules}
+        self._numbers: list[list[_Numbers]] = [[] for _ in aligned]
+        finished, end = set[object](), 0
+        for passing, sections in zip(aligned, self._numbers, strict=True):
+            for op in ("sum", "amax"):
+                if (numbers := _Numbers(op, passing, finished, count, end)).rows:
+                    sections.append(numbers)
+                    end = numbers.end
+        self.arrays = {device: torch.zeros(end, dtype=torch.float64, device=device) for device in devices}
+        self._all_numbers = [numbers for sections in self._numbers for numbers in sections]
+        self._places = dict(place for numbers in self._all_numbers for place in numbers.places())
+        for numbers in self._all_numbers:
+            numbers.bind(self.arrays.values())
+        self.vectors: dict[tuple[int, Buffer], Tensor] = {}  # by the parameter's index
+        self._vector_pieces = [list(self._make_vectors(passing, params)) for passing in aligned]
+        self._all_reduces: list[list[_AllReduce]] = []
 
     def __len__(self) -> int:
-        return len(self._meetings)
+        return len(self._numbers)
 
-    def _meeting(self, first_term: int, first_result: int, whole: list[bool], sums: int) -> _Meeting:
-        rows, arrays = len(whole) + sums, self.arrays.values()
-        terms = [array[first_term:][: rows * self._count].view(rows, self._count) for array in arrays]
-        results = [array[first_result:][: len(whole) + sums * self._count] for array in arrays]
-        return _Meeting(terms, results, results[0][: len(whole)], whole)
+    def _make_vectors(self, passing: Passing, params: Sequence[Param]) -> Iterator[tuple[Sequence[Any], str, Tensor]]:
+        """A sum for each row, say, goes to the ranks that have the same rows. Those that go alike share a tensor."""
+        alike: dict[tuple[Any, ...], dict[tuple[int, Buffer], int]] = defaultdict(dict)
+        for param in params:
+            layout, barrier = param.layout, passing.get(param.schedule.barriers)
+            for term in barrier.terms if barrier else ():
+                if isinstance(term.key, Buffer) and (sharding := layout.sharding) is not None:
+                    cuts = sharding.cuts(layout.dims(term.over.axes_beyond(term.per)))
+                    way = tuple(map(sharding.mesh.get_group, cuts)), term.op, term.key.dtype, layout.device
+                    alike[way][param.index, term.key] = layout.count(term.per)
+        for (groups, op, dtype, device), sizes in alike.items():
+            piece = torch.zeros(sum(sizes.values()), dtype=getattr(torch, dtype), device=device)
+            self.vectors |= zip(sizes, piece.split(list(sizes.values())), strict=True)
+            yield groups, op, piece
+
+    def memory_on(self, device: torch.device) -> list[Tensor]:
+        pieces = (piece for each in self._vector_pieces for _, _, piece in each)
+        return [self.arrays[device], *(piece for piece in pieces if piece.device == device)]
 
     def place(self, number: Number, barriers: Barriers) -> tuple[int, int]:
         """Where a number of the first parameter is, and how far on the next parameter's is."""
         return self._places[number if isinstance(number.name, str) else (*number, barriers)]
 
-    def set_shardings(self, params: Sequence[Tensor]) -> None:
-        """A sum over the ranks meets each element several times, so each term gets a weight.
-
-        Unlike a mask, a weight lets a NaN on any replica through.
-        """
-        self._groups, self._weights = [], []
-        for terms, _, _, whole in self._meetings:
-            by_shard = np.array([not each for each in whole] + [True] * (len(terms[0]) - len(whole)))
-            groups = covering_groups(params) if by_shard.any() else []
-            shards = [(sharding.pieces() if (sharding := Sharding.of(param)) else 1) for param in params]
-            weights = np.where(by_shard[:, None], shards, 1) / math.prod(dist.get_world_size(g) for g in groups)
-            self._groups.append(groups)
-            self._weights.append(None if (weights == 1).all() else upload(weights, terms[0].device))
+    def set_shardings(self, weights: Sequence[Tensor], params: Collection[Param]) -> None:
+        """Plans one all-reduce for each barrier, operation and set of ranks."""
+        self._all_reduces = []
+        for sections, vector_pieces in zip(self._numbers, self._vector_pieces, strict=True):
+            pieces = []
+            for numbers in sections:
+                groups = covering_groups(weights) if numbers.has_shards(self._schedules) else []
+                numbers.weigh(params, math.prod(map(dist.get_world_size, groups)) if groups else 1)
+                pieces.append((groups, numbers.op, numbers.results[0]))
+            by_ranks: dict[tuple[Any, ...], _AllReduce] = {}
+            for each, op, piece in (*pieces, *vector_pieces):
+                for group in each:
+                    key = op, *sorted(dist.get_process_group_ranks(group))
+                    by_ranks.setdefault(key, _AllReduce(group, op, [])).pieces.append(piece)
+            self._all_reduces.append(list(by_ranks.values()))
 
     def clear(self) -> None:
         """Kernels write no term for a parameter that has no gradient."""
-        for terms in self._all_terms:
-            terms.zero_()
+        for numbers in self._all_numbers:
+            for terms in numbers.terms:
+                terms.fill_(REDUCTIONS[numbers.op])
 
     def combine(self, index: int) -> None:
-        (terms, *other_terms), (results, *other_results), totals, whole = self._meetings[index]
-        for other in other_terms:
-            terms = terms + other.to(terms.device)
-        if (weights := self._weights[index]) is not None:
-            terms = terms * weights
-        if len(whole) < terms.shape[0]:
-            results[len(whole) :].copy_(terms[len(whole) :].view(-1))
-            terms = terms[: len(whole)]
-        torch.sum(terms, 1, out=totals)
-        for group in self._groups[index]:
-            sum_over(group, results)
-        if self._norm_group is not None and whole:
-            sum_over(self._norm_group, totals)
-        for other in other_results:
-            other.copy_(results)
+        for numbers in self._numbers[index]:
+            numbers.combine_locally()
+        for each in self._all_reduces[index]:
+            each.run(self._home)
+        for numbers in self._numbers[index]:
+            if self._norm_group is not None and len(numbers.totals):
+                all_reduce(self._norm_group, numbers.totals, numbers.op)
+            for other in numbers.results[1:]:
+                other.copy_(numbers.results[0])

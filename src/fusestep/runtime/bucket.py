@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fusestep.backends import Selector
-from fusestep.backends.interface import Kernel, TableKernel, row_width, run_calls
+from fusestep.backends.interface import Call, Kernel, TableKernel, row_width, run_calls
 from fusestep.backends.torch import TorchKernel
 from fusestep.language.inputs import Number, Role, Scope
 from fusestep.language.program import Program
@@ -22,16 +22,19 @@ from fusestep.runtime import guard
 from fusestep.runtime.barriers import Sums
 from fusestep.runtime.hyperparameters import Hyperparameters
 from fusestep.runtime.launches import Launch, Places, TableLaunch, TensorLaunch
-from fusestep.runtime.matrices import MatrixStage, Scratch, check_matrices, split_by_size
+from fusestep.runtime.matrices import MatrixStage, split_by_size
 from fusestep.runtime.params import Param, Tensors
+from fusestep.runtime.scratch import Scratch
 from fusestep.runtime.table import Table
+
+Publish = Callable[[Sequence[str], Tensor], list[Call]]
 
 
 def bucket_key(param: Param) -> tuple[Any, ...]:
     """Params can share a bucket if this is equal."""
     layout = param.layout
     mesh = layout.sharding.mesh if layout.sharding and param.schedule.matrix_ops else None
-    return param.schedule, layout.device, layout.opaque, param.skips_zeros, mesh
+    return param.schedule, layout.device, layout.opaque, param.skips_zeros, mesh, param.tiles
 
 
 def sort_into_buckets(params: Iterable[Param], turns: Mapping[int, int]) -> Iterator[list[Param]]:
@@ -56,7 +59,7 @@ def compile_schedule(param: Param, selector: Selector) -> Compiled:
     obstacle = "a tensor has no plain storage (it is a subclass, or its device is unknown)" * param.layout.opaque
 
     def compiled(schedule: Schedule) -> Compiled:
-        return Compiled(schedule, [selector.kernel(program, device, obstacle) for program in schedule.passes], False)
+        return Compiled(schedule, selector.kernels(schedule.passes, dict(param.tiles), device, obstacle), False)
 
     if selector.first_choice(device) in ("triton", "cpu"):
         early = compiled(param.scheduled(writes_early=True))
@@ -77,8 +80,6 @@ class _Part(NamedTuple):
 class Bucket:
     def __init__(self, params: list[Param], selector: Selector, hyperparameters: Hyperparameters, sums: Sums) -> None:
         first = params[0]
-        for param in params if first.schedule.matrix_ops else ():
-            check_matrices(param)
         self.params, self.device = params, first.layout.scalar_device
         self.schedule, kernels, self._gathers = compile_schedule(first, selector)
         self.is_collective = bool(self.schedule.matrix_ops and first.layout.sharding)  # other ranks wait for it
@@ -89,17 +90,24 @@ class Bucket:
         passes = self.schedule.passes
         numbers = dict.fromkeys(number for program in passes for number in program.numbers)
         own = [number for number in numbers if number.scope in (Scope.SUM, Scope.REPORT)]
+        shared = [number for number in numbers if number.scope is Scope.SHARED]
+        own += shared
         groups = map(hyperparameters.group_places, dict.fromkeys(param.group for param in params))
         wanted = [*range(len(hyperparameters.option_names)), *chain.from_iterable(groups)]
         self._table = Table(self.device, wanted, len(params), list(map(row_width, passes)), len(own) * len(params))
-        self._table.keep(sums.arrays[self.device])
+        for memory in sums.memory_on(self.device):
+            self._table.keep(memory)
         self._own = {number: self._table.first_result + k * len(params) for k, number in enumerate(own)}
         places = {number: self._place(number, hyperparameters, sums) for number in numbers}
         self.reports: dict[Any, Tensor] = {
             number.name: self._table.numbers[at] for number, at in self._own.items() if number.scope is Scope.REPORT
         }
 
-        self._scratch = Scratch(params, self.schedule.matrix_ops)
+        self._shared_names = [str(number.name) for number in shared]
+        self._shared = self._table.numbers[len(self._table.numbers) - len(shared) * len(params) :].view(-1, len(params))
+        self._with_writes: list[Call] = []
+
+        self._scratch = Scratch(params, self.schedule, sums)
         self._launches: list[Launch] = []
         for which, (program, (_, kernel)) in enumerate(zip(passes, kernels, strict=True)):
             arguments = (program, params, self._table, which, [places[n] for n in program.numbers], self._scratch)
@@ -124,7 +132,7 @@ class Bucket:
             starts = [table.places[hyperparameters.group_starts[param.group]] for param in self.params]
             return Places(table.numbers, np.array(starts) + int(number.name))
         if number in self._own:
-            return Places(table.numbers, self._own[number] + rows * (number.scope is Scope.SUM))
+            return Places(table.numbers, self._own[number] + rows * (number.scope is not Scope.REPORT))
         first, stride = sums.place(number, self.schedule.barriers)
         return Places(sums.arrays[self.device], first + stride * np.array([param.index for param in self.params]))
 
@@ -154,6 +162,7 @@ class Bucket:
     def check(self, tensors: Tensors) -> list[int]:
         """Finds the gradients. Returns the indices of the Params that have one and no longer fit their tensors."""
         self.written.clear()
+        self._with_writes = []
         self.present, changed, self._irregular = self._guard.check(*tensors)
         if not changed and not self._irregular:
             return []
@@ -166,6 +175,13 @@ class Bucket:
             grad = tensors.grads[param.index] = param.readable(tensors.grads[param.index], self._gathers)  # type: ignore[arg-type]
             has_address = not self._gathers and not param.layout.opaque
             self._table.gradients[row] = (has_address and grad.data_ptr()) or guard.NO_ADDRESS
+
+    def first_stepped(self) -> int:
+        """The index of its first parameter that has a gradient."""
+        return self.params[self._table.gradients.nonzero()[0][0]].index
+
+    def publish_with_writes(self, publish: Publish) -> None:
+        self._with_writes = publish(self._shared_names, self._shared[:, self._rows[self.first_stepped()]])
 
     def run(self, part: int, tensors: Tensors, hyperparameters: Hyperparameters, capturing: bool) -> None:
         """Runs the stages after this many barriers. `check` must have found nothing changed."""
@@ -186,7 +202,8 @@ class Bucket:
         if writing:
             self._guard.mark_written(*tensors)
             for calls_of_stages in zip(*[stage.calls(tensors) for stage in writing], strict=True):
-                run_calls(chain(*calls_of_stages, [partial(self.written.append, self._per_run)]))
+                run_calls(chain(*calls_of_stages, self._with_writes, [partial(self.written.append, self._per_run)]))
+                self._with_writes = []
             self.release_scratch()
         return None
 

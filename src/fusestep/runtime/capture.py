@@ -26,7 +26,7 @@ def check_capturable(groups: Sequence[Group], rules: Sequence[Rule], options: Ma
             value = group.get(name)
             items = value if isinstance(value, tuple | list) else [value]
             on_host = any(isinstance(item, Tensor) and item.is_cpu for item in items)
-            if on_host or (name == "lr" and not isinstance(value, Tensor)):
+            if on_host or (name == "lr" and not isinstance(value, Tensor | None)):
                 raise RuntimeError(
                     f"a CUDA graph would freeze {name} of group {index} at {value}. Pass a tensor on the GPU, as in "
                     f"{name}=torch.tensor(..., device='cuda'): schedulers and fill_() then reach every replay"

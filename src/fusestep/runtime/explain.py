@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from fusestep.backends import Selector
 from fusestep.backends.interface import Kernel, TableKernel
 from fusestep.formats import STATE_FORMATS
+from fusestep.language.expr import Per
 from fusestep.language.inputs import BLOCK, Role
 from fusestep.language.program import Program
 from fusestep.language.schedule import Barrier
@@ -31,8 +32,12 @@ def _pass(program: Program, backend: str, kernel: Kernel) -> Iterator[str]:
         launches = f"{len(program.kernels)} launch(es)"
     else:
         launches = "a launch for each operation" if backend == "torch" else "a launch for many tensors"
-    does = " and ".join(["sums"] * bool(program.sums) + ["writes"] * bool(program.stored)) or "computes scalars"
-    yield f"  a pass that {does}: {backend} back end, {launches}, {program.bytes_moved:.3g} bytes for each element"
+    sums = bool(program.sums or program.vector_sums)
+    does = " and ".join(["sums"] * sums + ["writes"] * bool(program.stored)) or "computes scalars"
+    if program.domain is Per.ELEMENT:
+        yield f"  a pass that {does}: {backend} back end, {launches}, {program.bytes_moved:.3g} bytes for each element"
+    else:
+        yield f"  a small pass that {does} for each {program.domain.name.lower()}: {backend} back end, {launches}"
     if kernel.path:
         yield f"    kernel: {kernel.path}"
 
@@ -55,7 +60,9 @@ def _bucket(params: Sequence[Param], compiled: Compiled) -> Iterator[str]:
 
 def _lacks_blocks(param: Param) -> bool:
     wanted = STATE_FORMATS[param.settings.state_format](False)[0]
-    return uses_blocks(wanted) and any(param.settings.in_use) and not param.layout.has_blocks
+    instead = STATE_FORMATS[param.settings.state_format](False)[-1]
+    states = (param.schema.formats.get(state.name) for state in param.settings.rule.states)
+    return uses_blocks(wanted) and instead in states
 
 
 def explain(title: str, params: Sequence[Param], selector: Selector, last: Plan | None) -> str:
@@ -76,7 +83,7 @@ def explain(title: str, params: Sequence[Param], selector: Selector, last: Plan 
         )
         lines.append(
             f"{len(wider)} tensor(s) keep {kept} state, not {asked}, because they have no unsharded run of {BLOCK} "
-            f"elements past their first dimension: {names}"
+            f"elements past their first dimension, or in a row if the rule sees rows: {names}"
         )
     if last is not None and (copied := sum(len(param.out_of_order) for param in last.params.values())):
         lines.append(f"{copied} tensor(s) go through a copy on each step, because of their strides")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.arguments import as_flag, not_a_number
-from fusestep.language.rule import Group, Rule
+from fusestep.language.rule import Group, Rule, suits
 from fusestep.language.transforms import Transform, maximize
 from fusestep.language.update import NUMBER, Constant
 
@@ -27,7 +27,7 @@ class Settings(NamedTuple):
 
     rule: Rule
     keywords: tuple[Any, ...]  # as `trace` takes them: the rule's, in order, then perhaps `step`
-    in_use: tuple[bool, ...]  # for each state
+    in_use: tuple[bool, ...]  # for each state, as far as the keywords say
     wide: tuple[str, ...]  # the states that no format narrows
     counted: bool
     ignores_zeros: bool
@@ -36,6 +36,11 @@ class Settings(NamedTuple):
     weight_format: str
     state_format: str
     owner: str  # the class or function, for errors
+
+    def states_for(self, shape: tuple[int, ...]) -> tuple[bool, ...]:
+        """Whether a parameter of this shape has each state."""
+        pairs = zip(self.rule.states, self.in_use, strict=True)
+        return tuple([used and (state.per == "all" or suits(state, shape)) for state, used in pairs])
 
 
 class Hyperparameters:
@@ -88,12 +93,14 @@ class Hyperparameters:
                 keywords.append(NUMBER)
             elif type(value) is bool:
                 keywords.append(value)
+            elif isinstance(value, str) and name not in rule.ranges and name not in switches:
+                keywords.append(Constant(value))
             else:
                 keywords.append(as_flag(name, value) if name in switches else self.add(name, value))
         return Settings(
             rule,
             tuple(keywords),
-            tuple([state.when is None or is_nonzero(rule.keyword(group, state.when)) for state in rule.states]),
+            tuple([type(s.when) is not str or is_nonzero(rule.keyword(group, s.when)) for s in rule.states]),
             rule.keeps_wide(group),
             rule.counted(group) if callable(rule.counted) else rule.counted,
             rule.ignores_zeros is not None and rule.ignores_zeros(group),

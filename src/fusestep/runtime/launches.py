@@ -14,12 +14,22 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.backends import interface
-from fusestep.backends.interface import UNIFORM_BYTES, Call, Operands, Row, TableKernel, Tables, TensorKernel
+from fusestep.backends.interface import (
+    UNIFORM_BYTES,
+    VECTOR_ITEM,
+    Call,
+    Operands,
+    Row,
+    TableKernel,
+    Tables,
+    TensorKernel,
+)
 from fusestep.backends.torch import dtype_of, evaluate
+from fusestep.language.expr import Per
 from fusestep.language.inputs import BLOCK, Buffer, Role
 from fusestep.language.program import Node, Program
-from fusestep.runtime.matrices import Scratch
 from fusestep.runtime.params import Param, Tensors
+from fusestep.runtime.scratch import Integers, Scratch
 from fusestep.runtime.table import Table, upload
 from fusestep.state.strides import flat
 
@@ -39,10 +49,10 @@ class Launch(ABC):
     ) -> None:
         self.program, self._params, self._table, self._numbers, self._scratch = program, params, table, numbers, scratch
         self._rows, self._device_rows = table.rows[which], table.device_rows[which]
-        self._rows[:, Row.NUMEL] = [param.layout.numel for param in params]
-        self._rows[:, Row.SEGMENT] = [p.layout.segment if program.blocked else max(p.layout.numel, 1) for p in params]
+        self._rows[:, Row.NUMEL] = counts = [param.layout.count(program.domain) for param in params]
+        self._rows[:, Row.SEGMENT] = [p.layout.segment for p in params] if program.blocked else np.maximum(counts, 1)
         for index, name in enumerate(program.fields):
-            self._rows[:, interface.field_word(program, index)] = [param.fields[name] for param in params]
+            self._rows[:, interface.field_word(program, index)] = [param.field(name) for param in params]
 
     def update(self, row: int) -> None:  # noqa: B027
         """Follows a row's new Param, whose tensors may be elsewhere."""
@@ -59,36 +69,77 @@ class TableLaunch(Launch):
     def bind(self, kernel: TableKernel) -> TableLaunch:
         program, rows, table = self.program, self._rows, self._table
         numel, segment = rows[:, Row.NUMEL], rows[:, Row.SEGMENT]
-        blocks = numel // segment * -(-segment // BLOCK)
-        items = np.maximum(-(-blocks // kernel.blocks_per_item), 1)
+        self._keys = [buffer.key for buffer in program.buffers]
+        self._in_scratch = {
+            interface.buffer_word(which): self._scratch.addresses_of(buffer)
+            for which, buffer in enumerate(program.buffers)
+            if buffer.name is Role.SCRATCH
+        }
+        self._scratch_moves = -1
+        vector_items = np.zeros((0, len(interface.VectorItem)), dtype=np.int64)
+        if program.tiled:
+            items, vector_items = self._cut_into_tiles(kernel)
+        else:
+            items = np.maximum(-(-(numel // segment * -(-segment // BLOCK)) // kernel.blocks_per_item), 1)
         rows[:, Row.ITEMS], rows[:, Row.FIRST_ITEM] = items, np.cumsum(items) - items
         for index, (array, indices) in enumerate(self._numbers):
             rows[:, interface.number_word(program, index)] = array.data_ptr() + 8 * indices
         item_rows = upload(np.repeat(np.arange(len(rows), dtype=np.int32), items), table.device)
         sizes = len(rows) * len(program.uniforms) * UNIFORM_BYTES, len(item_rows) * len(program.sums) * 8
         working = [torch.zeros(size, dtype=torch.uint8, device=table.device) for size in sizes]
-        addresses = self._device_rows.data_ptr(), table.gradients_address, *map(table.keep, (item_rows, *working))
-        self._launches = kernel.bind(Tables(*addresses, len(rows), len(item_rows)), int(numel.sum()))  # type: ignore[call-arg,arg-type]
-
-        self._keys = [buffer.key for buffer in program.buffers]
-        self._scratch_buffers = [(k, b) for k, b in enumerate(program.buffers) if b.name is Role.SCRATCH]
+        memory = item_rows, *working, upload(vector_items, table.device)
+        addresses = self._device_rows.data_ptr(), table.gradients_address, *map(table.keep, memory)
+        self._launches = kernel.bind(Tables(*addresses, len(rows), len(item_rows), len(vector_items)), int(numel.sum()))  # type: ignore[call-arg,arg-type]
         self._out_of_order: dict[int, list[int]] = {}  # the buffers of each row that go through a copy
         self._copy_in: list[Call] = []
         self._copy_out: list[Call] = []
         return self
 
+    def _cut_into_tiles(self, kernel: TableKernel) -> tuple[Integers, Integers]:
+        """Returns how many work items each row has, and the items that add up the partial sums of rows and columns."""
+        program, first = self.program, interface.tile_word(self.program, 0)
+        views = [param.layout.view(program.domain) for param in self._params]
+        shapes = {view: kernel.item_shape(view) for view in set(views)}
+        words = np.array([(*view, *shapes[view]) for view in views], dtype=np.int64)
+        self._rows[:, first : first + len(interface.Tiled)] = words
+        sizes = words[:, :3]
+        along = np.maximum(-(-sizes // words[:, -3:]), 1)
+        records = [np.zeros((0, len(interface.VectorItem)), dtype=np.int64)]
+        for index, output in enumerate(program.vector_sums):
+            kept, reduced = (1, 2) if program.pers[output.target] is Per.ROW else (2, 1)
+            source, target = interface.partials_word(program, index), interface.buffer_word(output.target)
+            records.append(self._add_up(source, target, sizes[:, 0] * sizes[:, kept], along[:, reduced], output.op))
+        return along.prod(1), np.concatenate(records)
+
+    def _add_up(self, source: int, target: int, length: Integers, partials: Integers, op: str) -> Integers:
+        """A tensor that has just one partial sum for each result writes it straight to the target."""
+        several, results = partials > 1, self._in_scratch[target]
+        area = self._scratch.area(length * partials * several, self.program.work.dtype)
+        self._in_scratch[source] = lambda: np.where(several, area.addresses(), results())
+        counts = -(-length // VECTOR_ITEM) * several
+        rows = np.repeat(np.arange(len(counts)), counts)
+        starts = (np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]) * VECTOR_ITEM
+        at = self._device_rows.data_ptr() + rows * self._rows.strides[0]
+        return np.stack(
+            [at + 8 * source, at + 8 * target, length[rows], partials[rows], starts, 0 * rows + (op == "amax")], 1
+        )
+
     def update(self, row: int) -> None:
-        param, words = self._params[row], slice(interface.buffer_word(1), interface.buffer_word(len(self._keys)))
-        self._rows[row, words] = [param.addresses.get(key, 0) for key in self._keys[1:]]
+        param = self._params[row]
+        for which, key in enumerate(self._keys):
+            if not isinstance(key, Role) or key is Role.WEIGHT:
+                self._rows[row, interface.buffer_word(which)] = param.addresses.get(key, 0)
         self._table.rows_changed = True
         self._out_of_order.pop(row, None)
         if copied := [which for which, key in enumerate(self._keys) if key in param.out_of_order]:
             self._out_of_order[row] = copied
 
     def before_sending(self, tensors: Tensors) -> None:
-        for which, buffer in self._scratch_buffers:
-            self._rows[:, interface.buffer_word(which)] = self._scratch.addresses(buffer)
+        if self._in_scratch and self._scratch_moves != self._scratch.moves:
             self._table.rows_changed = True
+            for word, addresses in self._in_scratch.items():
+                self._rows[:, word] = addresses()
+            self._scratch_moves = self._scratch.moves
         self._copy_in, self._copy_out = [], []
         for row, buffers in self._out_of_order.items():
             param = self._params[row]
@@ -182,7 +233,9 @@ class TensorLaunch(Launch):
             operands[which] = (
                 _reinterpret(tensor, buffer) if param.layout.opaque else flat(tensor, dtype_of(buffer.storage))
             )
-        return Operands(operands, int(self._rows[row, Row.SEGMENT]))
+        is_flat = self.program.domain is Per.ELEMENT and not self.program.tiled
+        view = None if is_flat else param.layout.view(self.program.domain)
+        return Operands(operands, int(self._rows[row, Row.SEGMENT]), view)
 
 
 def _reinterpret(tensor: Tensor, buffer: Buffer) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -11,12 +10,14 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.backends.newton_schulz import dtypes_for
+from fusestep.backends.newton_schulz import dtypes_for, split_problem
+from fusestep.backends.tiles import Tile, tile_for
 from fusestep.formats.base import Format
 from fusestep.formats.encoding import encode
-from fusestep.language.expr import Per
-from fusestep.language.inputs import EMA, STEP, Name, Role
-from fusestep.language.schedule import Schedule, schedule
+from fusestep.language.expr import AXES, PER_WORDS, VECTORS, Per
+from fusestep.language.inputs import EMA, STEP, Name, Role, Storage
+from fusestep.language.schedule import Schedule
+from fusestep.language.scheduler import schedule
 from fusestep.language.update import Update, trace
 from fusestep.runtime import aliasing, guard
 from fusestep.runtime.hyperparameters import Settings
@@ -42,13 +43,23 @@ class Tensors(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _encoded_update(settings: Settings, schema: Schema, gradient: Format, inner_dims: int, device_type: str) -> Update:
-    rule = settings.rule
-    keywords = dict(zip((*rule.keywords, STEP), settings.keywords, strict=False))
-    update = trace(rule, keywords, settings.in_use, STEP in schema.formats, schema.plain.storage)
+def traced(
+    settings: Settings, in_use: tuple[bool, ...], counted: bool, work: Storage, form: tuple[int, bool]
+) -> Update:
+    keywords = dict(zip((*settings.rule.keywords, STEP), settings.keywords, strict=False))
+    return trace(settings.rule, keywords, in_use, counted, work, *form)
+
+
+@lru_cache(maxsize=1024)
+def _encoded_update(
+    settings: Settings, schema: Schema, form: tuple[int, bool], gradient: Format, inner_dims: int, device_type: str
+) -> Update:
+    states = settings.rule.states
+    in_use = tuple(state.per == "all" or state.name in schema.formats for state in states)
+    update = traced(settings, in_use, STEP in schema.formats, schema.plain.storage, form)
     for transform in settings.transforms:
         update = transform(update)
-    noise_order: list[Name] = [Role.WEIGHT, *(state.name for state in rule.states)]
+    noise_order: list[Name] = [Role.WEIGHT, *(state.name for state in states)]
     return encode(update, {**schema.formats, Role.GRADIENT: gradient}, noise_order, inner_dims, dtypes_for(device_type))
 
 
@@ -70,8 +81,14 @@ class Param:
                 f"{settings.owner} does not support sparse gradients, and {name} has one. "
                 "Build the embedding with sparse=False, or give it to SGD or Adagrad"
             )
+        gradient, sharding = PLAIN_FORMATS[self.grad_dtype], layout.sharding
+        inner_dims = len(sharding.inner_dims(len(layout.shape))) if sharding and schema.noisy else 0
+        device_type = sharding.mesh.device_type if sharding else layout.device.type
+        self.update = _encoded_update(settings, schema, layout.form, gradient, inner_dims, device_type)
         self.schedule = self.scheduled(writes_early=False)
-        if schema.noisy or self.schedule.matrix_ops:
+        if self.schedule.matrix_ops or self.update.has_vectors:
+            self._check_matrices()
+        if schema.noisy or self.schedule.matrix_ops or (self.update.has_vectors and layout.interleaved == 1):
             layout.follow_logical_order()
         # `locate` fills these in, once the state exists.
         self.record: guard.Record | None = None
@@ -82,12 +99,34 @@ class Param:
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.name} cannot be updated: {problem}")
 
+    def _check_matrices(self) -> None:
+        layout, owner, whole = self.layout, self.settings.owner, bool(self.schedule.matrix_ops)
+        if layout.dtype.is_complex or layout.opaque or (whole and layout.row_dim < 0):
+            kind = "complex parameters" if layout.dtype.is_complex else "tensors that are no plain matrices"
+            raise RuntimeError(f"{owner} does not support {kind}: put {self.name} in a group with another algorithm")
+        if whole and layout.sharding is not None and not layout.sharding.is_boxes():
+            raise RuntimeError(f"{owner} cannot reassemble {self.name} from {layout.sharding}: use plain shards")
+        if max(layout.view(Per.ELEMENT)) >= 2**31:
+            raise self.error("it has 2**31 or more rows, columns or matrices: reshape it")
+        for op in self.schedule.matrix_ops:
+            if problem := split_problem(op.iteration, *self.matrix_shape):
+                raise self.error(problem)
+
     def scheduled(self, writes_early: bool) -> Schedule:
-        layout, sharding, gradient = self.layout, self.layout.sharding, PLAIN_FORMATS[self.grad_dtype]
-        inner_dims = len(sharding.inner_dims(len(layout.shape))) if sharding and self.schema.noisy else 0
-        device_type = sharding.mesh.device_type if sharding else layout.device.type
-        update = _encoded_update(self.settings, self.schema, gradient, inner_dims, device_type)
-        return schedule(update, gradient.buffers(Role.GRADIENT)[0], sharding is not None, writes_early)
+        gradient = PLAIN_FORMATS[self.grad_dtype].buffers(Role.GRADIENT)[0]
+        return schedule(self.update, gradient, self.layout.sharded_axes, writes_early)
+
+    @property
+    def sees_shape(self) -> bool:
+        """Whether its step would differ if it were cut into pieces or flattened, even with no reduction."""
+        rule, fields = self.settings.rule, {name for program in self.schedule.passes for name in program.fields}
+        by_shape = any(callable(state.when) or PER_WORDS[state.per] in VECTORS for state in rule.states)
+        return by_shape or self.update.asked_ndim or self.update.has_vectors or not fields.isdisjoint(AXES)
+
+    @property
+    def tiles(self) -> tuple[tuple[Per, Tile], ...]:
+        """For each kind of tiled pass. They go by the whole shape, so that all ranks make the same buckets."""
+        return tuple((per, tile_for(self.layout.view(per, local=False))) for per in self.schedule.tiled_domains)
 
     @property
     def skips_zeros(self) -> bool:
@@ -96,22 +135,24 @@ class Param:
             return False
         return not (self.schema.noisy or EMA in self.schema.formats or self.layout.opaque or self.layout.sharding)
 
-    @property
-    def stack_dims(self) -> int:
-        """The leading dimensions that count its matrices."""
-        return 0 if self.settings.flattens else max(len(self.layout.shape) - 2, 0)
-
     @cached_property
     def matrix_shape(self) -> tuple[int, int]:
-        rows, *rest = self.layout.shape[self.stack_dims :] or (1,)
-        return rows, math.prod(rest)
+        return self.layout.size(["rows"]), self.layout.size(["columns"])
 
-    @cached_property
-    def fields(self) -> dict[str, int]:
-        """The integers that its graph may read."""
-        sharding, (rows, columns) = self.layout.sharding, self.matrix_shape
-        position = sharding.position(self.layout.shape) if sharding and self.schema.noisy else {"first_position": 0}
-        return {"index": self.index, "rows": rows, "columns": columns, **position}
+    def field(self, name: str) -> int:
+        """One of the integers that its graph may read."""
+        layout, sharding, axis = self.layout, self.layout.sharding, name.rpartition(" ")[2]
+        if name == "index":
+            return self.index
+        if name in AXES:
+            return layout.size([name]) * (1 + (name == "columns" and layout.dtype.is_complex))
+        if name == f"local {axis}":
+            return max(layout.size([axis], local=True), 1)
+        if sharding is None:  # the rest say where a shard lies
+            return 0
+        if axis in AXES:
+            return sharding.box(layout.shape).offsets[layout.dims([axis])[0]]
+        return sharding.position(layout.shape)[name]
 
     def takes(self, grad: Any) -> bool:
         """Whether its kernels can use this gradient, if need be through a copy."""

@@ -15,12 +15,13 @@ from fusestep.formats.base import FP32
 from fusestep.formats.encoding import encode
 from fusestep.language.inputs import EMA, Role, Scope, Storage
 from fusestep.language.program import Node
-from fusestep.language.schedule import Schedule, schedule
+from fusestep.language.schedule import Schedule
+from fusestep.language.scheduler import schedule
 from fusestep.language.transforms import Transform
 from fusestep.language.update import GRADIENT, Update
 from fusestep.runtime.aliasing import MemoryMap
-from fusestep.runtime.barriers import Sums
-from fusestep.runtime.bucket import Bucket, bucket_key, sort_into_buckets
+from fusestep.runtime.barriers import Sums, has_vector_terms
+from fusestep.runtime.bucket import Bucket, Publish, bucket_key, sort_into_buckets
 from fusestep.runtime.hyperparameters import Hyperparameters
 from fusestep.runtime.params import Param, Tensors
 from fusestep.state.layout import home_device
@@ -33,7 +34,7 @@ def _without_a_rule(transforms: tuple[Transform, ...]) -> Schedule:
     for transform in transforms:
         update = transform(update)
     encoded = encode(update, dict.fromkeys((*Role, EMA), FP32), (), 0, ("", ""))
-    return schedule(encoded, FP32.buffers(Role.GRADIENT)[0], sharded=False, writes_early=False)
+    return schedule(encoded, FP32.buffers(Role.GRADIENT)[0], sharded_axes=None, writes_early=False)
 
 
 def _place(param: Param) -> tuple[Any, ...]:
@@ -85,10 +86,11 @@ class Plan:
         self.home = home_device(tensors.weights)
         devices = list(dict.fromkeys([self.home, *(param.layout.scalar_device for param in params)]))
         barriers = {schedule.barriers for schedule in {self._without_a_rule, *(param.schedule for param in params)}}
-        if self._sums is None or self._sums_layout != (barriers, devices):
-            self._sums, self._sums_layout = Sums(barriers, self._count, devices, self._norm_group), (barriers, devices)
+        layout = barriers, devices, [_place(param) for param in params if has_vector_terms(param)]
+        if self._sums is None or self._sums_layout != layout:
+            self._sums, self._sums_layout = Sums(barriers, params, self._count, devices, self._norm_group), layout
             self.buckets = []
-        self._sums.set_shardings(tensors.weights)
+        self._sums.set_shardings(tensors.weights, params)
         self._sums.clear()
 
         # A row is cheap, but a matrix operation would work on the matrices of parameters that may never be stepped.
@@ -113,14 +115,22 @@ class Plan:
             for part, start in enumerate([*starts[:-1], len(self._sums)]):
                 self._order[start].append((bucket, part))
 
-    def run(self, tensors: Tensors, hyperparameters: Hyperparameters, capturing: bool = False) -> bool:
-        """Returns whether any parameter had a gradient."""
+    def run(
+        self,
+        tensors: Tensors,
+        hyperparameters: Hyperparameters,
+        capturing: bool = False,
+        publish: Publish | None = None,
+    ) -> bool:
+        """Returns whether any parameter had a gradient. `publish` takes the new state that is one for all of them."""
         assert self._sums is not None
         stepped = [bucket for bucket in self.buckets if bucket.present]
         for bucket in stepped:
             bucket.copy_irregular_gradients(tensors)
         if len(self._sums) and sum([bucket.present for bucket in stepped]) < len(self._bucket_of):
             self._sums.clear()
+        if publish is not None and stepped:
+            min(stepped, key=Bucket.first_stepped).publish_with_writes(publish)
         try:
             for index, parts in enumerate(self._order):
                 if index:

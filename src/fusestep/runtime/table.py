@@ -58,13 +58,14 @@ class Table:
         self._hyperparameters[:] = self._pick(hyperparameters.values)
         if self._on_gpu:
             self._note_stream()
-            target, source = self._to_send[self.rows_changed]
+            # A graph's replays and ordinary steps each have their own scratch memory, and overwrite the other's rows.
+            target, source = self._to_send[self.rows_changed or capturing or bool(self._captured)]
             # torch's allocator hands a pinned block out again only once the copy from it has finished.
             pinned = source.pin_memory()
             target.copy_(pinned, non_blocking=True)
             if capturing:
                 self._captured.append(pinned)  # each replay copies from it
-        self.rows_changed &= capturing
+        self.rows_changed = False
         if hyperparameters.on_device:
             own = {self.places[at]: value for at, value in hyperparameters.on_device.items() if at in self.places}
             if own:

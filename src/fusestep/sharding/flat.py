@@ -34,16 +34,17 @@ def has_flat_shards(weights: Sequence[Tensor]) -> bool:
     return _has_several_ranks() and True in sharded and False not in sharded
 
 
-def flat_shard_problem(schedule: Schedule, has_norm_group: bool) -> str | None:
-    if schedule.matrix_ops or any(n.scope is Scope.SUM for program in schedule.passes for n in program.numbers):
+def flat_shard_problem(schedule: Schedule, sees_shape: bool, has_norm_group: bool) -> str | None:
+    has_tensor_sums = any(number.scope is Scope.SUM for program in schedule.passes for number in program.numbers)
+    if sees_shape or has_tensor_sums or schedule.matrix_ops:
         return (
             "FSDP1 gives each rank a flat piece of it, but this algorithm or max_tensor_grad_norm needs whole tensors. "
             "Use FSDP2's fully_shard (fsdp_version=2 in accelerate)"
         )
     if schedule.barriers and not has_norm_group:
         return (
-            "FSDP1 gives each rank a flat piece of it, so each would clip and skip by its own piece. Pass the ranks "
-            "that it is sharded over as norm_group, such as norm_group=torch.distributed.group.WORLD, or use FSDP2"
+            "FSDP1 gives each rank a flat piece of it, so each would sum, clip and skip by its own piece. Pass the "
+            "ranks that it is sharded over as norm_group, such as torch.distributed.group.WORLD, or use FSDP2"
         )
     return None
 

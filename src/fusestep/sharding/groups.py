@@ -40,11 +40,9 @@ def transport(group: Any, device_type: str) -> str | None:
     return next((library for kind, library in pairs if kind == device_type), None)
 
 
-def sum_over(group: Any, values: Tensor) -> None:
-    """An in-place all-reduce, through the GPU if the group cannot carry CPU tensors."""
-    if values.is_cpu and transport(group, "cpu") is None:
-        on_device = values.cuda(group.bound_device_id)
-        dist.all_reduce(on_device, group=group)
-        values.copy_(on_device)
-    else:
-        dist.all_reduce(values, group=group)
+def all_reduce(group: Any, values: Tensor, op: str = "sum") -> None:
+    """In place, through the GPU if the group cannot carry CPU tensors. `op` is "sum" or "amax"."""
+    carried = values.cuda(group.bound_device_id) if values.is_cpu and transport(group, "cpu") is None else values
+    dist.all_reduce(carried, dist.ReduceOp.MAX if op == "amax" else dist.ReduceOp.SUM, group=group)
+    if carried is not values:
+        values.copy_(carried)

@@ -133,7 +133,7 @@ class Exchange:
 
         self._all_to_all(*ends(self._inward), scratch.dtype, device)
         for batch in batches.values():
-            workspace = batch.new_empty(workspace_size(batch.shape, self._work), dtype=self._work)
+            workspace = batch.new_empty(workspace_size(batch.shape, self._iteration, self._work), dtype=self._work)
             run_calls(orthogonalise(batch, self._iteration, workspace, self._use_triton))
         held, owned = ends(self._outward)
         self._all_to_all(owned, held, scratch.dtype, device)

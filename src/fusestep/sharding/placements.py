@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -50,12 +50,22 @@ class Sharding(NamedTuple):
         pairs = zip(self.mesh.get_coordinate() or (), self.placements, strict=False)
         return [at for at, placement in pairs if torch_compat.sharded_dim(placement) is not None]
 
-    def pieces(self, dim: int | None = None) -> int:
-        """How many different shards there are, along one dimension or in all."""
-        dims = map(torch_compat.sharded_dim, self.placements)
-        return math.prod(
-            size for size, cut in zip(self.mesh.shape, dims, strict=True) if cut is not None and dim in (None, cut)
-        )
+    def cuts(self, dims: Collection[int] | None = None) -> list[int]:
+        """The dimensions of the mesh that cut any of these of the tensor, or any at all."""
+        cut = enumerate(map(torch_compat.sharded_dim, self.placements))
+        return [index for index, dim in cut if dim is not None and (dims is None or dim in dims)]
+
+    def pieces(self, dims: Collection[int] | None = None) -> int:
+        """How many different shards there are, along some dimensions or in all."""
+        return math.prod(self.mesh.shape[index] for index in self.cuts(dims))
+
+    def keeping(self, dims: Sequence[int | None]) -> Sharding:
+        """Of a tensor that has these of the dimensions, in order. None stands for one of size 1."""
+        placements = list(self.placements)
+        for index in self.cuts():
+            dim = torch_compat.sharded_dim(placements[index])
+            placements[index] = torch_compat.moved_to_dim(placements[index], dims.index(dim) if dim in dims else None)
+        return Sharding(self.mesh, tuple(placements))
 
     def box(self, shape: Shape, coordinate: Sequence[int] | None = None) -> Box:
         """The part of a tensor of this shape at a coordinate of the mesh: by default, this rank's."""
@@ -84,7 +94,7 @@ class Sharding(NamedTuple):
 
     def inner_dims(self, ndim: int) -> list[int]:
         """The dimensions after the first that are sharded."""
-        return [dim for dim in range(1, ndim) if self.pieces(dim) > 1]
+        return [dim for dim in range(1, ndim) if self.pieces([dim]) > 1]
 
     def position(self, shape: Shape) -> dict[str, int]:
         """What gives a local element's index in the whole tensor.

@@ -69,6 +69,8 @@ def pack(
         kept: StateDict = {
             key: {} if key in left_out else _without_numpy(value) for key, value in group.items() if key != "params"
         }
+        # As numbers, they have one form before and after a step, which torch.distributed.checkpoint needs.
+        kept |= {state.name: float(group[state.name]) for state in rule.shared_states}
         packed.append(kept | {"params": [indices[id(param)] for param in group["params"]]})
     return {"state": entries | extras(state), "param_groups": packed}
 
@@ -82,5 +84,5 @@ def plain_entry(entry: Entry, rule: Rule) -> Entry:
     if not rule.keeps_count and entry.get(STEP) == 0:
         return {}  # with no count, having no state is how torch knows that the first step is still to come
     count = {STEP: torch.as_tensor(entry[STEP]).to("cpu", copy=True)} if rule.keeps_count and STEP in entry else {}
-    values = {state.name: plain_value(entry, rule, state.name) for state in rule.states}
+    values = {state.name: plain_value(entry, rule, state.name) for state in rule.own_states}
     return count | {name: value for name, value in values.items() if value is not None}

@@ -11,10 +11,10 @@ from torch import Tensor
 from fusestep import torch_compat
 from fusestep.formats.base import FP32, Format
 from fusestep.language.inputs import EMA, STEP, Buffer, Name, Role
-from fusestep.language.rule import Group
+from fusestep.language.rule import Group, State
 from fusestep.state.decoding import convert, master_weight, plain_value
 from fusestep.state.layout import Layout
-from fusestep.state.schema import Entry, Schema, buffers_by_key, find_format, is_encoded, known_buffers
+from fusestep.state.schema import Entry, Schema, buffers_by_key, find_format, is_encoded, known_buffers, plain_format
 
 
 class Converter:
@@ -28,10 +28,12 @@ class Converter:
         rule, formats, new = self._schema.rule, self._schema.formats, Entry()
         if STEP in formats:
             new[STEP] = self._count(old)
-        for state in rule.states:
-            if state.name in formats or find_format(old, rule, state.name):
-                first = rule.keyword(group, state.init) if isinstance(state.init, str) else state.init
-                new |= self._value(old, state.name, formats.get(state.name, self._schema.plain), float(first))
+        for state in rule.own_states:
+            stored_as = formats.get(state.name) or plain_format(rule, state, self._schema.plain)
+            if find_format(old, rule, state.name):
+                new |= self._value(old, state.name, stored_as)
+            elif state.name in formats:
+                new |= self._store(state.name, stored_as, self._first_values(state, old, group))
         if hidden := formats[Role.WEIGHT].hidden:
             new |= self._value(old, Role.WEIGHT, hidden)
         if EMA in formats and old.get(EMA) is not None:
@@ -42,13 +44,17 @@ class Converter:
 
     def _count(self, old: Mapping[str, Any]) -> Tensor:
         rule, buffer = self._schema.rule, self._schema.buffers[STEP]
-        begun = any(find_format(old, rule, state.name) for state in rule.states)
+        begun = any(find_format(old, rule, state.name) for state in rule.own_states)
         if begun and STEP not in old and callable(rule.counted):  # `init_state()` made it when no count was needed
-            values = (plain_value(old, rule, state.name) for state in rule.states)
+            values = (plain_value(old, rule, state.name) for state in rule.own_states)
             begun = any(torch_compat.local(value).any() for value in values if value is not None)
-        has_states = any(state.name in self._schema.formats for state in rule.states)
+        has_states = any(state.name in self._schema.formats for state in rule.own_states)
         # State that is all new is at step 0, unless the rule can have been counting with all of its states off.
-        restarts = has_states and not begun and not (rule.keeps_count and all(state.when for state in rule.states))
+        restarts = (
+            has_states
+            and not begun
+            and not (rule.keeps_count and all(isinstance(state.when, str) for state in rule.own_states))
+        )
         # Without a count, all that is known is that there has been a step.
         count = 0 if restarts else old.get(STEP, int(begun))
         if self._own.get(STEP) is count and self._layout.holds(count, buffer):
@@ -58,39 +64,46 @@ class Converter:
             return new.copy_(torch_compat.local(count).detach().reshape(()))
         return new.fill_(float(count)) if count else new
 
-    def _value(self, old: Mapping[str, Any], name: Name, stored_as: Format, first: float = 0.0) -> Entry:
+    def _first_values(self, state: State, old: Mapping[str, Any], group: Group) -> Tensor | None:
+        """None for zeros."""
+        rule = self._schema.rule
+        if state.weights:
+            return master_weight(self._param, old)
+        if (first := rule.first_value(group, state)) == 0:
+            return None
+        values = self._layout.zeros(plain_format(rule, state, self._schema.plain).buffers(state.name)[0], self._param)
+        torch_compat.local(values).fill_(complex(first, first) if values.is_complex() else first)
+        return values
+
+    def _value(self, old: Mapping[str, Any], name: Name, stored_as: Format) -> Entry:
         buffers, found = buffers_by_key(name, stored_as), find_format(old, self._schema.rule, name)
         if found is not None and buffers_by_key(name, found).keys() == buffers.keys():
             return {key: self._adopt(key, old[key], buffer) for key, buffer in buffers.items()}
-        values = plain_value(old, self._schema.rule, name)
-        if values is None and first != 0:
-            values = self._layout.zeros(self._schema.plain.buffers(name)[0], self._param)
-            torch_compat.local(values).fill_(complex(first, first) if values.is_complex() else first)
-        return self._store(name, stored_as, values)
+        return self._store(name, stored_as, plain_value(old, self._schema.rule, name))
 
     def _store(self, name: Name, stored_as: Format, values: Tensor | None) -> Entry:
         """In every format, zero bytes mean zero."""
         new = {key: self._layout.zeros(b, self._param) for key, b in buffers_by_key(name, stored_as).items()}
-        shards = list(map(torch_compat.local, new.values()))
+        shards, buffer = list(map(torch_compat.local, new.values())), stored_as.buffers(name)[0]
         if values is not None and is_encoded(stored_as):
-            source = self._own_part(values).to(self._layout.device, torch.float32)
+            source = self._own_part(values, buffer).to(self._layout.device, torch.float32)
             encoded = [shard.contiguous() for shard in shards]
             convert(FP32, [source], stored_as, encoded, self._layout.segment)
             torch_compat.copy_each(shards, encoded)
         elif values is not None:
-            shards[0].copy_(self._own_part(values))
+            shards[0].copy_(self._own_part(values, buffer))
         return new
 
     def _adopt(self, key: str, tensor: Tensor, buffer: Buffer) -> Tensor:
         if self._own.get(key) is tensor and self._layout.holds(tensor, buffer):
             return tensor
         copy = self._layout.zeros(buffer, self._param)
-        torch_compat.local(copy).copy_(self._own_part(tensor))
+        torch_compat.local(copy).copy_(self._own_part(tensor, buffer))
         return copy
 
-    def _own_part(self, tensor: Tensor) -> Tensor:
-        """This rank's share of a tensor that is sharded like the parameter, or whole."""
-        sharding = self._layout.sharding
+    def _own_part(self, tensor: Tensor, buffer: Buffer) -> Tensor:
+        """This rank's share of a tensor that is sharded like the buffer, or whole."""
+        sharding = self._layout.sharding_of(buffer)
         if sharding is None or torch_compat.is_dtensor(tensor):
             tensor = torch_compat.local(tensor).detach()
             return tensor if tensor.layout is torch.strided else tensor.to_dense()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.sharding.groups import covering_groups, sum_over
+from fusestep.sharding.groups import all_reduce, covering_groups
 from fusestep.state.layout import home_device
 
 
@@ -27,5 +27,5 @@ def only_asks_for_state(
     if process_groups := [*covering_groups(params), *filter(None, [norm_group])]:
         votes = votes.to(home_device(params))
     for process_group in process_groups:
-        sum_over(process_group, votes)
+        all_reduce(process_group, votes)
     return bool(votes[0] and not votes[1])

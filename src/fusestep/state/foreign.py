@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusestep.language.rule import Group, Rule
@@ -25,11 +26,20 @@ def missing_keyword(rule: Rule, ours: Group, saved: Group, ignored: Collection[s
     return next((name for name in missing if others or type(ours.get(name)) is not bool), None)
 
 
-def renamed(entry: Mapping[str, Any], rule: Rule) -> Entry:
+def imported(entry: Mapping[str, Any], rule: Rule, shape: tuple[int, ...]) -> Entry:
+    """Without our keys that are None, and with tensors for the numbers that stand for a whole parameter."""
+    entry = rule.imports_entry(_renamed(entry, rule), shape)
+    for state in rule.own_states:
+        if state.per == "tensor" and type(value := entry.get(state.name)) in (int, float):
+            entry[state.name] = torch.tensor(value, dtype=torch.float64, device="cpu")
+    return {key: value for key, value in entry.items() if value is not None or key not in known_buffers(rule)}
+
+
+def _renamed(entry: Mapping[str, Any], rule: Rule) -> Entry:
     """bitsandbytes numbers its states, and may wrap them in a dict."""
     entry = {**entry, **entry.get(_BITSANDBYTES_WRAPPER, {})}
     entry.pop(_BITSANDBYTES_WRAPPER, None)
-    names = {f"state{number}": state.name for number, state in enumerate(rule.states[:2], start=1)}
+    names = {f"state{number}": state.name for number, state in enumerate(rule.own_states[:2], start=1)}
     is_theirs = rule.built_in and entry.keys().isdisjoint(names.values()) and ("state2" in entry) == (len(names) == 2)
     return {names.get(key, key): value for key, value in entry.items()} if is_theirs else entry
 

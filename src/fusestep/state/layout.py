@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from fusestep import torch_compat
+from fusestep.backends.interface import View
 from fusestep.formats import DTYPE_FORMATS
-from fusestep.language.expr import Per
+from fusestep.language.expr import AXES, VECTORS, Per
 from fusestep.language.inputs import BLOCK, Buffer
 from fusestep.sharding.placements import Shape, Sharding, contiguous_strides
 from fusestep.state.strides import is_backed, is_dense, same_strides
@@ -38,10 +39,12 @@ def first_block_dim(shape: Sequence[int]) -> int | None:
 class Layout:
     """Describes a parameter without keeping it alive."""
 
-    def __init__(self, param: Tensor) -> None:
+    def __init__(self, param: Tensor, flattens: bool = False) -> None:
+        """It is a matrix in each last two dimensions or, with `flattens`, one of its first dimension by the rest."""
         shard = torch_compat.local(param)
         self.shape: Shape = tuple(param.shape)
         self.local_shape: Shape = tuple(shard.shape)
+        self.row_dim = min(len(self.shape) - 2, 0) if flattens else len(self.shape) - 2  # a vector is one row
         self.dtype, self.device = param.dtype, shard.device
         self.scalar_device = scalar_device(self.device)
         self.sharding = Sharding.of(param)
@@ -55,6 +58,44 @@ class Layout:
         self.strides = contiguous_strides(self.local_shape)
 
     @property
+    def form(self) -> tuple[int, bool]:
+        """All that a trace knows of it: its number of dimensions, and whether it may have several matrices."""
+        return len(self.shape), self.row_dim > 0
+
+    def dims(self, axes: Iterable[str]) -> list[int]:
+        """The dimensions that make up some of the `AXES`."""
+        return [dim for dim in range(len(self.shape)) if AXES[(dim >= self.row_dim) + (dim > self.row_dim)] in axes]
+
+    def size(self, axes: Iterable[str], local: bool = False) -> int:
+        return math.prod((self.local_shape if local else self.shape)[dim] for dim in self.dims(axes))
+
+    @property
+    def sharded_axes(self) -> frozenset[str] | None:
+        sharding = self.sharding
+        return sharding and frozenset(axis for axis in AXES if sharding.cuts(self.dims([axis])))
+
+    @property
+    def interleaved(self) -> int:
+        """How many matrices lie element by element among each other: the channels, in channels_last, or else 1."""
+        if len(self.shape) != 4 or self.row_dim != 2:
+            return 1
+        _, channels, rows, columns = self.local_shape
+        wanted = (rows * columns * channels, 1, columns * channels, channels)
+        is_channels_last = all(
+            size == 1 or a == b for size, a, b in zip(self.local_shape, self.strides, wanted, strict=True)
+        )
+        return channels if is_channels_last and rows * columns * channels > channels else 1
+
+    def view(self, domain: Per, local: bool = True) -> View:
+        """As a tiled pass over these values sees them."""
+        matrices, rows, columns = [1, 1, *(self.size([axis], local) for axis in domain.axes)][-3:]
+        return View(matrices, rows, columns, self.interleaved if domain is Per.ELEMENT else 1)
+
+    def count(self, domain: Per) -> int:
+        """Of the local values."""
+        return self.numel if domain is Per.ELEMENT else self.size(domain.axes, local=True)
+
+    @property
     def has_blocks(self) -> bool:
         """Whether no shard boundary cuts a block, so that the scales can be sharded like the parameter."""
         dim = first_block_dim(self.shape)
@@ -62,8 +103,13 @@ class Layout:
             return False
         if self.sharding is None:
             return True
-        pieces = [self.sharding.pieces(inner) for inner in range(dim, len(self.shape))]
+        pieces = [self.sharding.pieces([inner]) for inner in range(dim, len(self.shape))]
         return math.prod(pieces) == 1 or (len(pieces) == 1 and self.shape[-1] % (BLOCK * pieces[0]) == 0)
+
+    @property
+    def has_blocks_in_rows(self) -> bool:
+        """Whether its blocks start afresh in each row and nowhere else, as tiled passes need."""
+        return first_block_dim(self.shape) == self.row_dim + 1
 
     @property
     def segment(self) -> int:
@@ -78,11 +124,20 @@ class Layout:
         """A temporary in the kernels' order, for a copy to fill."""
         return torch.empty_strided(self.local_shape, self.strides, dtype=dtype, device=self.device)
 
+    def _dims_of(self, buffer: Buffer) -> list[int | None]:
+        """For each dimension of a buffer that is per row, column or matrix: the parameter's, or None for size 1."""
+        kept = self.dims(buffer.per.axes)
+        return [dim if dim in kept else None for dim in range(len(self.shape)) if buffer.keepdim or dim in kept]
+
     def shape_of(self, buffer: Buffer, local: bool = False) -> Shape | None:
         """None if a parameter of this shape cannot have the buffer."""
         shape = self.local_shape if local else self.shape
         if buffer.per is Per.TENSOR:
             return ()
+        if buffer.per in VECTORS:
+            return (
+                None if self.row_dim < 0 else tuple(1 if dim is None else shape[dim] for dim in self._dims_of(buffer))
+            )
         if buffer.per is Per.BLOCK:
             dim = first_block_dim(self.shape)
             return None if dim is None else (*shape[:dim], -(-math.prod(shape[dim:]) // BLOCK))
@@ -90,6 +145,8 @@ class Layout:
         return (*shape, pieces) if pieces > 1 else shape
 
     def sharding_of(self, buffer: Buffer) -> Sharding | None:
+        if buffer.per in VECTORS and self.sharding is not None:
+            return self.sharding.keeping(self._dims_of(buffer))
         return None if buffer.per is Per.TENSOR else self.sharding
 
     def device_of(self, buffer: Buffer) -> torch.device:

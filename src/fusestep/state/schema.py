@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from fusestep.formats import STATE_FORMATS, WEIGHT_FORMATS
-from fusestep.formats.base import COUNT, FP32, FP64, Format
+from fusestep.formats.base import COUNT, FP32, FP64, Format, Plain
 from fusestep.formats.halves import Half
 from fusestep.formats.rounded import Rounded
-from fusestep.language.expr import Per
+from fusestep.language.expr import PER_WORDS, Per
 from fusestep.language.inputs import EMA, STEP, Buffer, Name, Role
-from fusestep.language.rule import Rule
+from fusestep.language.rule import Rule, State
 from fusestep.state.layout import PLAIN_FORMATS, Layout
 
 Entry = dict[str, Any]
@@ -40,11 +40,17 @@ def encodings(nonnegative: bool) -> list[Format]:
     return [each for choices in STATE_FORMATS.values() for each in choices(nonnegative) if is_encoded(each)]
 
 
+def plain_format(rule: Rule, state: State, numbers: Plain = FP32) -> Plain:
+    per = PER_WORDS[state.per]
+    return Plain(numbers.storage, per, rule.keepdim or per is Per.ELEMENT)
+
+
 @lru_cache(maxsize=256)
 def known_formats(rule: Rule) -> dict[Name, tuple[Format, ...]]:
-    """For each value that a rule's state can hold. FP32 stands for plain numbers of any dtype, and comes first."""
+    """For each value that a rule's state can hold. fp32 stands for plain numbers of any dtype, and comes first."""
     states: dict[Name, tuple[Format, ...]] = {
-        state.name: (FP32, *encodings(state.nonnegative)) for state in rule.states
+        state.name: (plain_format(rule, state), *encodings(state.nonnegative) * (state.per == "element"))
+        for state in rule.own_states
     }
     return {STEP: (COUNT,), **states, Role.WEIGHT: _HIDDEN, EMA: (FP32,)}
 
@@ -118,9 +124,9 @@ def choose_schema(
     weights = PLAIN_FORMATS[dtype]
     plain = FP64 if weights == FP64 else FP32
     formats: dict[Name, Format] = {}
-    for state in (state for state, used in zip(rule.states, in_use, strict=True) if used):
-        is_wide = plain is FP64 or dtype.is_complex or state.name in wide
-        choices = (plain,) if is_wide else STATE_FORMATS[state_format](state.nonnegative)
+    for state in (state for state, used in zip(rule.states, in_use, strict=True) if used and state.per != "all"):
+        is_wide = plain is FP64 or dtype.is_complex or state.name in wide or state.weights or state.per != "element"
+        choices = (plain_format(rule, state, plain),) if is_wide else STATE_FORMATS[state_format](state.nonnegative)
         formats[state.name] = next(each for each in choices if has_blocks or not uses_blocks(each))
     formats[Role.WEIGHT] = WEIGHT_FORMATS[weight_format](weights.half) if isinstance(weights, Rounded) else weights
     if averaged:

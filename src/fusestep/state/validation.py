@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
+from fusestep.language.expr import Per
 from fusestep.language.inputs import STEP, Buffer
 from fusestep.language.rule import Rule
 from fusestep.sharding.placements import Sharding
@@ -93,7 +94,7 @@ def entry_problem(entry: Mapping[str, Any], rule: Rule, layout: Layout) -> str |
         for keys in (buffers_by_key(name, each).keys() for each in formats):
             if 0 < len(keys & entry.keys()) < len(keys):
                 return f"its state must have both {' and '.join(map(repr, keys))}, but has only one"
-    present = {state.name: bool(find_format(entry, rule, state.name)) for state in rule.states if state.when is None}
+    present = {name: bool(find_format(entry, rule, name)) for name in rule.always_needed(layout.shape)}
     if any(present.values()) and not all(present.values()):
         return f"its state needs {min(present, key=present.__getitem__)!r}, without which the rest is wrong"
     count = entry.get(STEP, 0)
@@ -110,7 +111,8 @@ def _buffer_problem(tensor: object, buffer: Buffer, layout: Layout) -> str | Non
     if buffer.suffix and tensor.dtype is not getattr(torch, buffer.dtype):
         remedy = "it must never be cast, so give torch.optim torch_state_dict()"
         return f"is {tensor.dtype}, not torch.{buffer.dtype}: {remedy}"
-    if not buffer.suffix and (tensor.dtype not in PLAIN_FORMATS or tensor.is_complex() != layout.dtype.is_complex):
+    is_complex = layout.dtype.is_complex and buffer.per is Per.ELEMENT
+    if not buffer.suffix and (tensor.dtype not in PLAIN_FORMATS or tensor.is_complex() != is_complex):
         return f"is {tensor.dtype}, which cannot go with a {layout.dtype} parameter"
     shape, wanted = layout.shape_of(buffer), layout.sharding_of(buffer)
     if shape is None or tensor.shape != shape:

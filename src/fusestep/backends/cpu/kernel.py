@@ -10,9 +10,12 @@ import torch
 
 from fusestep.backends import cache as kernel_cache
 from fusestep.backends import llvm
-from fusestep.backends.cpu.source import BLOCKS_PER_ITEM, NEXT_ITEM, generate
+from fusestep.backends.cpu import tiled
+from fusestep.backends.cpu.flat import BLOCKS_PER_ITEM
+from fusestep.backends.cpu.items import Launch
+from fusestep.backends.cpu.source import generate
 from fusestep.backends.cpu.threads import NATIVE, on_threads
-from fusestep.backends.interface import Call, TableKernel, Tables
+from fusestep.backends.interface import Call, TableKernel, Tables, View
 from fusestep.language.program import Program
 
 _ELEMENTS_PER_CLAIM = 2**14  # a thread claims small tensors several at a time, to spare the shared counter
@@ -28,6 +31,9 @@ class CpuKernel(TableKernel):
         self.path = kernel_cache.publish(source, ".ll")
         self._functions = {name: NATIVE(engine.get_function_address(name)) for name in program.kernels}
 
+    def item_shape(self, view: View) -> tuple[int, int, int]:
+        return tiled.item_shape(view)
+
     def bind(self, tables: Tables, elements: int) -> Callable[[], Sequence[Call]]:
         items_per_claim = max(1, _ELEMENTS_PER_CLAIM * tables.item_count // max(elements, 1))
         words = (ctypes.c_int64 * (len(tables) + 2))(*tables, 0, items_per_claim)
@@ -38,6 +44,6 @@ class CpuKernel(TableKernel):
                 on_threads(function, ctypes.addressof(words), threads if name == "elements" else 1)
                 for name, function in self._functions.items()
             )
-            return [partial(words.__setitem__, NEXT_ITEM, 0), *launches]
+            return [partial(words.__setitem__, Launch.NEXT_ITEM, 0), *launches]
 
         return lambda: calls(1 if elements < _SERIAL_BELOW else torch.get_num_threads())

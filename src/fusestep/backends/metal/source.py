@@ -133,13 +133,13 @@ def _one_run(program: Program) -> list[str]:
         if node.op == "block_max":
             lines += [f"int m{index} = 0;", each(f"if (valid) m{index} = max(m{index}, v{node.args[0]}[lane]);")]
         lines.append(each(f"v{index}[lane] = {f'm{index}' if node.op == 'block_max' else _value(program, node)};"))
-    for _, result, which in graph.writes("store"):
+    for _, result, which, _ in graph.writes("store"):
         kind = _TYPES[program.buffers[which].storage.dtype]
         if program.buffers[which].per is Per.BLOCK:
             lines.append(f"b{which}[run] = {kind}(v{result}[0]);")
         else:
             lines.append(each(f"if (valid) b{which}[element] = {kind}(v{result}[lane]);"))
-    for column, (op, result, _) in enumerate(program.sums):
+    for column, (op, result, *_) in enumerate(program.sums):
         lines.append(each(f"if (valid) {{ {_add_term(column, op, f'v{result}[lane]')} }}"))
     return lines
 

@@ -6,6 +6,7 @@ import copy
 import functools
 import hashlib
 import linecache
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,6 +41,7 @@ def compile_function(function: Any, target: Any, threads: int, registers: int | 
 
 
 _is_writable = functools.cache(cache.is_writable)
+_changing_knobs = threading.RLock()  # they are global, and kernels compile on several threads
 
 
 @contextmanager
@@ -48,7 +50,7 @@ def usable_cache() -> Iterator[None]:
     if _is_writable(Path(triton.knobs.cache.dir)):
         yield
         return
-    with triton.knobs.cache.scope():
+    with _changing_knobs, triton.knobs.cache.scope():
         triton.knobs.cache.dir = str(cache.directory() / "triton")
         yield
 
@@ -64,7 +66,7 @@ def compile_checked(function: Any, target: Any, threads: int, registers: int | N
     except Exception:  # a damaged entry can fail in any way; a true error comes back below
         suspect = True
     if suspect:
-        with triton.knobs.cache.scope():
+        with _changing_knobs, triton.knobs.cache.scope():
             triton.knobs.cache.dir = cache.fresh_directory()
             kernel = compile_function(function, target, threads, registers)
     else:

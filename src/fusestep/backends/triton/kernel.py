@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
@@ -11,29 +12,38 @@ import triton
 
 from fusestep import torch_compat
 from fusestep.backends import cache
-from fusestep.backends.interface import Call, TableKernel, Tables, UnavailableError
+from fusestep.backends.interface import Call, TableKernel, Tables, UnavailableError, View
+from fusestep.backends.tiles import Tile
+from fusestep.backends.triton import flat, tiled
 from fusestep.backends.triton.compiler import compile_checked, interpreting, load_functions, native_launch, usable_cache
-from fusestep.backends.triton.source import SCALAR_ROWS, generate, tiling
+from fusestep.backends.triton.source import SCALAR_ROWS, generate
 from fusestep.language.inputs import BLOCK
 from fusestep.language.program import Program
 
+_loading = threading.RLock()  # the first kernel builds the launcher that all use
 
-def resources(program: Program, name: str) -> tuple[int, int | None]:
+
+def resources(program: Program, tile: Tile | None, name: str) -> tuple[int, int | None]:
     """The threads of one of its kernels, and any limit on their registers."""
-    shape = tiling(program)
-    return {"scalars": (SCALAR_ROWS, None), "elements": (shape.threads, shape.registers), "sums": (128, None)}[name]
+    if name != "elements":
+        return SCALAR_ROWS if name == "scalars" else 128, None
+    shape = tiled.tiling(program, tile) if tile else flat.tiling(program)
+    return shape.threads, shape.registers
 
 
 class TritonKernel(TableKernel):
-    def __init__(self, program: Program, device: torch.device) -> None:
+    def __init__(self, program: Program, tile: Tile | None, device: torch.device) -> None:
         if interpreting() == (device.type == "cuda"):
             raise UnavailableError(
                 "TRITON_INTERPRET=1 is set, and the interpreter cannot follow addresses on a GPU"
                 if interpreting()
                 else "it needs a CUDA or ROCm device (or TRITON_INTERPRET=1, to debug on a CPU)"
             )
-        source = generate(program)
-        self.blocks_per_item = tiling(program).elements // BLOCK
+        source = generate(program, tile)
+        if tile:
+            self._item_shape = tiled.tiling(program, tile).item_shape
+        else:
+            self.blocks_per_item = flat.tiling(program).elements // BLOCK
         self.path = cache.publish(source, ".py")
         self._device = device
         self._functions = load_functions(source, program.kernels)
@@ -41,16 +51,22 @@ class TritonKernel(TableKernel):
             with torch.cuda.device(device), usable_cache():
                 target = triton.runtime.driver.active.get_current_target()
                 for name, function in self._functions.items():
-                    self._functions[name] = compile_checked(function, target, *resources(program, name))
-                    self._functions[name][1, 1, 1]  # loads it now, so that no launch can fail halfway through a step
+                    self._functions[name] = compile_checked(function, target, *resources(program, tile, name))
+                with _loading:
+                    for function in self._functions.values():
+                        function[1, 1, 1]  # loads it now, so that no launch can fail halfway through a step
+
+    def item_shape(self, view: View) -> tuple[int, int, int]:
+        return self._item_shape
 
     def bind(self, tables: Tables, elements: int) -> Callable[[], Sequence[Call]]:
         sizes = {
             "scalars": -(-tables.row_count // SCALAR_ROWS),
             "elements": tables.item_count,
             "sums": tables.row_count,
+            "vector_sums": tables.vector_item_count,
         }
-        launches = [(function, (sizes[name], 1, 1)) for name, function in self._functions.items()]
+        launches = [(function, (sizes[name], 1, 1)) for name, function in self._functions.items() if sizes[name]]
 
         def interpret() -> None:
             with np.errstate(all="ignore"):

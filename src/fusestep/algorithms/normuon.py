@@ -1,0 +1,91 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep.algorithms.muon import LR_ADJUSTMENTS, Muon, muon, orthogonalized
+from fusestep.algorithms.parts import Parts
+from fusestep.language import ops
+from fusestep.language.expr import Expr
+from fusestep.language.ops import MUON_COEFFICIENTS, Coefficients
+from fusestep.language.rule import FRACTION, Group, Rule, State, algorithm
+from fusestep.options import OptionsAndFlags
+
+
+def normuon(
+    p: Expr,
+    g: Expr,
+    buffer: Expr,
+    v: Expr,
+    *,
+    lr: Expr,
+    weight_decay: Expr,
+    momentum: Expr,
+    beta2: Expr,
+    nesterov: bool,
+    ns_coefficients: tuple[Coefficients, ...],
+    ns_steps: int,
+    eps: float,
+    adjust_lr_fn: str,
+    matrices: str | None = None,
+    split: int | tuple[int, ...] = 1,
+    transposed: bool = False,
+) -> tuple[Expr, ...]:
+    parts = Parts(split, transposed)
+    update, buffer = orthogonalized(g, buffer, momentum, nesterov, ns_coefficients, ns_steps, eps, parts)
+    square = ops.mean(update * update, per=parts.per)
+    v = ops.lerp(v, square, 1 - beta2)
+    gain = 1 / (ops.sqrt(v) + 1e-10)
+    before, after = parts.sum(square), parts.sum(square * gain * gain)
+    scale = LR_ADJUSTMENTS[adjust_lr_fn](parts.outputs, parts.inputs) * ops.where(
+        after == 0, 0, ops.sqrt(before / after)
+    )
+    return p * (1 - lr * weight_decay) - lr * scale * gain * update, buffer, v
+
+
+_BY_ROW, _BY_COLUMN = (
+    algorithm(
+        ["momentum_buffer", State("second_momentum_buffer", per=per)],
+        ranges={"beta2": FRACTION},
+        constants=muon.constants,
+        flattens=muon.flattens,
+    )(normuon)
+    for per in ("row", "column")
+)
+
+
+class NorMuon(Muon):
+    """NorMuon (arXiv 2510.05491): `Muon`, with its arguments and groups, and with each output's updates evened out.
+
+        v ← β₂·v + (1 − β₂)·(mean of O² in each row)
+        O ← O / (√v + 10⁻¹⁰), rescaled to the Frobenius norm that O had
+
+    It also takes the keyword options that all fusestep optimizers share.
+    """
+
+    _rule = _BY_ROW
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: Coefficients | Sequence[Coefficients] = MUON_COEFFICIENTS,
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        beta2: float = 0.95,
+        **options: Unpack[OptionsAndFlags],
+    ) -> None:
+        defaults: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
+        defaults |= dict(ns_coefficients=ns_coefficients, eps=eps, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
+        self._init_with(params, defaults | {"beta2": beta2}, options)
+
+    def _rule_for(self, group: Group) -> Rule:
+        rule = super()._rule_for(group)
+        return _BY_COLUMN if rule is _BY_ROW and group.get("transposed") else rule

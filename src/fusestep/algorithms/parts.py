@@ -1,0 +1,55 @@
+"""The parts of a fused matrix, such as Q, K and V, inside a rule."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+from fusestep.arguments import plain
+from fusestep.language import ops
+from fusestep.language.expr import Expr, Per, Value, real
+from fusestep.language.inputs import field, position
+
+
+def checked_split(value: Any) -> int | tuple[int, ...]:
+    split = 1 if value is None else plain(value)
+    sizes = split if isinstance(split, tuple) else (split,)
+    if not sizes or any(type(size) is not int or size < 1 for size in sizes):
+        raise ValueError(f"Invalid split: {value!r}. Pass a count of equal parts, or a tuple of their sizes")
+    return split
+
+
+class Parts(NamedTuple):
+    split: int | tuple[int, ...]
+    transposed: bool  # the outputs, along which it is split, are the columns
+
+    @property
+    def per(self) -> str:
+        """The word for each output."""
+        return "column" if self.transposed else "row"
+
+    @property
+    def inputs(self) -> Expr:
+        return field("rows" if self.transposed else "columns")
+
+    @property
+    def outputs(self) -> Expr:
+        """Of the part that an output is in."""
+        return field(f"{self.per}s") / self.split if isinstance(self.split, int) else self._choose(self.split)
+
+    def sum(self, x: Expr) -> Expr:
+        """Of a value for each output, over the part that the output is in."""
+        if self.split == 1:
+            return ops.sum(x, per="matrix")
+        return self._choose(tuple(ops.sum(ops.where(inside, x, 0), per="matrix") for inside in self._members()))
+
+    def _members(self) -> list[Expr]:
+        sizes: Any = [self.outputs] * self.split if isinstance(self.split, int) else self.split
+        at = position(Per.COLUMN if self.transposed else Per.ROW)
+        return [(start <= at) & (at < end) for start, end in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
+    def _choose(self, values: tuple[Value, ...]) -> Expr:
+        chosen = real(0)
+        for inside, value in zip(self._members(), values, strict=True):
+            chosen = ops.where(inside, value, chosen)
+        return chosen

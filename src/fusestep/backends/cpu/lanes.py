@@ -1,0 +1,125 @@
+"""A graph's operations as LLVM vector code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from fusestep.backends.llvm import F32, F64, I1, I8, I16, I32, I64, Function, Word
+from fusestep.language.expr import Kind
+from fusestep.language.program import Graph, Node
+from fusestep.language.reductions import REDUCTIONS
+
+TYPES = {"float32": F32, "float64": F64, "int32": I32, "int16": I16, "int8": I8, "uint8": I8}
+_INSTRUCTIONS = {
+    Kind.REAL: {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"},
+    Kind.INT: {"add": "add", "sub": "sub", "mul": "mul", "udiv": "udiv", "shl": "shl", "shr": "lshr"},
+}
+_BITWISE = {"and": "and_", "or": "or_", "xor": "xor"}
+_INTRINSICS = {
+    "abs": "fabs",
+    "sqrt": "sqrt",
+    "exp": "exp",
+    "log": "log",
+    "floor": "floor",
+    "min": "smin",
+    "max": "smax",
+}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
+
+
+class Lanes:
+    """Emits a graph's operations on vectors of one width."""
+
+    def __init__(self, code: Function, count: int, real: ir.Type) -> None:
+        self.code, self.builder, self.count = code, code.builder, count
+        self.types = {Kind.REAL: real, Kind.INT: I32, Kind.BOOL: I1}
+
+    def vector(self, element: ir.Type) -> ir.Type:
+        return ir.VectorType(element, self.count)
+
+    def splat(self, scalar: ir.Value) -> ir.Value:
+        single = self.builder.insert_element(self.vector(scalar.type)(None), scalar, I32(0))
+        return self.builder.shuffle_vector(single, single, self.vector(I32)(None))
+
+    def convert(self, value: ir.Value, to: ir.Type, signed: bool = True) -> ir.Value:
+        """Widens or narrows integers to integers, and floats to floats."""
+        have = value.type.element
+        if have == to:
+            return value
+        if isinstance(to, ir.IntType):
+            change = "trunc" if to.width < have.width else "sext" if signed else "zext"
+        else:
+            change = "fpext" if to == F64 else "fptrunc"
+        return getattr(self.builder, change)(value, self.vector(to))
+
+    def intrinsic(self, name: str, *args: ir.Value, returns: ir.Type | None = None) -> ir.Value:
+        full_name = f"llvm.{name}.v{self.count}{args[0].type.element.intrinsic_name}"
+        return self.builder.call(self.code.declare(full_name, returns or args[0].type, *(a.type for a in args)), args)
+
+    def neutral(self, op: str, element: ir.Type) -> ir.Value:
+        return self.vector(element)([element(REDUCTIONS[op])] * self.count)
+
+    def combine(self, op: str, a: ir.Value, b: ir.Value) -> ir.Value:
+        """Two results of a reduction, which may also be scalars."""
+        if op == "amax":
+            return self.builder.select(self.builder.fcmp_ordered("<", a, b), b, a)
+        return self.builder.fadd(a, b)
+
+    def accumulate(self, op: str, total: ir.Value, term: ir.Value, is_valid: ir.Value | None) -> ir.Value:
+        term = self.convert(term, total.type.element)
+        if is_valid is not None:
+            term = self.builder.select(is_valid, term, self.neutral(op, term.type.element))
+        return self.combine(op, total, self.builder.fmul(term, term) if op == "sum_squares" else term)
+
+    def fold(self, op: str, total: ir.Value) -> ir.Value:
+        """The lanes' one result."""
+        while (half := total.type.count // 2) > 0:
+            halves = (ir.VectorType(I32, half)([I32(start + lane) for lane in range(half)]) for start in (0, half))
+            total = self.combine(op, *(self.builder.shuffle_vector(total, total, mask) for mask in halves))
+        return self.builder.extract_element(total, I32(0))
+
+    def numbered(self, first: Word, element: ir.Type = I32) -> ir.Value:
+        """first, first + 1, and so on."""
+        start = first.value if element == I64 else self.builder.trunc(first.value, element)
+        return self.builder.add(self.splat(start), self.vector(element)([element(lane) for lane in range(self.count)]))
+
+    def below(self, count: Word) -> ir.Value:
+        """The first `count` lanes."""
+        return self.builder.icmp_signed("<", self.numbered(count * 0), self.splat(self.builder.trunc(count.value, I32)))
+
+    def block_max(self, value: ir.Value, is_valid: ir.Value | None) -> ir.Value:
+        masked = value if is_valid is None else self.builder.select(is_valid, value, value.type(None))
+        return self.splat(self.intrinsic("vector.reduce.smax", masked, returns=I32))
+
+    def emit(self, graph: Graph, read: Callable[..., ir.Value]) -> list[ir.Value]:
+        values: list[ir.Value] = []
+        for node in graph.nodes:
+            args = [values[arg] for arg in node.args]
+            values.append(self._operation(node, args) or read(node, *args))
+        return [values[output.node] for output in graph.outputs]
+
+    def _operation(self, node: Node, args: list[ir.Value]) -> ir.Value | None:
+        builder, element = self.builder, self.types[node.kind]
+        if instruction := _INSTRUCTIONS.get(node.kind, {}).get(node.op) or _BITWISE.get(node.op):
+            return getattr(builder, instruction)(*args)
+        if node.op in _INTRINSICS:
+            return self.intrinsic(_INTRINSICS[node.op], *args)
+        if node.op in _COMPARISONS:
+            compare = builder.icmp_signed if args[0].type.element == I32 else builder.fcmp_ordered
+            return compare(_COMPARISONS[node.op], *args)
+        match node.op:
+            case "const":
+                return self.convert(self.splat((F64 if node.kind is Kind.REAL else element)(node.value)), element)
+            case "where":
+                return builder.select(*args)
+            case "to_int":
+                return builder.fptosi(args[0], self.vector(I32))
+            case "to_real":
+                return builder.sitofp(args[0], self.vector(element))
+            case "to_bits":
+                return builder.bitcast(self.convert(args[0], F32), self.vector(I32))
+            case "from_bits":
+                return self.convert(builder.bitcast(args[0], self.vector(F32)), element)
+        return None

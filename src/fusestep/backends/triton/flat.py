@@ -1,0 +1,180 @@
+"""The Triton kernel of a pass that takes a tensor as one run of elements."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusestep.backends.interface import (
+    Row,
+)
+from fusestep.backends.triton.statements import (
+    Access,
+    accumulate,
+    arithmetic,
+    branch,
+    find_item,
+    indent,
+    loads,
+    neutral,
+    pointer,
+    store_sums,
+    stores,
+)
+from fusestep.language.expr import Per
+from fusestep.language.inputs import BLOCK
+from fusestep.language.program import Program
+
+
+class Tiling(NamedTuple):
+    threads: int
+    per_thread: int  # in a tile
+    tiles: int = 1  # in a work item
+    registers: int | None = None  # a limit, on NVIDIA GPUs
+
+    @property
+    def tile(self) -> int:
+        return self.threads * self.per_thread
+
+    @property
+    def elements(self) -> int:
+        return self.tile * self.tiles
+
+
+def tiling(program: Program) -> Tiling:
+    if program.domain is not Per.ELEMENT:
+        return Tiling(128, 4)
+    if program.sums:
+        return Tiling(256, 64, registers=80) if len(program.streamed) == 1 else Tiling(256, 8, tiles=8)
+    if program.blocked:
+        # Bound by arithmetic, not memory. One warp needs no barriers, and several tiles share one look-up of the row.
+        return Tiling(32, 8, tiles=16, registers=72)
+    narrowest = min(program.buffers[which].storage.size for which in program.streamed)
+    return Tiling(256, 4) if narrowest >= 4 else Tiling(128, 8)
+
+
+def _find_item(program: Program) -> list[str]:
+    size = tiling(program).elements
+    lines = [
+        *find_item(program, backwards=bool(program.sums)),  # so that the next pass starts on what is in the cache
+        f"numel = tl.load(row + {Row.NUMEL})",
+        f"start = own_item * {size}",
+        f"full_and_aligned = aligned & (start + {size} <= numel)",
+    ]
+    if program.blocked:
+        lines.append(f"segment = tl.load(row + {Row.SEGMENT})")
+        lines.append(f"full_and_aligned = full_and_aligned & (segment % {BLOCK} == 0)")
+    return lines
+
+
+def _aligned_access(program: Program, size: int) -> Access:
+    """`size` elements from `at`, with no masks."""
+    if program.blocked:
+        setup = [f"tile_block = tl.arange(0, {size // BLOCK})[:, None]"]
+        setup.append(f"offset = tile_block * {BLOCK} + tl.arange(0, {BLOCK})[None, :]")
+    else:
+        setup = [f"offset = tl.arange(0, {size})"]
+
+    def pointers(which: int) -> str:
+        buffer = program.buffers[which]
+        if buffer.per is Per.BLOCK:
+            return f"{pointer(f'address{which}', buffer.storage.dtype)} + at // {BLOCK} + tile_block"
+        first = pointer(f"address{which} + at * {buffer.storage.size}", buffer.storage.dtype)
+        return f"tl.multiple_of({first}, 16) + offset"  # without this promise, accesses are not 16 bytes wide
+
+    return Access(setup, pointers, lambda which: "", "at.to(tl.int32) + offset", "offset >= 0")
+
+
+def _masked_access(program: Program, size: int) -> Access:
+    """The same for tails, odd addresses and ragged segments. `at` counts segments as padded to whole blocks."""
+    if program.blocked:
+        setup = [
+            f"block = at // {BLOCK} + tl.arange(0, {size // BLOCK})[:, None]",
+            f"per_segment = (segment + {BLOCK - 1}) // {BLOCK}",
+            "which_segment = block // per_segment",
+            f"column = (block - which_segment * per_segment) * {BLOCK} + tl.arange(0, {BLOCK})[None, :]",
+            "element = which_segment * segment + column",
+            "block_valid = which_segment * segment < numel",
+            "valid = block_valid & (column < segment)",
+        ]
+    else:
+        setup = [f"lane = tl.arange(0, {size})", f"valid = lane < tl.minimum(numel - at, {size}).to(tl.int32)"]
+
+    def pointers(which: int) -> str:
+        first = pointer(f"address{which}", program.buffers[which].storage.dtype)
+        if program.blocked:
+            return f"{first} + {'block' if is_block(which) else 'element'}"
+        return f"{first} + at + lane"
+
+    def is_block(which: int) -> bool:
+        return program.buffers[which].per is Per.BLOCK
+
+    def mask(which: int) -> str:
+        return ", mask=block_valid" if is_block(which) else ", mask=valid"
+
+    return Access(
+        setup, pointers, mask, "element.to(tl.int32)" if program.blocked else "at.to(tl.int32) + lane", "valid"
+    )
+
+
+def _masked_loop(program: Program, step: int, body: list[str]) -> list[str]:
+    padded = f"numel // segment * ((segment + {BLOCK - 1}) // {BLOCK} * {BLOCK})" if program.blocked else "numel"
+    head = [f"end = tl.minimum({padded}, start + {tiling(program).elements})", "at = start", "while at < end:"]
+    return [*head, *indent([*body, f"at += {step}"])]
+
+
+def _without_sums(program: Program) -> list[str]:
+    """The masked branch takes one element for each thread at a time, so that it needs few registers."""
+    shape = tiling(program)
+
+    def body(prefix: str, access: Access) -> list[str]:
+        return [line for part in (loads, arithmetic, stores) for line in part(program, prefix, access)]
+
+    aligned, masked = _aligned_access(program, shape.tile), _masked_access(program, shape.threads)
+    fast = [
+        *aligned.setup,
+        f"for tile in tl.range({shape.tiles}, num_stages=1, loop_unroll_factor=1):",
+        *indent([f"at = start + tile * {shape.tile}", *body("a", aligned)]),
+    ]
+    slow = _masked_loop(program, shape.threads, [*masked.setup, *body("m", masked)])
+    branches = branch("full_and_aligned", fast, slow)
+    return [*_find_item(program), *branch("applies", branches)]
+
+
+def _with_sums(program: Program) -> list[str]:
+    """Only the loads and stores depend on the alignment, so terms are added in one order wherever the tensors lie."""
+    shape = tiling(program)
+    aligned, masked = _aligned_access(program, shape.tile), _masked_access(program, shape.tile)
+    size = [shape.tile // BLOCK, BLOCK] if program.blocked else [shape.tile]
+    # Masks that are made before a branch stay in registers all through the aligned one.
+    once, in_each_branch = (masked.setup, []) if program.blocked else (masked.setup[:1], masked.setup[1:])
+
+    def by_alignment(fast: list[str], slow: list[str]) -> list[str]:
+        return branch("full_and_aligned", fast, [*in_each_branch, *slow])
+
+    terms = {column: f"tl.broadcast_to(e{output.node}, {size})" for column, output in enumerate(program.sums)}
+    tile = [
+        *aligned.setup,
+        *once,
+        *by_alignment(loads(program, "e", aligned), loads(program, "e", masked)),
+        *arithmetic(program, "e", masked),
+        *by_alignment(stores(program, "e", aligned), stores(program, "e", masked)),
+        *by_alignment(
+            [f"term{column} = {term}" for column, term in terms.items()],
+            [f"term{k} = tl.where(valid, {term}, {neutral(program.sums[k].op)})" for k, term in terms.items()],
+        ),
+    ]
+    ops = dict(enumerate(output.op for output in program.sums))
+    for k, op in ops.items():
+        tile.append(
+            f"lanes{k} = " + accumulate(op, f"lanes{k}" if shape.tiles > 1 else None, f"term{k}.to(tl.float64)")
+        )
+    if shape.tiles == 1:
+        work = ["at = start", *tile]
+    else:
+        work = [f"lanes{k} = tl.full({size}, {neutral(op)}, tl.float64)" for k, op in ops.items()]
+        work += _masked_loop(program, shape.tile, tile)
+    return [*_find_item(program), *store_sums(program, work)]
+
+
+def elements(program: Program) -> list[str]:
+    return _with_sums(program) if program.sums else _without_sums(program)

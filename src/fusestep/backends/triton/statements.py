@@ -1,0 +1,178 @@
+"""The statements that all of the generated Triton kernels are made of."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from fusestep.backends.interface import (
+    UNIFORM_BYTES,
+    Row,
+    buffer_word,
+    number_word,
+    row_width,
+)
+from fusestep.language.expr import Kind, Per
+from fusestep.language.inputs import Storage
+from fusestep.language.program import Graph, Node, Program
+from fusestep.language.reductions import REDUCTIONS
+
+_OPS = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "abs": "tl.abs({0})",
+    "sqrt": "tl.sqrt({0})",
+    "exp": "tl.exp({0})",
+    "log": "tl.log({0})",
+    "floor": "tl.floor({0})",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "eq": "{0} == {1}",
+    "where": "tl.where({0}, {1}, {2})",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "shl": "{0} << {1}",
+    "shr": "({0}.to(tl.uint32) >> {1}.to(tl.uint32)).to(tl.int32)",
+    "min": "tl.minimum({0}, {1})",
+    "max": "tl.maximum({0}, {1})",
+    "udiv": "({0}.to(tl.uint32) // {1}.to(tl.uint32)).to(tl.int32)",
+    "to_int": "{0}.to(tl.int32)",
+    "to_real": "{0}.to({real})",
+    "to_bits": "{0}.to(tl.float32).to(tl.int32, bitcast=True)",
+    "from_bits": "{0}.to(tl.float32, bitcast=True).to({real})",
+}
+# The plain float32 forms are approximations.
+_EXACT_FLOAT32 = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
+
+
+def pointer(address: str, dtype: str) -> str:
+    return f"({address}).to(tl.pointer_type(tl.{dtype}))"
+
+
+def indent(lines: Iterable[str]) -> list[str]:
+    return ["    " + line for line in lines]
+
+
+def _constant(node: Node, real: str, shape: str) -> str:
+    if node.kind is Kind.REAL:
+        (bits,) = struct.unpack("q", struct.pack("d", node.value))
+        return f"tl.full({shape}, {bits}, tl.int64).to(tl.float64, bitcast=True).to({real})  # {float(node.value)}"
+    return f"tl.full({shape}, {int(node.value)}, {'tl.int32' if node.kind is Kind.INT else 'tl.int1'})"
+
+
+def emit(
+    graph: Graph, work: Storage, prefix: str, read: Callable[..., str], shape: str = "[]"
+) -> tuple[list[str], list[str]]:
+    """Returns the statements, and the names of the outputs."""
+    real = f"tl.{work.dtype}"
+    ops = _OPS | _EXACT_FLOAT32 if work is Storage.FLOAT32 else _OPS
+    lines = []
+    for index, node in enumerate(graph.nodes):
+        args = [f"{prefix}{arg}" for arg in node.args]
+        if node.op in ops:
+            value = ops[node.op].format(*args, real=real)
+        else:
+            value = _constant(node, real, shape) if node.op == "const" else read(node, *args)
+        lines.append(f"{prefix}{index} = {value}")
+    return lines, [f"{prefix}{output.node}" for output in graph.outputs]
+
+
+def uniform(program: Program, slot: int) -> str:
+    address = f"uniforms + (index * {len(program.uniforms)} + {slot}) * {UNIFORM_BYTES}"
+    return pointer(address, program.uniforms[slot].dtype)
+
+
+def number(program: Program, which: int) -> str:
+    return pointer(f"tl.load(row + {number_word(program, which)})", "float64")
+
+
+def find_row(program: Program, index: str) -> list[str]:
+    return [
+        f"index = {index}",
+        f"row = {pointer('rows', 'int64')} + index * {row_width(program)}",
+        f"address0 = tl.load({pointer('gradients', 'int64')} + index)",
+    ]
+
+
+def find_item(program: Program, backwards: bool) -> list[str]:
+    """Reads the work item's row before any branch, so that the loads overlap."""
+    lines = [
+        f"item = {'item_count - 1 - tl.program_id(0)' if backwards else 'tl.program_id(0).to(tl.int64)'}",
+        *find_row(program, f"tl.load({pointer('item_rows', 'int32')} + item).to(tl.int64)"),
+        f"own_item = item - tl.load(row + {Row.FIRST_ITEM})",
+    ]
+    lines += [f"address{k} = tl.load(row + {buffer_word(k)})" for k in program.streamed if k]
+    lines += [f"uniform{k} = tl.load({uniform(program, k)})" for k in range(len(program.uniforms))]
+    addresses = " | ".join(f"address{k}" for k in program.streamed if program.pers[k] is Per.ELEMENT)
+    return [
+        *lines,
+        "applies = (address0 != 0)" + " & (uniform0 != 0)" * bool(program.uniforms),
+        f"aligned = (({addresses or 'address0'}) & 15) == 0",
+    ]
+
+
+class Access(NamedTuple):
+    """How a tile reaches memory."""
+
+    setup: list[str]
+    pointers: Callable[[int], str]  # of a buffer
+    mask: Callable[[int], str]  # the arguments that go with them
+    element: str  # each one's index in its tensor
+    valid: str
+
+
+def loads(program: Program, prefix: str, access: Access, pers: Sequence[Per] = tuple(Per)) -> list[str]:
+    chosen = (k for k in program.elements.reads("load") if program.pers[k] in pers)
+    return [f"{prefix}in{k} = tl.load({access.pointers(k)}{access.mask(k)})" for k in chosen]
+
+
+def arithmetic(program: Program, prefix: str, access: Access) -> list[str]:
+    def read(node: Node, *args: str) -> str:
+        if node.op == "load":
+            return f"{prefix}in{node.value}.to(tl.{program.work.dtype if node.kind is Kind.REAL else 'int32'})"
+        if node.op == "block_max":
+            return f"tl.max(tl.where({access.valid}, {args[0]}, 0), axis=-1, keep_dims=True)"
+        return access.element if node.op == "index" else f"uniform{node.value}"
+
+    return emit(program.elements, program.work, prefix, read)[0]
+
+
+def stores(program: Program, prefix: str, access: Access) -> list[str]:
+    return [
+        f"tl.store({access.pointers(k)}, {prefix}{node}.to(tl.{program.buffers[k].storage.dtype}){access.mask(k)})"
+        for _, node, k, _ in program.elements.writes("store")
+    ]
+
+
+def branch(condition: str, then: list[str], otherwise: Sequence[str] = ()) -> list[str]:
+    return [f"if {condition}:", *indent(then), *["else:"] * bool(otherwise), *indent(otherwise)] if then else []
+
+
+def neutral(op: str) -> str:
+    return f'float("{REDUCTIONS[op]}")'
+
+
+def accumulate(op: str, total: str | None, term: str) -> str:
+    """With no `total`, the term is the first."""
+    term = f"{term} * {term}" if op == "sum_squares" else term
+    return term if total is None else f"tl.maximum({total}, {term})" if op == "amax" else f"{total} + {term}"
+
+
+def fold(op: str, values: str, *axes: int) -> str:
+    """Along the axes, which stay, or else along all."""
+    function = "tl.max" if op == "amax" else "tl.sum"
+    for axis in axes:
+        values = f"{function}({values}, axis={axis}, keep_dims=True)"
+    return values if axes else f"{function}({values})"
+
+
+def store_sums(program: Program, work: list[str]) -> list[str]:
+    """If the pass applies, does the work, which leaves each tensor sum's terms in `lanes0` and so on."""
+    count = len(program.sums)
+    targets = [f"{pointer('partials', 'float64')} + item * {count} + {k}" for k in range(count)]
+    work = work + [f"tl.store({targets[k]}, {fold(op, f'lanes{k}')})" for k, (op, *_) in enumerate(program.sums)]
+    return branch("applies", work, [f"tl.store({target}, 0)" for target in targets])

@@ -1,0 +1,155 @@
+"""Makes the stages of an update, once each reduction, matrix operation and write has been given a round.
+
+A round has a pass for each kind of value that needs one: matrices, rows, columns and then elements. The passes compute
+the arguments of the round's cuts. Then comes whatever completes those: a barrier, a matrix operation, or nothing for a
+sum whose terms are all here. Later passes recompute what they need from the inputs and the cuts' results. Only what one
+kind of pass needs of another, such as a row's value for its elements, goes through scratch memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fusestep.language.expr import VECTORS, Expr, Kind, Per, real, rewrite, select, walk
+from fusestep.language.inputs import Buffer, Name, Number, Role, Scope, Storage, shared
+from fusestep.language.program import ALWAYS, Program, build_program
+from fusestep.language.reductions import REDUCTIONS
+from fusestep.language.schedule import Barrier, MatrixOp, Stage, Term
+from fusestep.language.update import Update
+
+
+class Placement(NamedTuple):
+    cuts: Mapping[Expr, int]  # in the graph's order, each with its round
+    last: int
+    early: Mapping[Name, int] = {}  # the values that are written before the last round
+
+
+class OverwrittenError(Exception):
+    """A value that was written early is still needed as it was."""
+
+
+def is_cut(expr: Expr) -> bool:
+    return expr.op in (*REDUCTIONS, "orthogonalize")
+
+
+def needs_barrier(cut: Expr, sharded_axes: frozenset[str]) -> bool:
+    if cut.op not in REDUCTIONS:
+        return False
+    return cut.per is Per.ALL or not sharded_axes.isdisjoint(cut.args[0].per.axes_beyond(cut.per))
+
+
+def domain_of(cut: Expr) -> Per:
+    """Which pass computes its argument."""
+    return cut.args[0].per if cut.op in REDUCTIONS and cut.args[0].per in VECTORS else Per.ELEMENT
+
+
+@dataclass
+class _Pass:
+    domain: Per
+    writes: dict[Any, Expr] = field(default_factory=dict)  # by buffer or number
+    cuts: list[Expr] = field(default_factory=list)
+    for_others: dict[Expr, None] = field(default_factory=dict)  # values that other passes load
+
+    @property
+    def outputs(self) -> list[Expr]:
+        return [*self.writes.values(), *self.for_others, *(cut.args[0] for cut in self.cuts)]
+
+
+class Rounds:
+    def __init__(self, update: Update, gradient: Buffer, sharded_axes: frozenset[str], placement: Placement) -> None:
+        self._update, self._gradient, self._sharded_axes, self._placement = update, gradient, sharded_axes, placement
+        self._index = {cut: index for index, cut in enumerate(placement.cuts)}
+        self._known = {cut: self._result(cut) for cut in placement.cuts}  # what a pass loads and does not compute
+        self._overwritten: set[Buffer] = set()
+
+    def stages(self, merges_writes: bool) -> Iterator[Stage]:
+        """Without `merges_writes`, no pass that writes state computes anything that a later one needs."""
+        cuts, last, early = self._placement
+        numbers = {Number(Scope.REPORT, name): x for name, x in self._update.reports.items()}
+        for key, x in self._update.writes.items():
+            if isinstance(key, Number):
+                numbers[key] = select(self._update.applies, x, shared(str(key.name)))
+        buffers = {key: x for key, x in self._update.writes.items() if isinstance(key, Buffer)}
+        for index in range(last + 1):
+            due = [cut for cut in cuts if cuts[cut] == index]
+            writes = {buffer: x for buffer, x in buffers.items() if early.get(buffer.name, last) == index}
+            for each in self._passes(due, {**writes, **(numbers if index == last else {})}, merges_writes):
+                yield from self._program(each)
+            self._overwritten |= writes.keys()
+            for buffer, x in writes.items():
+                if buffer.storage is self._update.work and x.per is buffer.per:  # loading gives it back exactly
+                    self._known[x] = buffer.load()
+            if terms := [self._term(cut) for cut in due if needs_barrier(cut, self._sharded_axes)]:
+                yield Barrier(tuple(terms))
+            yield from (self._matrix_op(cut) for cut in due if cut.op == "orthogonalize")
+
+    def _passes(self, cuts: list[Expr], writes: Mapping[Any, Expr], merges_writes: bool) -> list[_Pass]:
+        passes = {domain: _Pass(domain) for domain in (*VECTORS, Per.ELEMENT)}
+        writing = passes if merges_writes else {domain: _Pass(domain) for domain in VECTORS}
+        for cut in cuts:
+            passes[domain_of(cut)].cuts.append(cut)
+        for key, x in writes.items():
+            is_vector = isinstance(key, Buffer) and key.per in VECTORS
+            (writing[key.per] if is_vector else passes[Per.ELEMENT]).writes[key] = x
+        *ordered, elements = passes.values()
+        ordered += [*([] if merges_writes else writing.values()), elements]
+        for each in reversed(ordered):
+            others = [per for per in VECTORS if per is not each.domain]
+            for x in walk(each.outputs, lambda x, others=others: x in self._known or x.per in others):  # type: ignore[misc]
+                if x.per in others and x not in self._known:
+                    passes[x.per].for_others[x] = None
+        return ordered
+
+    def _program(self, each: _Pass) -> Iterator[Program]:
+        known, stores, numbers = self._known, dict[Buffer, Expr](), dict[Number, Expr]()
+        applies = self._update.applies if any(isinstance(key, Buffer) for key in each.writes) else ALWAYS
+        outputs = [applies, *each.outputs]
+        computed = (expr for expr in walk(outputs, known.__contains__) if expr not in known)
+        if any(expr.op == "load" and expr.value in self._overwritten for expr in computed):
+            raise OverwrittenError
+        now = dict(zip(outputs, rewrite(outputs, known=known), strict=True))
+
+        for key, x in each.writes.items():
+            (stores if isinstance(key, Buffer) else numbers)[key] = now[x]
+        for x in each.for_others:
+            buffer = self._scratch(x, f"value {len(known)}")
+            stores[buffer] = real(now[x])
+            known[x] = buffer.load() != 0 if x.kind is Kind.BOOL else buffer.load()
+        sums: dict[Number | Buffer, tuple[str, Expr]] = {}
+        for cut in each.cuts:
+            x = now[cut.args[0]]
+            if cut.op == "orthogonalize":
+                stores[self._matrix_op(cut).scratch] = x
+            elif x.per > Per.TENSOR:
+                sums[self._places(cut)[0]] = (cut.op, x)
+            elif x.per is not Per.CONSTANT or x.value != REDUCTIONS[cut.op]:
+                numbers[Number(Scope.TERM, cut.value)] = x * x if cut.op == "sum_squares" else x
+        if stores or numbers or sums:
+            yield build_program(self._update.work, self._gradient, stores, numbers, sums, now[applies], each.domain)
+
+    def _scratch(self, x: Expr, label: str) -> Buffer:
+        storage = Storage.INT32 if x.kind is Kind.INT else self._update.work
+        return Buffer(Role.SCRATCH, storage, storage.dtype, x.per, label)
+
+    def _places(self, cut: Expr) -> tuple[Number, Number] | tuple[Buffer, Buffer]:
+        """Where a pass writes a reduction, and where later ones read it."""
+        if cut.per in VECTORS:
+            return (self._scratch(cut, str(self._index[cut])),) * 2
+        name = cut.value if cut.per is Per.ALL else self._index[cut]
+        if needs_barrier(cut, self._sharded_axes):
+            return Number(Scope.TERM, name), Number(Scope.RESULT, name)
+        return (Number(Scope.SUM, name),) * 2
+
+    def _term(self, cut: Expr) -> Term:
+        place = self._places(cut)[0]
+        key = place if isinstance(place, Buffer) else place.name
+        return Term(key, "amax" if cut.op == "amax" else "sum", max(cut.args[0].per, Per.TENSOR), cut.per)
+
+    def _matrix_op(self, cut: Expr) -> MatrixOp:
+        return cut.value._replace(scratch=cut.value.scratch._replace(suffix=str(self._index[cut])))
+
+    def _result(self, cut: Expr) -> Expr:
+        place = self._places(cut)[1] if cut.op in REDUCTIONS else self._matrix_op(cut).scratch
+        return place.load() if isinstance(place, Buffer) else place.read(cut.per)

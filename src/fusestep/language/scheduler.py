@@ -1,0 +1,110 @@
+"""Cuts an update at its reductions and matrix operations, and chooses the rounds that move the fewest bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+
+from fusestep.language.expr import Expr, Per, walk
+from fusestep.language.inputs import Buffer, Name
+from fusestep.language.rounds import OverwrittenError, Placement, Rounds, domain_of, is_cut, needs_barrier
+from fusestep.language.schedule import Schedule
+from fusestep.language.update import Update
+
+
+def _cuts_under(outputs: Iterable[Expr]) -> list[Expr]:
+    """The cuts that the outputs use directly."""
+    return list(filter(is_cut, walk(outputs, is_cut)))
+
+
+def _first_round_for(outputs: Iterable[Expr], rounds: dict[Expr, int]) -> int:
+    return max((rounds[cut] + 1 for cut in _cuts_under(outputs)), default=0)
+
+
+class _Scheduler:
+    def __init__(self, update: Update, gradient: Buffer, sharded_axes: frozenset[str]) -> None:
+        self._update, self._gradient, self._sharded_axes = update, gradient, sharded_axes
+        self._cuts = list(filter(is_cut, walk(update.outputs)))
+        self._users: dict[Expr, list[Expr]] = {cut: [] for cut in self._cuts}
+        for user in self._cuts:
+            for cut in _cuts_under(user.args):
+                self._users[cut].append(user)
+        self._large: dict[Name, list[Expr]] = {}  # the writes that take a pass, and what each depends on
+        for key, x in update.writes.items():
+            if isinstance(key, Buffer) and key.per > Per.TENSOR:
+                self._large.setdefault(key.name, [update.applies]).append(x)
+
+    def cheapest(self, placements: Iterable[Placement], merges_writes: bool) -> tuple[Placement, Schedule]:
+        """Of equals, the last."""
+        found = []
+        for placement in placements:
+            with suppress(OverwrittenError):
+                rounds = Rounds(self._update, self._gradient, self._sharded_axes, placement)
+                found.append((placement, Schedule(tuple(rounds.stages(merges_writes)))))
+        return min(reversed(found), key=lambda pair: (pair[1].bytes_moved, len(pair[1].stages)))
+
+    def _after_barriers(self, rounds: dict[Expr, int]) -> int:
+        return max((index + 1 for cut, index in rounds.items() if needs_barrier(cut, self._sharded_axes)), default=0)
+
+    def with_late_writes(self) -> Iterator[Placement]:
+        rounds: dict[Expr, int] = {}
+        for cut in self._cuts:
+            if all(expr.op != "orthogonalize" for expr in walk([cut])):
+                rounds[cut] = _first_round_for(cut.args, rounds)
+        # Scratch that is filled before a barrier is held by all buckets at once, so matrices wait where they can.
+        earliest = self._after_barriers(rounds)
+        for cut in self._cuts:
+            if cut not in rounds:
+                rounds[cut] = max(_first_round_for(cut.args, rounds), earliest)
+        rounds = {cut: rounds[cut] for cut in self._cuts}
+        last = _first_round_for(self._update.outputs, rounds)
+        yield Placement(rounds, last)
+
+        # A later pass reads more of the state, so it may have loaded a tensor sum's inputs anyway.
+        delayed = dict(rounds)
+        for cut in (cut for cut in reversed(self._cuts) if cut.per is Per.TENSOR):
+            needed_in = min((delayed[user] for user in self._users[cut]), default=last)
+            alike = (rounds[other] for other in self._cuts if other.args[0].per is cut.args[0].per)
+            delayed[cut] = max(index for index in alike if index < needed_in)
+        if delayed != rounds:
+            yield Placement(delayed, last)
+
+    def with_trailing_sums(self, placement: Placement) -> Iterator[Placement]:
+        """Sums that only a tensor's own numbers need are taken while the rest is written."""
+        rounds, outputs = dict(placement.cuts), [x for values in self._large.values() for x in values]
+        writing = max(_first_round_for(outputs, rounds), self._after_barriers(rounds))
+        needed = set(walk(outputs))
+        for cut in self._cuts:
+            is_free = cut not in needed and not self._users[cut] and not needs_barrier(cut, self._sharded_axes)
+            if is_free and cut.per is Per.TENSOR and domain_of(cut) is Per.ELEMENT:
+                rounds[cut] = max(rounds[cut], writing)
+        if (last := _first_round_for(self._update.outputs, rounds)) > writing:
+            yield Placement(rounds, last, dict.fromkeys(self._large, writing))
+
+    def with_early_writes(self, placement: Placement) -> tuple[Placement, Schedule]:
+        best = self.cheapest([*self.with_trailing_sums(placement), placement], merges_writes=True)
+        for name, outputs in self._large.items():
+            placement, rounds = best[0], dict(best[0].cuts)
+            first = max(_first_round_for(outputs, rounds), self._after_barriers(rounds))
+            if earlier := range(first, placement.early.get(name, placement.last)):
+                moved = (placement._replace(early={**placement.early, name: index}) for index in earlier)
+                best = self.cheapest([placement, *moved], merges_writes=True)
+        return best
+
+
+_shared = lru_cache(maxsize=1024)(Schedule)  # equal schedules are one object, so their parameters share a bucket
+
+
+@lru_cache(maxsize=1024)
+def schedule(update: Update, gradient: Buffer, sharded_axes: frozenset[str] | None, writes_early: bool) -> Schedule:
+    """`update` is encoded. With `writes_early`, state is written before the last pass where that is cheaper.
+
+    That is for back ends that can run several stages without returning to Python, where an exception could come
+    between the state's write and the weight's. For the same reason, it is never done before a collective.
+    """
+    scheduler = _Scheduler(update, gradient, sharded_axes or frozenset())
+    placement, best = scheduler.cheapest(scheduler.with_late_writes(), merges_writes=False)
+    if writes_early and len(best.passes) > 1 and not (sharded_axes is not None and best.matrix_ops):
+        best = scheduler.with_early_writes(placement)[1]
+    return _shared(best.stages)

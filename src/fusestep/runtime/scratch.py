@@ -1,0 +1,104 @@
+"""A bucket's working memory: matrices to orthogonalise, values for each row or column, and partial sums."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fusestep.backends.newton_schulz import aligned
+from fusestep.language.expr import Per
+from fusestep.language.inputs import BLOCK, Buffer, Role
+from fusestep.language.schedule import Schedule
+from fusestep.runtime.barriers import Sums
+from fusestep.runtime.params import Param
+
+Integers = NDArray[np.int64]
+
+
+class Area(NamedTuple):
+    """Each row of the bucket has a part of one tensor."""
+
+    tensor: Tensor
+    offsets: Integers
+
+    def addresses(self) -> Integers:
+        return self.tensor.data_ptr() + self.tensor.itemsize * self.offsets
+
+
+class Scratch:
+    """Its tensors have memory only while the bucket runs, so buckets reuse one another's.
+
+    Resizing a storage leaves its views valid. The calls that use them are therefore made once.
+    """
+
+    def __init__(self, params: Sequence[Param], schedule: Schedule, sums: Sums) -> None:
+        self._params, self._device = params, params[0].layout.device
+        self._sizes: list[tuple[torch.UntypedStorage, int]] = []
+        self._held = False
+        self._places: list[int] = []
+        self.moves = 0  # how often its memory has come back at other addresses
+        self.areas: dict[Buffer, Area] = {}
+        self._at_barriers: dict[Buffer, list[Tensor]] = {}  # these belong to the plan
+        for buffer in dict.fromkeys(
+            b for program in schedule.passes for b in program.buffers if b.name is Role.SCRATCH
+        ):
+            if any(term.key == buffer for barrier in schedule.barriers for term in barrier.terms):
+                self._at_barriers[buffer] = [sums.vectors[param.index, buffer] for param in params]
+            elif buffer.per is Per.ELEMENT:
+                self.areas[buffer] = self._matrices(buffer)
+            else:
+                self.areas[buffer] = self.area(np.array([p.layout.count(buffer.per) for p in params]), buffer.dtype)
+
+    def _matrices(self, buffer: Buffer) -> Area:
+        """Those of one shape have no gaps between them, so that they are a batch."""
+        offsets = [0]
+        for row, param in enumerate(self._params):
+            if row and param.matrix_shape != self._params[row - 1].matrix_shape:
+                offsets[row] = aligned(offsets[row])
+            offsets.append(offsets[row] + param.layout.numel)
+        return Area(self.allocate(offsets.pop(), buffer.dtype), np.array(offsets))
+
+    def area(self, sizes: Integers, dtype: str) -> Area:
+        padded = -(-sizes // BLOCK) * BLOCK
+        return Area(self.allocate(int(padded.sum()), dtype), np.cumsum(padded) - padded)
+
+    def allocate(self, numel: int, dtype: str) -> Tensor:
+        tensor = torch.empty(numel, dtype=getattr(torch, dtype), device=self._device)
+        self._sizes.append((tensor.untyped_storage(), tensor.nbytes))
+        tensor.untyped_storage().resize_(0)
+        return tensor
+
+    def acquire(self, zeroed: bool) -> None:
+        """With `zeroed`, the matrices are."""
+        if self._held:
+            return
+        self._held = True
+        for storage, size in self._sizes:
+            storage.resize_(size)
+        if (places := [storage.data_ptr() for storage, _ in self._sizes]) != self._places:
+            self.moves += 1
+            self._places = places
+        for buffer, area in self.areas.items() if zeroed else ():
+            if buffer.per is Per.ELEMENT:
+                area.tensor.zero_()
+
+    def release(self) -> None:
+        self._held = False
+        for storage, _ in self._sizes:
+            storage.resize_(0)
+
+    def addresses_of(self, buffer: Buffer) -> Callable[[], Integers]:
+        if buffer in self.areas:
+            return self.areas[buffer].addresses
+        return np.array([tensor.data_ptr() for tensor in self._at_barriers[buffer]]).copy
+
+    def of(self, buffer: Buffer, row: int) -> Tensor:
+        if buffer not in self.areas:
+            return self._at_barriers[buffer][row]
+        tensor, offsets = self.areas[buffer]
+        return tensor[offsets[row] :][: self._params[row].layout.count(buffer.per)]
