@@ -9,7 +9,7 @@ import pytest
 import torch
 
 
-def _from_package(module, name):
+def _from_package(module, name, **fixed):
     def build(params, **options):
         if (
             module.startswith("timm_optim")
@@ -19,7 +19,7 @@ def _from_package(module, name):
             # Importing timm itself needs torchvision.
             sys.modules["timm_optim"] = ModuleType("timm_optim")
             sys.modules["timm_optim"].__path__ = [str(Path(timm.origin).parent / "optim")]
-        optimizer = getattr(pytest.importorskip(module), name)(params, **options)
+        optimizer = getattr(pytest.importorskip(module), name)(params, **options, **fixed)
         optimizer.register_step_pre_hook(_leave_out_empty_tensors)
         return optimizer
 
@@ -38,7 +38,7 @@ CAME = _from_package("came_pytorch", "CAME")
 Lamb = _from_package("timm_optim.lamb", "Lamb")
 Lars = _from_package("timm_optim.lars", "Lars")
 Prodigy = _from_package("prodigyopt", "Prodigy")
-StableAdamW = _from_package("optimi", "StableAdamW")
+StableAdamW = _from_package("optimi", "StableAdamW", triton=False, foreach=False)
 
 
 class Transcription(torch.optim.Optimizer):

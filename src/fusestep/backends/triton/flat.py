@@ -14,6 +14,7 @@ from fusestep.backends.triton.statements import (
     branch,
     find_item,
     indent,
+    lane_type,
     loads,
     neutral,
     pointer,
@@ -43,13 +44,13 @@ class Tiling(NamedTuple):
 def tiling(program: Program) -> Tiling:
     if program.domain is not Per.ELEMENT:
         return Tiling(128, 4)
+    plain = (256, 4) if min(program.buffers[which].storage.size for which in program.streamed) >= 4 else (128, 8)
     if program.sums:
-        return Tiling(256, 64, registers=80) if len(program.streamed) == 1 else Tiling(256, 8, tiles=8)
+        return Tiling(256, 64, registers=80) if len(program.streamed) == 1 else Tiling(*plain, tiles=8)
     if program.blocked:
         # Bound by arithmetic, not memory. One warp needs no barriers, and several tiles share one look-up of the row.
         return Tiling(32, 8, tiles=16, registers=72)
-    narrowest = min(program.buffers[which].storage.size for which in program.streamed)
-    return Tiling(256, 4) if narrowest >= 4 else Tiling(128, 8)
+    return Tiling(*plain)
 
 
 def _find_item(program: Program) -> list[str]:
@@ -144,6 +145,8 @@ def _with_sums(program: Program) -> list[str]:
     """Only the loads and stores depend on the alignment, so terms are added in one order wherever the tensors lie."""
     shape = tiling(program)
     aligned, masked = _aligned_access(program, shape.tile), _masked_access(program, shape.tile)
+    if not program.blocked:  # its mask keeps the accesses narrow, and its promise deals out the elements alike
+        masked = masked._replace(pointers=aligned.pointers)
     size = [shape.tile // BLOCK, BLOCK] if program.blocked else [shape.tile]
     # Masks that are made before a branch stay in registers all through the aligned one.
     once, in_each_branch = (masked.setup, []) if program.blocked else (masked.setup[:1], masked.setup[1:])
@@ -166,12 +169,13 @@ def _with_sums(program: Program) -> list[str]:
     ops = dict(enumerate(output.op for output in program.sums))
     for k, op in ops.items():
         tile.append(
-            f"lanes{k} = " + accumulate(op, f"lanes{k}" if shape.tiles > 1 else None, f"term{k}.to(tl.float64)")
+            f"lanes{k} = "
+            + accumulate(op, f"lanes{k}" if shape.tiles > 1 else None, f"term{k}.to({lane_type(program, op)})")
         )
     if shape.tiles == 1:
         work = ["at = start", *tile]
     else:
-        work = [f"lanes{k} = tl.full({size}, {neutral(op)}, tl.float64)" for k, op in ops.items()]
+        work = [f"lanes{k} = tl.full({size}, {neutral(op)}, {lane_type(program, op)})" for k, op in ops.items()]
         work += _masked_loop(program, shape.tile, tile)
     return [*_find_item(program), *store_sums(program, work)]
 

@@ -156,6 +156,11 @@ def neutral(op: str) -> str:
     return f'float("{REDUCTIONS[op]}")'
 
 
+def lane_type(program: Program, op: str) -> str:
+    """Of a tensor sum's accumulators. Each adds only a few terms, but squares need float64's range."""
+    return "tl.float64" if op == "sum_squares" else f"tl.{program.work.dtype}"
+
+
 def accumulate(op: str, total: str | None, term: str) -> str:
     """With no `total`, the term is the first."""
     term = f"{term} * {term}" if op == "sum_squares" else term
@@ -174,5 +179,7 @@ def store_sums(program: Program, work: list[str]) -> list[str]:
     """If the pass applies, does the work, which leaves each tensor sum's terms in `lanes0` and so on."""
     count = len(program.sums)
     targets = [f"{pointer('partials', 'float64')} + item * {count} + {k}" for k in range(count)]
-    work = work + [f"tl.store({targets[k]}, {fold(op, f'lanes{k}')})" for k, (op, *_) in enumerate(program.sums)]
+    work = work + [
+        f"tl.store({targets[k]}, {fold(op, f'lanes{k}.to(tl.float64)')})" for k, (op, *_) in enumerate(program.sums)
+    ]
     return branch("applies", work, [f"tl.store({target}, 0)" for target in targets])

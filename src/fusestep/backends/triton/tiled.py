@@ -19,6 +19,7 @@ from fusestep.backends.triton.statements import (
     find_item,
     fold,
     indent,
+    lane_type,
     loads,
     neutral,
     pointer,
@@ -61,25 +62,27 @@ def tiling(program: Program, tile: Tile) -> Tiling:
 class _Writer:
     """With blocks, the columns are two axes: the blocks, and the elements of each."""
 
-    def __init__(self, program: Program, shape: Tiling) -> None:
-        self._program, self._tiling = program, shape
-        *outer, columns = shape.shape
+    def __init__(self, program: Program, tile: Tile) -> None:
+        self._program, self._tiling, self._interleaved = program, tiling(program, tile), tile.interleaved
+        *outer, columns = self._tiling.shape
         self._size = [*outer, columns // BLOCK, BLOCK] if program.blocked else [*outer, columns]
         self._wide = BLOCK if program.blocked else _WIDE
-        self._masked = self._access("element", "valid")
-        self._aligned = self._access("wide_element", "wide_valid")
+        self._can_be_wide = columns >= self._wide and not tile.interleaved
+        # Branches that differed in nothing but their operands would be merged into the narrow one.
+        self._masked = self._access("valid" + ', eviction_policy="evict_last"' * self._can_be_wide)
+        self._aligned = self._access("wide_valid")
 
     def _range(self, axis: int) -> str:
         index = ", ".join(":" if each == axis else "None" for each in range(len(self._size)))
         return f"tl.arange(0, {self._size[axis]})[{index}]"
 
-    def _access(self, element: str, valid: str) -> Access:
+    def _access(self, valid: str) -> Access:
         places = {
             Per.MATRIX: ("matrix", "matrix_valid"),
             Per.ROW: ("line", "line_valid"),
             Per.COLUMN: ("matrix * columns + column", "column_valid"),
             Per.BLOCK: (f"line * tl.cdiv(columns, {BLOCK}) + block", f"line_valid & (block * {BLOCK} < columns)"),
-            Per.ELEMENT: (element, valid),
+            Per.ELEMENT: ("element", valid),
         }
 
         def pointers(which: int) -> str:
@@ -87,33 +90,27 @@ class _Writer:
                 self._program.pers[which],
                 pointer(f"address{which}", self._program.buffers[which].storage.dtype),
             )
-            # Without this promise, accesses are not 16 bytes wide.
-            first = f"tl.multiple_of({first}, 16)" if per is Per.ELEMENT and valid != "valid" else first
-            return f"{first} + ({places[per][0]})"
+            place, promise = f"{first} + ({places[per][0]})", [*[1] * (len(self._size) - 1), 16]
+            return f"tl.multiple_of({place}, {promise})" if per is Per.ELEMENT and self._can_be_wide else place
 
         index = "(line * columns + column).to(tl.int32)"
         return Access([], pointers, lambda which: f", mask={places[self._program.pers[which]][1]}", index, "valid")
 
+    def _find_elements(self) -> list[str]:
+        if self._interleaved:
+            outer = "(matrix.to(tl.int32) // interleaved * interleaved).to(tl.int64)"
+            start = f"({outer} * rows + in_matrix.to(tl.int64) * interleaved) * columns + matrix - {outer}"
+            return [f"element = {start} + column.to(tl.int64) * interleaved"]
+        return [
+            "element = line * columns + column",
+            f"wide_valid = line_valid & (column < columns // {self._wide} * {self._wide})",
+        ]
+
     def _by_alignment(self, part: Callable[[Access], list[str]]) -> list[str]:
-        """Only the loads and stores depend on it, so terms are added in one order wherever the tensors lie."""
-        if not part(self._masked):
-            return []
-        outer = "(matrix.to(tl.int32) // interleaved * interleaved).to(tl.int64)"
-        slow = [
-            f"outer = {outer}",
-            "element = (outer * rows + in_matrix.to(tl.int64) * interleaved) * columns + (matrix - outer)",
-            "element += column.to(tl.int64) * interleaved",
-            *part(self._masked),
-        ]
-        if self._tiling.shape[2] < self._wide:
-            return slow
-        fast = [
-            f"wide_columns = columns // {self._wide} * {self._wide}",
-            "wide_element = line * wide_columns + column",
-            "wide_valid = line_valid & (column < wide_columns)",
-            *part(self._aligned),
-        ]
-        return branch("aligned", fast, slow)
+        """Both branches promise alignment, so that Triton deals the elements out to the threads in one way, and terms
+        are added in one order wherever the tensors lie. Only a mask that changes in wide steps makes an access wide.
+        """
+        return branch("aligned", part(self._aligned), part(self._masked)) if self._can_be_wide else part(self._masked)
 
     def _find_tiles(self) -> list[str]:
         program, (matrices, rows, columns) = self._program, self._tiling.item_shape
@@ -123,7 +120,7 @@ class _Writer:
             address = f"tl.load(row + {partials_word(program, k)})"
             lines.append(f"partials{k} = {pointer(address, program.buffers[output.target].storage.dtype)}")
         lines += [
-            f"aligned = aligned & (columns % {self._wide} == 0) & (interleaved == 1)",
+            f"aligned = aligned & (columns % {self._wide} == 0)",
             f"across = tl.maximum(tl.cdiv(columns, {columns}), 1)",
             f"down = tl.maximum(tl.cdiv(rows, {rows}), 1)",
             "strip = own_item.to(tl.int32) % across",
@@ -156,16 +153,17 @@ class _Writer:
             "line = matrix * rows + in_matrix",
             "line_valid = matrix_valid & (in_matrix < end)",
             "valid = line_valid & (column < columns)",
+            *self._find_elements(),
             *loads(program, "e", self._masked, (Per.ROW, Per.BLOCK)),
             *self._by_alignment(lambda access: loads(program, "e", access, [Per.ELEMENT])),
             *arithmetic(program, "e", self._masked),
             *self._by_alignment(lambda access: stores(program, "e", access)),
         ]
         for k, output in enumerate(program.sums):
-            before.append(f"lanes{k} = tl.full({self._size}, {neutral(output.op)}, tl.float64)")
+            before.append(f"lanes{k} = tl.full({self._size}, {neutral(output.op)}, {lane_type(program, output.op)})")
             tile += [
-                f"term = {self._term(output)}.to(tl.float64)",
-                f"lanes{k} = {accumulate(output.op, f'lanes{k}', 'term')}",
+                f"term{k} = {self._term(output)}.to({lane_type(program, output.op)})",
+                f"lanes{k} = {accumulate(output.op, f'lanes{k}', f'term{k}')}",
             ]
         for k, output in enumerate(program.vector_sums):
             op, term = output.op, f"vector_term{k}"
@@ -184,4 +182,4 @@ class _Writer:
 
 
 def elements(program: Program, tile: Tile) -> list[str]:
-    return _Writer(program, tiling(program, tile)).lines()
+    return _Writer(program, tile).lines()
