@@ -1,6 +1,7 @@
 """Does each format train as fp32 AdamW does? Saves validation losses as JSON.
 
 pretrain: an 11M-parameter GPT on the source of Python's standard library. It needs a CUDA device.
+algorithms: the same, with Adafactor, CAME and Prodigy in the narrowest formats beside their own fp32 runs.
 finetune: distilgpt2 at lr 1e-5 on Python's language reference. It needs transformers.
 """
 
@@ -23,20 +24,27 @@ from examples.gpt import GPT, batch, read_text
 
 REFERENCE, MASTER_COPIES = "torch fp32", "torch, bf16 with fp32 master copies"
 FORMATS = ("master, fp32", "master24, fp32", "stochastic, bf16", "master24, int8", "nearest, fp32")
+ALGORITHMS = {"Adafactor": 1e-2, "CAME": 2e-4, "Prodigy": 1.0}  # with their peak learning rates
+NARROWEST = ("fp32", "master24, int8", "stochastic, int8")
+
+
+def is_fp32(name: str) -> bool:
+    return name == REFERENCE or name.endswith(": fp32")
 
 
 def make_step(name: str, model: torch.nn.Module, lr: float | torch.Tensor) -> Callable[[], object]:
-    """Casts the model to bf16, unless it is the reference."""
+    """Casts the model to bf16, unless it is an fp32 run."""
     params = list(model.parameters())
     if name == MASTER_COPIES:
         return torch_with_master_copies(list(model.bfloat16().parameters()), lr)
     if name == REFERENCE:
         optimizer = torch.optim.AdamW(params, lr, fused=True, capturable=params[0].is_cuda)
         return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
-    model.bfloat16()
-    weights, state = name.split(", ")
-    return fusestep.AdamW(
-        params, lr, max_grad_norm=1.0, weight_format=weights, state_format=state, seed=torch.initial_seed()
+    algorithm, _, formats = name.rpartition(": ")
+    options = {} if is_fp32(name) else dict(zip(("weight_format", "state_format"), formats.split(", "), strict=True))
+    model.to(torch.float32 if is_fp32(name) else torch.bfloat16)
+    return getattr(fusestep, algorithm or "AdamW")(
+        params, lr, max_grad_norm=1.0, seed=torch.initial_seed(), **options
     ).step
 
 
@@ -53,7 +61,7 @@ def pretrain(name: str, seed: int, steps: int, device: torch.device) -> dict[int
     window = torch.arange(257, device=device)
 
     def loss(inputs: torch.Tensor) -> torch.Tensor:
-        with torch.autocast("cuda", torch.bfloat16, enabled=name == REFERENCE, cache_enabled=False):
+        with torch.autocast("cuda", torch.bfloat16, enabled=is_fp32(name), cache_enabled=False):
             return model(inputs)
 
     def train_step() -> None:
@@ -68,7 +76,10 @@ def pretrain(name: str, seed: int, steps: int, device: torch.device) -> dict[int
         train_step()
     curve = {}
     for index in range(1, steps + 1):
-        lr.fill_(1e-3 * min(index / 100, 0.55 + 0.45 * math.cos(math.pi * index / steps)))
+        lr.fill_(
+            ALGORITHMS.get(name.partition(":")[0], 1e-3)
+            * min(index / 100, 0.55 + 0.45 * math.cos(math.pi * index / steps))
+        )
         inputs.copy_(text[starts[index - 1] + window])
         graph.replay()
         if index % (steps // 10) == 0:
@@ -108,15 +119,16 @@ def finetune(name: str, seed: int, steps: int, device: torch.device) -> dict[int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("task", choices=["pretrain", "finetune"])
+    parser.add_argument("task", choices=["pretrain", "algorithms", "finetune"])
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if args.task == "pretrain" and device.type != "cuda":
-        parser.error("pretrain needs a CUDA device")
-    run, seeds, steps = (pretrain, 3, 1000) if args.task == "pretrain" else (finetune, 1, 100)
+    if args.task != "finetune" and device.type != "cuda":
+        parser.error(f"{args.task} needs a CUDA device")
+    run, seeds, steps = (finetune, 1, 100) if args.task == "finetune" else (pretrain, 3, 1000)
+    names = [REFERENCE, *FORMATS, *[MASTER_COPIES] * (args.task == "finetune")]
     curves = {}
-    for name in (REFERENCE, *FORMATS, *[MASTER_COPIES] * (args.task == "finetune")):
+    for name in [f"{a}: {b}" for a in ALGORITHMS for b in NARROWEST] if args.task == "algorithms" else names:
         curves[name] = [run(name, seed, steps, device) for seed in range(seeds)]
         last = [curve[steps] for curve in curves[name]]
         print(f"{name:36} {statistics.mean(last):.4f}  from {min(last):.4f} to {max(last):.4f}", flush=True)

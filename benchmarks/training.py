@@ -8,6 +8,8 @@ from __future__ import annotations
 import argparse
 import gc
 import json
+import statistics
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,7 +20,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 import fusestep
 from benchmarks import measure
-from benchmarks.suites import torch_clipped, torch_with_master_copies
+from benchmarks.suites import Contender, peer, torch_clipped, torch_with_master_copies
 
 LLAMA = LlamaConfig(
     vocab_size=128256,
@@ -31,8 +33,9 @@ LLAMA = LlamaConfig(
 )
 
 
-def ours(params: list, **options: str) -> Callable[[], object]:
-    return fusestep.AdamW(params, 1e-5, max_grad_norm=1.0, **options).step
+def ours(params: list, name: str = "AdamW", **options: object) -> Callable[[], object]:
+    options |= {"relative_step": False} if name == "AdafactorHF" else {}
+    return getattr(fusestep, name)(params, 1e-5, max_grad_norm=1.0, **options).step
 
 
 def build(task: str, dtype: torch.dtype) -> torch.nn.Module:
@@ -53,8 +56,17 @@ SET_UPS = [
         torch.bfloat16,
         partial(ours, weight_format="master24", state_format="int8"),
     ),
-    ("lora", "torch, fp32 adapters", torch.bfloat16, torch_clipped),
-    ("lora", "fusestep, fp32 adapters", torch.bfloat16, ours),
+]
+LORA_SET_UPS = [
+    Contender("torch AdamW", torch_clipped),
+    Contender("fusestep AdamW", ours),
+    *(
+        Contender(f"fusestep {name}", partial(ours, name=name))
+        for name in ("Adafactor", "AdafactorHF", "Lamb", "Prodigy", "CAME", "StableAdamW")
+    ),
+    peer("torch Adafactor, no clip", "torch.optim.Adafactor", lr=1e-5),
+    peer("prodigyopt, no clip", "prodigyopt.Prodigy", lr=1e-5),
+    peer("came_pytorch, no clip", "came_pytorch.CAME", lr=1e-5),
 ]
 BATCHES = {"gpt2": (16, 1024), "llama1b": (4, 1024), "lora": (4, 1024)}
 
@@ -80,18 +92,35 @@ def run(task: str, dtype: torch.dtype, make_step: Callable[[list], Callable[[], 
     }
 
 
+def run_lora(rounds: int = 15) -> list[dict[str, object]]:
+    """The host decides its speed, which drifts, so the set-ups share one model and take a step each in turn."""
+    model, tokens = build("lora", torch.bfloat16).train(), torch.randint(50_000, BATCHES["lora"], device="cuda")
+    params = [param for param in model.parameters() if param.requires_grad]
+    updates = {each.name: each.make(params) for each in LORA_SET_UPS}
+    times: dict[str, list[float]] = {name: [] for name in updates}
+    for name, update in [*updates.items()] * (rounds + 1):
+        start = time.perf_counter()
+        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        update()
+        model.zero_grad()
+        torch.cuda.synchronize()
+        times[name].append(1e3 * (time.perf_counter() - start))
+    quartiles = {name: [round(each, 1) for each in statistics.quantiles(found[1:])] for name, found in times.items()}
+    return [{"task": "lora", "set_up": name, "quartiles_ms": found} for name, found in quartiles.items()]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=list(BATCHES), default=list(BATCHES))
     parser.add_argument("--json", type=Path, default=Path("out/training.json"))
-    path = parser.parse_args().json
+    args = parser.parse_args()
     results = []
     for task, name, dtype, make_step in SET_UPS:
-        results.append({"task": task, "set_up": name, **run(task, dtype, make_step)})
-        print(results[-1], flush=True)
-        gc.collect()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"machine": measure.machine(torch.device("cuda")), "results": results}, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    main()
+        if task in args.tasks:
+            results.append({"task": task, "set_up": name, **run(task, dtype, make_step)})
+            gc.collect()
+    results += run_lora() if "lora" in args.tasks else []
+    print(*results, sep="\n")
+    args.json.parent.mkdir(parents=True, exist_ok=True)
+    report = {"machine": measure.machine(torch.device("cuda")), "results": results}
+    args.json.write_text(json.dumps(report, indent=1) + "\n")

@@ -22,6 +22,7 @@ from tests.table import (
 )
 
 MUON = Algorithm("muon", fusestep.Muon, None, {"lr": 0.01})
+NORMUON = Algorithm("normuon", fusestep.NorMuon, None, {"lr": 0.01})
 EVERYTHING = {"max_grad_norm": 1, "max_tensor_grad_norm": 9, "skip_nonfinite": True, "ema_decay": 0.9}
 MATRICES = [(7, 37), (35, 32), (5, 133)]
 
@@ -40,7 +41,7 @@ def capture(optimizer):
 
 
 @needs_gpu
-@pytest.mark.parametrize("algorithm", [*ALGORITHMS, MUON], ids=str)
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, MUON, NORMUON], ids=str)
 def test_replays_are_steps_with_a_schedule_a_skip_and_a_load(algorithm):
     replayed, eager = (on_gpu(algorithm, torch.bfloat16, **EVERYTHING, **FORMATS[2].options) for _ in range(2))
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in (replayed, eager)]
@@ -82,7 +83,7 @@ def test_what_would_freeze_is_refused(prepare, message):
 
 @needs_gpu
 @pytest.mark.parametrize("backend", ["triton", "torch"])
-@pytest.mark.parametrize("algorithm", [*ALGORITHMS, MUON], ids=str)
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, MUON, NORMUON], ids=str)
 def test_no_step_waits_for_the_gpu(algorithm, backend):
     ours = on_gpu(algorithm, torch.bfloat16, **EVERYTHING, **FORMATS[2].options, fused=True, backend=backend)
     scale = torch.tensor(3, device="cuda")

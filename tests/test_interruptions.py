@@ -33,7 +33,7 @@ def at_each_line(action, work):
             place = (frame.f_code, frame.f_lineno, event)
             seen[place] = seen.get(place, 0) + 1
             is_generator = frame.f_code.co_flags & 0x20  # whose "return" may be a yield, or its being closed
-            if seen[place] <= 3 and (event == "line" or not is_generator) and next(events) == number:
+            if seen[place] <= 2 and (event == "line" or not is_generator) and next(events) == number:
                 reached = True
                 action()
             return trace

@@ -89,7 +89,9 @@ def test_the_iteration_is_stable_on_hard_matrices(work, coefficients, columns):
     batch = torch.stack([with_spectrum(values, columns) for values in SPECTRA.values()]).to(DEVICE, raw)
     inputs = batch.cpu().double()
     wanted = [oracles.newton_schulz(matrix, coefficients) for matrix in inputs]
-    workspace = batch.new_full([newton_schulz.workspace_size(batch.shape, work)], math.nan, dtype=work)
+    workspace = batch.new_full(
+        [newton_schulz.workspace_size(batch.shape, Iteration((), 0), work)], math.nan, dtype=work
+    )
     run_calls(newton_schulz.orthogonalise(batch, Iteration(coefficients, 1e-7), workspace, use_triton=True))
     results = batch.view(work).cpu().double()
     assert torch.linalg.svdvals(results).max() < 1.3

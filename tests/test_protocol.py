@@ -29,6 +29,8 @@ from tests.table import (
 
 @every_algorithm
 def test_gradients_may_come_late_or_only_sometimes(algorithm, target):
+    if algorithm.name in ("lamb", "stable_adamw"):
+        pytest.skip("their packages keep one count for a whole group")
     params = make_params([(133,), (5,), (20,)], target.device)
     exact = twins(params, torch.float64)
     ours, oracle = algorithm.build(params, target), algorithm.build_oracle(exact)
@@ -254,6 +256,7 @@ def test_torchs_own_inputs_and_error_cases():
 
 def test_the_public_names():
     classes = {"SGD", "Adam", "AdamW", "AdamWTF", "Adagrad", "RMSprop", "Adan", "Lion", "Muon", "Fused", "Zero"}
+    classes |= {"Adafactor", "AdafactorHF", "CAME", "Lamb", "Lars", "NorMuon", "Prodigy", "StableAdamW"}
     assert set(fusestep.__all__) == classes | {"State", "rule", "ops", "functional", "muon_groups"}
     assert all(issubclass(getattr(fusestep, name), torch.optim.Optimizer) for name in classes)
 

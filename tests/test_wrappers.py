@@ -103,7 +103,7 @@ def test_state_in_shared_memory_is_updated_in_place_or_refused(dtype, works, tar
     if works:
         train(ours)
     else:
-        with pytest.raises(ValueError, match=r"'step' is in shared memory.*share_memory"):
+        with pytest.raises(ValueError, match=r"shared memory, but 'step'.*share_memory"):
             train(ours)
     assert all(ours.state[param][key] is value for key, value in shared.items()) and shared["step"] == 3 * works
 
@@ -304,3 +304,82 @@ def test_making_many_groups_does_not_look_at_each_parameter_many_times(monkeypat
     for make in (ours.add_param_group, lambda group: fusestep.AdamW([{"params": params}, group])):
         with pytest.raises(ValueError, match="more than one parameter group"):
             make({"params": params[-1:]})
+
+
+def test_a_state_that_the_groups_switch_on_and_no_entry_has_gets_a_warning():
+    source = fusestep.AdamW(make_params())
+    train(source)
+    source.param_groups[0]["amsgrad"] = True  # as when torch.distributed.checkpoint has left the maximum out
+    with pytest.warns(UserWarning, match="amsgrad on, but no 'max_exp_avg_sq' was loaded"):
+        fusestep.AdamW(make_params()).load_state_dict(source.state_dict())
+
+
+def test_shared_state_stays_shared():
+    source, ours = (fusestep.AdamW(make_params([(5,)], dtype=torch.bfloat16)) for _ in range(2))
+    train(source)
+    ours.share_memory()
+    ours.load_state_dict(source.state_dict())
+    ((param, entry),) = ours.state.items()
+    assert entry["step"] == 3 and all(value.is_shared() for value in entry.values())
+    ours.param_groups[0]["amsgrad"] = True
+    with pytest.raises(ValueError, match=r"'max_exp_avg_sq' is missing.*share_memory"):
+        train(ours)
+    ours.share_memory()
+    param.data, param.grad = param.data.float(), None
+    train(ours, steps=1)
+    assert entry["step"] == 4 and all(value.is_shared() for value in entry.values())
+
+
+def test_a_wrappers_keys_survive_even_with_names_like_ours():
+    (param,) = params = make_params([(5,)])
+    ours, other = (fusestep.Lion(each) for each in (params, twins(params)))
+    held = ours.state[param]
+    ours.state.setdefault(param, {}).update(step=7, ema=torch.ones(5))
+    held["slow_buffer"], ours.param_groups[0]["alpha"] = torch.ones(5), 0.5  # as Lookahead has
+    train(ours)
+    assert ours.state[param].keys() == {"exp_avg", "step", "ema", "slow_buffer"}
+    del held["ema"]
+    other.load_state_dict(through_a_file(ours.state_dict()))
+    assert other.state[params_of(other)[0]]["step"] == 7
+
+
+def test_saved_groups_make_a_new_optimizer():
+    saved = fusestep.AdamW([{"params": make_params(), "state_format": "int8", "lr": 0.5}]).state_dict()
+    again = fusestep.AdamW([group | {"params": make_params()} for group in saved["param_groups"]])
+    assert again.param_groups[0]["lr"] == 0.5 and "state_format" not in again.param_groups[0]
+
+
+def test_a_run_that_was_pruned_with_a_state_switched_off_resumes():
+    (param,) = make_params([(6, 4)])
+    ours = fusestep.SGD([param], momentum=0.5)
+    train(ours)
+    ours.param_groups[0]["momentum"], param.data, param.grad = 0, param.data[:4].clone(), None
+    train(ours)
+    other = fusestep.SGD(clones(ours))
+    other.load_state_dict(ours.state_dict())
+    train(ours, other)
+    assert_close(params_of(other), [param], 0)
+
+
+@pytest.mark.parametrize(("key", "value"), [("weight_decay", None), ("betas", (0.9, 0.9, 0.9)), ("eps", (1, 2))])
+def test_an_edit_of_the_wrong_form_names_its_group_and_key(key, value):
+    ours = fusestep.AdamW(make_params())
+    ours.param_groups[0][key] = value
+    with pytest.raises(ValueError, match=f"group 0 has {key}=.*set it to a"):
+        train(ours)
+
+
+@pytest.mark.parametrize(("option", "value"), [("max_grad_norm", -1), ("ema_decay", 99)])
+def test_an_option_that_is_filled_out_of_range_is_refused(option, value):
+    tensor = torch.tensor(0.5)
+    ours = fusestep.AdamW(make_params(), **{option: tensor})
+    tensor.fill_(value)
+    with pytest.raises(ValueError, match=f"Invalid {option}"):
+        train(ours)
+
+
+def test_loading_inside_ema_weights_is_refused():
+    ours = fusestep.AdamW(make_params(), ema_decay=0.5)
+    train(ours)
+    with ours.ema_weights(), pytest.raises(RuntimeError, match="load outside it"):
+        ours.load_state_dict(ours.state_dict())

@@ -10,9 +10,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from fusestep import torch_compat
 from fusestep.arguments import check_choice
-from fusestep.groups import param_name
+from fusestep.groups import check_forms, param_name
 from fusestep.language.inputs import EMA, Storage
 from fusestep.language.rule import Group
 from fusestep.language.transforms import average
@@ -21,9 +20,9 @@ from fusestep.runtime.hyperparameters import Settings
 from fusestep.runtime.params import Param, Tensors, traced
 from fusestep.state.conversion import Converter
 from fusestep.state.layout import PLAIN_FORMATS, Layout
-from fusestep.state.schema import choose_schema, without_outdated
+from fusestep.state.schema import choose_schema, known_buffers, without_outdated
 from fusestep.state.store import replace_entry
-from fusestep.state.validation import entry_problem, write_problem
+from fusestep.state.validation import entry_problem, is_shared, write_problem
 
 
 def _likely_grad_dtype(weight: Tensor) -> torch.dtype:
@@ -31,13 +30,10 @@ def _likely_grad_dtype(weight: Tensor) -> torch.dtype:
     return dtype if dtype and dtype in PLAIN_FORMATS else weight.dtype
 
 
-def _is_shared(tensor: Tensor) -> bool:
-    return torch_compat.is_plain(tensor) and tensor.is_shared()
-
-
 class Describer:
     def __init__(self, groups: Sequence[Group], settings: Sequence[Settings], tensors: Tensors) -> None:
-        for each in settings:
+        for index, (group, each) in enumerate(zip(groups, settings, strict=True)):
+            check_forms(each.rule, group, index)
             for name, choices in GROUP_OPTIONS.items():
                 check_choice(name, getattr(each, name), choices)
         self._groups, self._settings, self._tensors = groups, settings, tensors
@@ -77,17 +73,19 @@ class Describer:
         if entry and (problem := entry_problem(entry, param.settings.rule, param.layout)):
             raise param.error(f"{problem}. To start its state afresh, delete optimizer.state[parameter]")
 
-    def make_ready(self, param: Param) -> None:
-        """Creates what is missing and converts the rest."""
+    def make_ready(self, param: Param, sharing: bool = False) -> None:
+        """Creates what is missing and converts the rest. With `sharing`, the caller will share what is new."""
         entry = self._tensors.entry(param.index)
         old = without_outdated(entry, param.settings.rule, param.layout.shape)
         converter = Converter(self._tensors.weights[param.index], param.layout, param.schema, own=old)
         new = converter.convert(old, self._groups[param.group])
-        for key, value in old.items():
-            if isinstance(value, Tensor) and value.is_cpu and new.get(key) is not value and _is_shared(value):
+        if not sharing and any(
+            is_shared(old[key]) for key in old.keys() & new.keys() & known_buffers(param.settings.rule).keys()
+        ):
+            for key in (key for key in param.schema.buffers if new[key] is not old.get(key)):
                 raise param.error(
-                    f"its state {key!r} is in shared memory, but not in the dtype or layout that is needed, and other "
-                    "processes would not see a converted copy. Make the state with optimizer.share_memory()"
+                    f"its state is in shared memory, but {key!r} is missing or not in the dtype or layout that is "
+                    "needed, and other processes would not see a new one. Make it with optimizer.share_memory()"
                 )
         if EMA in entry and EMA not in old:
             warnings.warn(f"fusestep: {param.name} was resized, so its average starts afresh", stacklevel=2)

@@ -54,6 +54,17 @@ def normalised(rule: Rule, group: Group, unchecked: Collection[str] = ()) -> dic
     return group
 
 
+def check_forms(rule: Rule, group: Group, index: int) -> None:
+    """An edit may have put None or a tuple where the rule needs something else."""
+    for name, valid in rule.ranges.items():
+        value = group.get(name, ...)
+        size = len(value) if isinstance(value, tuple | list) else None
+        if isinstance(valid, tuple) and value is not ... and size != len(valid):
+            raise ValueError(f"group {index} has {name}={value!r}: set it to a tuple of {len(valid)} numbers")
+        if not isinstance(valid, tuple) and (size is not None or (value is None and not valid.optional)):
+            raise ValueError(f"group {index} has {name}={value!r}: set it to a number")
+
+
 def check_keys(group: Group, hyperparameters: Iterable[str]) -> None:
     """Trainers and schedulers keep keys of their own in groups, so only what looks like a mistake is worth a word."""
     known = {*hyperparameters, *Options.__annotations__, *FLAGS, "params", "param_names"}

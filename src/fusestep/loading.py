@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from fusestep.state import foreign
 from fusestep.state.conversion import Converter
 from fusestep.state.schema import Entry, buffers_by_key, encodings, find_format, known_buffers
 from fusestep.state.store import StoredEntry
-from fusestep.state.validation import entry_problem, write_problem
+from fusestep.state.validation import entry_problem, is_shared, write_problem
 from fusestep.stepper import Stepper
 
 Group = dict[str, Any]
@@ -105,6 +106,7 @@ class Loader:
             param = describer.param(index)
             rule = param.settings.rule
             entry = foreign.imported(saved, rule, param.layout.shape)
+            entry = _without_unused_misfits(entry, param)
             if not entry:
                 continue
             if STEP in saved_groups[group] and STEP not in entry and rule.counted:
@@ -121,6 +123,7 @@ class Loader:
                 raise refusal(f"it has state for {key!r}, which none of its groups lists")
         self._extras = copy.deepcopy(saved_state)
         self._check_it_has_the_rules_state()
+        self._warn_of_missing_state()
         if any(EMA in entry and EMA not in param.schema.formats for param, entry in self._entries):
             warnings.warn(
                 "fusestep: the checkpoint has an average of the weights, which is dropped. Pass ema_decay to keep it",
@@ -140,15 +143,34 @@ class Loader:
                     "algorithm saved it"
                 )
 
+    def _warn_of_missing_state(self) -> None:
+        """One parameter may have had no gradient since a switch was turned on. That all have had none is unlikely."""
+        found: dict[tuple[int, str, str], bool] = defaultdict(bool)
+        for param, entry in self._entries:
+            rule = param.settings.rule
+            for state in rule.own_states if _has_states(entry, rule) else ():
+                if isinstance(state.when, str) and state.name in param.schema.formats:
+                    found[param.group, state.name, state.when] |= bool(find_format(entry, rule, state.name))
+        for group, name, keyword in (key for key, anywhere in found.items() if not anywhere):
+            warnings.warn(
+                f"fusestep: group {group} has {keyword} on, but no {name!r} was loaded, so it starts afresh. "
+                f"torch.distributed.checkpoint reads it only if the constructor was given {keyword}",
+                stacklevel=5,
+            )
+
     @torch.inference_mode(False)
     @torch.no_grad()
     def commit(self, rules: Sequence[Rule], stepper: Stepper) -> None:
         """All at once, unless that would hold too much twice. Then `stepper` knows until the last part is in."""
         _, _, state, keys = self._tensors
-        in_place = bool(stepper.captured)  # a CUDA graph has recorded the addresses
+        # A CUDA graph has recorded the addresses, or other processes use the memory.
+        ours = (self._tensors.entry(p.index).get(key) for p, _ in self._entries for key in p.schema.buffers)
+        in_place = bool(stepper.captured) or any(map(is_shared, ours))
         loaded = {id(keys[param.index]) for param, _ in self._entries}
         if in_place and any(isinstance(key, Tensor) and id(key) not in loaded and state[key] for key in state):
-            raise refusal("it lacks state that a captured CUDA graph uses: load it into a new optimizer")
+            raise refusal(
+                "it lacks state that a captured CUDA graph or another process uses: load it into a new optimizer"
+            )
         fills = _keep_our_tensors(self._groups, self._merged, rules, in_place)
         new_state, copies, held_twice = dict[Any, Any](), list[Call](), 0
         try:
@@ -185,6 +207,23 @@ class Loader:
         size = sum(torch_compat.local(tensor).numel() * tensor.itemsize for tensor in old)
         new.update({key: current[key] for key in replaced})
         return new, size
+
+
+def _without_unused_misfits(entry: Entry, param: Param) -> Entry:
+    """Code that resized a parameter had no reason to resize a state that is switched off."""
+    off = {state.name for state in param.settings.rule.own_states if isinstance(state.when, str)} - {
+        *param.schema.formats
+    }
+    known = known_buffers(param.settings.rule)
+
+    def misfits(key: str, value: Any) -> bool:
+        return (
+            key in known
+            and known[key].name in off
+            and getattr(value, "shape", None) != param.layout.shape_of(known[key])
+        )
+
+    return {key: value for key, value in entry.items() if not misfits(key, value)}
 
 
 def _has_states(entry: Entry, rule: Rule) -> bool:

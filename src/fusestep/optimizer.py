@@ -47,10 +47,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         check_flags(flags)
         if flags.get("fused"):
             self._step_supports_amp_scaling = True
-        if self._config.reports_norm and self._config.norm_group is None and is_being_partitioned():
+        if (
+            (self._config.reports_norm or self._rule.shared_states)
+            and self._config.norm_group is None
+            and is_being_partitioned()
+        ):
             raise ValueError(
-                "this wrapper gives each rank some of the parameters, so each would clip and skip by its own. Pass its "
-                "process group as norm_group, or use fusestep.Zero"
+                "this wrapper gives each rank some of the parameters, so each would clip and skip by its own. Give it "
+                "functools.partial(the class, norm_group=its process group), or use fusestep.Zero"
             )
         defaults = normalised(self._rule, defaults)
         self._rule.check(defaults)
@@ -102,6 +106,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
+        for key in [key for key in self._unsaved if type(param_group.get(key)) is dict and not param_group[key]]:
+            del param_group[key]  # a saved group has this in the place of an option
         rule = self._rule_for(param_group)
         defaults = {key: value for key, value in self._defaults_for(param_group).items() if key not in self._arguments}
         shared_names = (state.name for state in rule.shared_states)
@@ -153,7 +159,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def share_memory(self) -> None:
         """Creates all state and moves it to shared memory, for training in several processes."""
-        self.init_state()
+        self._stepper.init_state(self.param_groups, self._rules(), self._tensors(), sharing=True)
         for param in self._params():
             for tensor in self.state[param].values():
                 if isinstance(tensor, Tensor):
@@ -238,6 +244,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         checkpoints.load_with_hooks(self, self._load, state_dict)
 
     def _load(self, state_dict: dict[str, Any]) -> None:
+        if self._averages.in_place:
+            raise RuntimeError(
+                "leaving ema_weights() would put the old weights back beside this state: load outside it"
+            )
         loading.check_outline(state_dict, self.param_groups)
         merged = []
         for ours, rule, saved in zip(self.param_groups, self._rules(), state_dict["param_groups"], strict=True):

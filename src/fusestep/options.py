@@ -15,7 +15,7 @@ from fusestep.arguments import as_flag, check_choice, check_range, not_a_number,
 from fusestep.backends import BACKENDS, Backend
 from fusestep.formats import STATE_FORMATS, WEIGHT_FORMATS
 from fusestep.language import transforms
-from fusestep.language.rule import FRACTION, NONNEGATIVE
+from fusestep.language.rule import FRACTION, NONNEGATIVE, Range
 
 
 class Options(TypedDict, total=False):
@@ -138,6 +138,15 @@ class Config:
                     f"a parameter group cannot set {name}={copied!r}, because it is {own!r} for the whole optimizer: "
                     f"pass it to the constructor{remedy}"
                 )
+
+    @cached_property
+    def _on_the_host(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self.numbers.items() if isinstance(value, Tensor) and value.is_cpu}
+
+    def check_tensors(self) -> None:
+        """They may have been filled since. Looking at a GPU's would wait for it."""
+        for name, value in self._on_the_host.items():
+            check_range(name, value, FRACTION if name == "ema_decay" else Range(closed=True))
 
     @property
     def reports_norm(self) -> bool:

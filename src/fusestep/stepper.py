@@ -66,6 +66,7 @@ class Stepper:
         self, groups: Sequence[Group], rules: Sequence[Rule], *scales: object
     ) -> tuple[list[Settings], Hyperparameters]:
         config = self._config
+        config.check_tensors()
         has_shared = rules and rules[0].shared_states
         numbers = Hyperparameters(
             config.numbers | shared.as_numbers(rules[0], groups) if has_shared else config.numbers, *scales
@@ -83,7 +84,9 @@ class Stepper:
     @safe_after_fork
     @torch.inference_mode(False)  # state made under it could not be changed outside it
     @torch.no_grad()
-    def init_state(self, groups: Sequence[Group], rules: Sequence[Rule], tensors: Tensors) -> None:
+    def init_state(
+        self, groups: Sequence[Group], rules: Sequence[Rule], tensors: Tensors, sharing: bool = False
+    ) -> None:
         describer = self.describer(groups, rules, tensors._replace(grads=[None] * len(tensors.grads)))
         params = list(map(describer.param, _trained(tensors.keys)))
         self._check_flat_shards(params, tensors)
@@ -91,7 +94,7 @@ class Stepper:
         for param in unready:
             describer.check_state(param)
         for param in unready:
-            describer.make_ready(param)
+            describer.make_ready(param, sharing)
 
     @safe_after_fork
     def step(self, groups: Sequence[Group], rules: Sequence[Rule], tensors: Tensors, *scales: object) -> None:

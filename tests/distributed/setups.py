@@ -60,7 +60,7 @@ def shard(model, layout, device="cpu"):
 
 def build(model, layout, optimizer_class, **options):
     """`layout` is one of `shard`'s, "zero1", "zero2" or "single"."""
-    params = fusestep.muon_groups(model) if optimizer_class is fusestep.Muon else model.parameters()
+    params = fusestep.muon_groups(model) if issubclass(optimizer_class, fusestep.Muon) else model.parameters()
     if layout.startswith("zero"):
         return fusestep.Zero(params, optimizer_class, stage=int(layout[-1]), **options)
     return optimizer_class(params, **options)

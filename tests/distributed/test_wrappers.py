@@ -2,9 +2,11 @@
 
 import copy
 import os
+import pickle
 import signal
 import warnings
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -136,12 +138,14 @@ def zero_redundancy():
     exact = twins(params)
     with pytest.raises(ValueError, match=r"each would clip and skip by its own.*norm_group"):
         ZeroRedundancyOptimizer(params, fusestep.SGD, lr=1, max_grad_norm=1)
-    ours = ZeroRedundancyOptimizer(params, fusestep.SGD, lr=1, max_grad_norm=1, norm_group=dist.group.WORLD)
+    ours = ZeroRedundancyOptimizer(params, partial(fusestep.SGD, norm_group=dist.group.WORLD), lr=1, max_grad_norm=1)
     train(ours, steps=1)
     for param, twin in zip(params, exact, strict=True):
         twin.grad = param.grad.clone()
     oracles.clip(exact, max_grad_norm=1)
     assert_close(params, [twin - twin.grad for twin in exact])
+    ours.consolidate_state_dict()
+    assert dist.get_rank() or pickle.dumps(ours.state_dict())
 
 
 def test_a_clip_that_would_be_local_to_a_rank_is_refused(on_ranks):
@@ -201,9 +205,10 @@ def interrupted_zero(stage):
     def build(**options):
         return fusestep.Zero(make_params([(5,), (2, 3)]), fusestep.AdamW, stage=stage, **options)
 
+    handler = signal.getsignal(signal.SIGINT)
     assert_survives(build), assert_survives(build, saving=True)
     assert_averages_are_taken_out(build(ema_decay=0.9))
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     if stage == 1:
         assert_defaults_make_the_same_optimizer(
             lambda params: fusestep.Zero(params, fusestep.Lion, fused=True, max_grad_norm=1)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fusestep import torch_compat
+from fusestep.backends.interface import run_calls
 from fusestep.language import ops
 from fusestep.language.expr import Expr
 from fusestep.language.inputs import EMA, Role
@@ -78,6 +80,6 @@ class Adan(FusedOptimizer):
     def restart_opt(self) -> None:
         """Returns the algorithm to t = 0. Hidden weight bits and the average stay."""
         keys = {key for key, buffer in known_buffers(adan).items() if buffer.name not in (Role.WEIGHT, EMA)}
-        for entry in (self.state[param] for param in self._params()):
-            for key in keys & entry.keys():
-                entry[key].zero_()  # in every format, zero bytes mean zero
+        entries = (self.state[param] for param in self._params())
+        # In every format, zero bytes mean zero.
+        run_calls([torch_compat.local(entry[key]).zero_ for entry in entries for key in keys & entry.keys()])

@@ -27,7 +27,17 @@ def _without_optimis_own(saved: Group, *_: object) -> dict[str, Any]:
     imports_entry=_without_optimis_own,
 )
 def stable_adamw(
-    p: Expr, g: Expr, m: Expr, v: Expr, *, lr: Expr, betas: tuple[Expr, Expr], weight_decay: Expr, eps: Expr, step: Expr
+    p: Expr,
+    g: Expr,
+    m: Expr,
+    v: Expr,
+    *,
+    lr: Expr,
+    betas: tuple[Expr, Expr],
+    weight_decay: Expr,
+    eps: Expr,
+    step: Expr,
+    decouple_lr: bool,
 ) -> tuple[Expr, ...]:
     weight1, weight2 = ((1 - beta) / (1 - beta**step) for beta in betas)
     m = ops.lerp(m, g, weight1)
@@ -61,3 +71,7 @@ class StableAdamW(FusedOptimizer):
         super().__init__(
             params, dict(lr=lr, betas=betas, weight_decay=weight_decay, eps=eps, maximize=maximize), options
         )
+
+    def _defaults_for(self, group: Group) -> dict[str, Any]:
+        # optimi's groups have this key too. It tells these checkpoints from Adam's, whose moments mean something else.
+        return self.defaults | {"decouple_lr": False}

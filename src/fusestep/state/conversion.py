@@ -40,7 +40,13 @@ class Converter:
             new |= self._value(old, EMA, formats[EMA])
         elif EMA in formats and starts_average:
             new |= self._store(EMA, formats[EMA], master_weight(self._param, old))
-        return new | {key: value for key, value in old.items() if key not in known_buffers(rule)}
+        others = {key: value for key, value in old.items() if key not in known_buffers(rule)}
+        # Where we have no use for these names, a wrapper may. Our own count is a tensor.
+        if STEP in old and STEP not in formats and not isinstance(old[STEP], Tensor):
+            others[STEP] = old[STEP]
+        if EMA in old and EMA not in formats and self._own.get(EMA) is old[EMA]:
+            others[EMA] = old[EMA]
+        return new | others
 
     def _count(self, old: Mapping[str, Any]) -> Tensor:
         rule, buffer = self._schema.rule, self._schema.buffers[STEP]

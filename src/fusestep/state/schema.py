@@ -80,7 +80,8 @@ def without_outdated(entry: Mapping[str, Any], rule: Rule, shape: tuple[int, ...
             return False
         if buffer.name in (Role.WEIGHT, EMA):
             pieces = buffer.storage.size // getattr(torch, buffer.dtype).itemsize
-            return isinstance(value, torch.Tensor) and value.shape != (*shape, *[pieces] * (pieces > 1))
+            wanted = (*shape, *[pieces] * (pieces > 1))
+            return isinstance(value, torch.Tensor) and value.shape != wanted and value.dim() > 0
         return bool(buffer.suffix) and entry.get(str(buffer.name)) is not None
 
     return {key: value for key, value in entry.items() if not is_outdated(key, value)}

@@ -29,7 +29,7 @@ class StoredEntry(dict[str, Any]):
     def _join(self) -> None:
         if self._home is not None and self:
             store, key = self._home
-            store.setdefault(key, self)
+            dict.setdefault(store, key, self)
             self._home = None
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -74,6 +74,12 @@ class StateStore(dict[Any, Any]):
             entry._home = (self, key)
             self._looked_at[id(key)] = entry
         return entry
+
+    def setdefault(self, key: Any, default: Any = None, /) -> Any:
+        if key not in self and isinstance(default, dict) and (held := self._looked_at.get(id(key))) is not None:
+            dict.update(held, default)
+            default = held
+        return super().setdefault(key, default)
 
     def __delitem__(self, key: Any) -> None:
         self.pop(key)

@@ -27,6 +27,11 @@ def is_sparse(tensor: Tensor) -> bool:
     return tensor.layout is not torch.strided
 
 
+def is_shared(value: object) -> bool:
+    """Between processes."""
+    return isinstance(value, Tensor) and value.is_cpu and torch_compat.is_plain(value) and value.is_shared()
+
+
 def write_problem(tensor: Tensor) -> str | None:
     if tensor.dtype not in PLAIN_FORMATS:
         return f"its dtype is {tensor.dtype}. Use float32, float64, bfloat16, float16, complex64 or complex128"

@@ -31,7 +31,7 @@ from fusestep.language.inputs import BLOCK
 from fusestep.language.program import Output, Program
 
 _WIDE = 8  # elements in a thread's widest access
-_ITEM_ELEMENTS = 2**13
+_THREADS, _TILE_ELEMENTS, _ITEM_ELEMENTS = 32, 2**9, 2**12  # one warp sums a row with no barrier
 _ROWS_IN_A_PARTIAL_SUM = 64  # so that a column's partial sums add little traffic
 
 
@@ -48,15 +48,11 @@ class Tiling(NamedTuple):
 
 
 def tiling(program: Program, tile: Tile) -> Tiling:
-    streams = sum(
-        program.buffers[which].storage.size for which in program.streamed if program.pers[which] is Per.ELEMENT
-    )
-    threads, size = 128, 2048 if streams <= 4 and not program.blocked else 1024
     columns = max(tile.columns, BLOCK) if program.blocked else tile.columns
-    rows = tile.rows or size // columns
+    rows = tile.rows or _TILE_ELEMENTS // columns
     sums_columns = any(program.pers[output.target] is Per.COLUMN for output in program.vector_sums)
-    tiles = max(_ITEM_ELEMENTS // size, _ROWS_IN_A_PARTIAL_SUM // rows * sums_columns)
-    return Tiling(threads, (max(size // (rows * columns), 1), rows, columns), tiles)
+    tiles = max(_ITEM_ELEMENTS // _TILE_ELEMENTS, _ROWS_IN_A_PARTIAL_SUM // rows * sums_columns)
+    return Tiling(_THREADS, (max(_TILE_ELEMENTS // (rows * columns), 1), rows, columns), tiles)
 
 
 class _Writer:

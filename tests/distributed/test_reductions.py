@@ -1,0 +1,123 @@
+"""Rules with reductions on shards, against one process."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import fusestep
+from fusestep import ops
+from tests.distributed.setups import build, make_model, mesh, shard, step_together, whole
+from tests.distributed.test_sharding import every_layout, pair
+from tests.distributed.test_wrappers import fsdp1
+from tests.table import BY_NAME, WITH_REDUCTIONS, assert_close, assert_moved_alike, make_params, params_of
+from tests.test_reductions import EVERY_PER, evaluate, every_state
+
+
+def assert_alike(ours, single, tolerance=2e-5):
+    for param, twin in zip(params_of(ours), params_of(single), strict=True):
+        assert ours.state[param].keys() == single.state[twin].keys()
+        found = [param, *(ours.state[param][key] for key in single.state[twin])]
+        assert_close(map(whole, found), [twin, *single.state[twin].values()], tolerance)
+
+
+def algorithms_match(layout):
+    for algorithm in WITH_REDUCTIONS:
+        options = algorithm.options | {"max_grad_norm": 5.0}
+        _, optimizers = pair(layout, algorithm.ours, **options)
+        step_together(*optimizers)
+        assert_alike(*optimizers)
+    models, optimizers = pair(layout, fusestep.NorMuon, lr=0.1)
+    for optimizer in optimizers:
+        optimizer.add_param_group({"params": [optimizer.param_groups[0]["params"].pop(1)], "split": (40, 24)})
+        optimizer.add_param_group(
+            {"params": [optimizer.param_groups[0]["params"].pop(1)], "split": 2, "transposed": True}
+        )
+    step_together(*optimizers)
+    assert_moved_alike(map(whole, models[0].parameters()), models[1].parameters(), make_model().parameters(), 0.02)
+
+
+@every_layout
+def test_every_algorithm_matches_one_process(size, layout, on_ranks):
+    on_ranks(size, algorithms_match, layout)
+
+
+def any_placement_matches():
+    tree = ("+", EVERY_PER, ("+", ("mean", "all", ("sum", "column", "g")), ("amax", "all", ("amax", "column", "g"))))
+    every_per = fusestep.rule()(lambda p, g, *, lr: p + evaluate(tree, p, g) / 10 + ops.amax(ops.mean(g, "row")))
+    cuts = [
+        (Shard(0), Shard(1)),
+        (Shard(1), Shard(2)),
+        (Shard(2), Replicate()),
+        (Shard(1), Shard(1)),
+        (Replicate(),) * 2,
+    ]
+    for rule in (every_per, every_state):
+        plain = make_params([(3, 5, 7), (1, 1, 7), (3, 5, 1), (2, 3, 4), (2, 3, 4)])
+        sharded = [
+            nn.Parameter(distribute_tensor(param.detach().clone(), mesh("cpu", 2, 2), cut))
+            for param, cut in zip(plain, cuts, strict=True)
+        ]
+        optimizers = [fusestep.Fused(params, rule, lr=0.5) for params in (sharded, plain)]
+        step_together(*optimizers, steps=2)
+        assert_alike(*optimizers)
+
+
+def test_any_placement_with_uneven_and_empty_shards(on_ranks):
+    on_ranks(4, any_placement_matches)
+
+
+def all_reduces(name, count):
+    ours = build(shard(make_model(), "fsdp"), "fsdp", BY_NAME[name].ours, **BY_NAME[name].options)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        step_together(ours, steps=1)
+    assert all_reduce.call_count == count
+
+
+@pytest.mark.parametrize(("name", "count"), [("adafactor", 3), ("came", 5), ("prodigy", 1), ("lamb", 1)])
+def test_one_all_reduce_for_each_stage(name, count, on_ranks):
+    on_ranks(2, all_reduces, name, count)
+
+
+def leg(name, layout, folder, number):
+    algorithm = BY_NAME[name]
+    (model, _), (ours, single) = pair(layout, algorithm.ours, **algorithm.options)
+    if number:
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, ours), strict=True))
+        dcp.load(state, checkpoint_id=f"{folder}/{number - 1}")
+        set_state_dict(model, ours, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+        step_together(single, steps=2 * number)
+    step_together(ours, single, steps=2, start=2 * number)
+    assert_alike(ours, single)
+    dcp.save(
+        dict(zip(("model", "optimizer"), get_state_dict(model, ours), strict=True)), checkpoint_id=f"{folder}/{number}"
+    )
+
+
+@pytest.mark.parametrize("name", ["adafactor", "came", "prodigy"])
+def test_checkpoints_reshard(name, on_ranks, tmp_path):
+    for number, (size, layout) in enumerate([(2, "fsdp"), (4, "fsdp+tp"), (3, "zero1")]):
+        on_ranks(size, leg, name, layout, str(tmp_path), number)
+
+
+def flat_shards():
+    model = fsdp1(use_orig_params=True)
+    model(torch.randn(4, 20)).backward()
+    by_ndim = fusestep.rule()(lambda p, g, *, lr: p - lr * g * p.ndim)
+    for ours, remedy in [
+        (fusestep.Adafactor(model.parameters()), "needs whole tensors"),
+        (fusestep.Fused(model.parameters(), by_ndim, lr=1), "needs whole tensors"),
+        (fusestep.Prodigy(model.parameters()), "norm_group"),
+    ]:
+        with pytest.raises(ValueError, match=f"FSDP1.*{remedy}"):
+            ours.step()
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="FSDP1 would want a device for each rank")
+def test_flat_shards_are_refused(on_ranks):
+    on_ranks(2, flat_shards)
