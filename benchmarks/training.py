@@ -124,3 +124,7 @@ def main() -> None:
     args.json.parent.mkdir(parents=True, exist_ok=True)
     report = {"machine": measure.machine(torch.device("cuda")), "results": results}
     args.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
