@@ -1,6 +1,6 @@
 """Tokens a second and peak memory of whole training steps on a GPU. It needs transformers and peft.
 
-The models have random weights, and every set-up clips by the global norm and loses no small updates.
+The models have random weights, and on the small ones every set-up clips by the global norm unless it says not.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import gc
 import json
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 import fusestep
-from benchmarks import measure
+from benchmarks import large, measure
 from benchmarks.suites import Contender, peer, torch_clipped, torch_with_master_copies
 
 LLAMA = LlamaConfig(
@@ -92,38 +92,63 @@ def run(task: str, dtype: torch.dtype, make_step: Callable[[list], Callable[[], 
     }
 
 
-def run_lora(rounds: int = 15) -> list[dict[str, object]]:
-    """The host decides its speed, which drifts, so the set-ups share one model and take a step each in turn."""
-    model, tokens = build("lora", torch.bfloat16).train(), torch.randint(50_000, BATCHES["lora"], device="cuda")
-    params = [param for param in model.parameters() if param.requires_grad]
-    updates = {each.name: each.make(params) for each in LORA_SET_UPS}
-    times: dict[str, list[float]] = {name: [] for name in updates}
-    for name, update in [*updates.items()] * (rounds + 1):
+def in_turns(steps: dict[str, Callable[[], object]], task: str, rounds: int = 15) -> list[dict[str, object]]:
+    """The machine's speed drifts, so the set-ups take a step each in turn."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for name, step in [*steps.items()] * (rounds + 1):
         start = time.perf_counter()
-        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
-        update()
-        model.zero_grad()
+        step()
         torch.cuda.synchronize()
         times[name].append(1e3 * (time.perf_counter() - start))
     quartiles = {name: [round(each, 1) for each in statistics.quantiles(found[1:])] for name, found in times.items()}
-    return [{"task": "lora", "set_up": name, "quartiles_ms": found} for name, found in quartiles.items()]
+    return [{"task": task, "set_up": name, "quartiles_ms": found} for name, found in quartiles.items()]
+
+
+def run_in_backward() -> list[dict[str, object]]:
+    """What stepping in backward costs the 1B model."""
+    model, tokens = build("llama1b", torch.bfloat16).train(), torch.randint(50_000, BATCHES["llama1b"], device="cuda")
+
+    def train(step: Callable) -> None:
+        step(model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward)
+
+    ways = {way.__name__: partial(train, way(model)[1]) for way in (large.ordinary, large.in_backward)}
+    return in_turns(ways, "in_backward")
+
+
+def run_lora() -> list[dict[str, object]]:
+    model, tokens = build("lora", torch.bfloat16).train(), torch.randint(50_000, BATCHES["lora"], device="cuda")
+    params = [param for param in model.parameters() if param.requires_grad]
+
+    def train(update: Callable[[], object]) -> None:
+        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        update()
+        model.zero_grad()
+
+    return in_turns({each.name: partial(train, each.make(params)) for each in LORA_SET_UPS}, "lora")
+
+
+def run_task(task: str, only: str, resume: bool) -> Iterable[dict[str, object]]:
+    if task in large.MODELS:
+        return large.run(task, only, resume)
+    if task in ("lora", "in_backward"):
+        return run_lora() if task == "lora" else run_in_backward()
+    return ({"task": task, "set_up": name, **run(task, *rest)} for each, name, *rest in SET_UPS if each == task)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=list(BATCHES), default=list(BATCHES))
+    parser.add_argument("--tasks", nargs="+", choices=[*BATCHES, "in_backward", *large.MODELS], default=list(BATCHES))
+    parser.add_argument("--only", default="", help="a pattern that a large model's set-ups must contain")
+    parser.add_argument("--resume", action="store_true", help="also save and resume those that fit a 24 GB card")
     parser.add_argument("--json", type=Path, default=Path("out/training.json"))
     args = parser.parse_args()
-    results = []
-    for task, name, dtype, make_step in SET_UPS:
-        if task in args.tasks:
-            results.append({"task": task, "set_up": name, **run(task, dtype, make_step)})
-            gc.collect()
-    results += run_lora() if "lora" in args.tasks else []
-    print(*results, sep="\n")
     args.json.parent.mkdir(parents=True, exist_ok=True)
-    report = {"machine": measure.machine(torch.device("cuda")), "results": results}
-    args.json.write_text(json.dumps(report, indent=1) + "\n")
+    report = {"machine": measure.machine(torch.device("cuda")), "results": []}
+    for row in (row for task in args.tasks for row in run_task(task, args.only, args.resume)):
+        print(row, flush=True)
+        report["results"].append(row)
+        args.json.write_text(json.dumps(report).replace('{"task"', '\n{"task"') + "\n")
+        gc.collect()
 
 
 if __name__ == "__main__":

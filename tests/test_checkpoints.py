@@ -247,7 +247,7 @@ def test_a_bad_checkpoint_is_refused_with_nothing_changed(damage, message):
 
 @every_algorithm
 def test_another_algorithms_checkpoint_is_refused(algorithm):
-    same_state = [("adam", "adamw"), ("adamw", "adam"), ("lars", "sgd"), (algorithm.name, algorithm.name)]
+    same_state = [("adam", "adamw"), ("adamw", "adam"), (algorithm.name, algorithm.name)]
     for other in (each for each in ALGORITHMS if (each.name, algorithm.name) not in same_state):
         source = other.build(make_params())
         train(source, steps=1)

@@ -37,7 +37,7 @@ def each_of(name, **choices):
     ("name", "options"),
     [
         *each_of("adafactor", eps=[(None, 1e-3), (0.5, 2.0)], d=[1.5], beta2_decay=[-0.3], maximize=[True], lr=[0.5]),
-        *each_of("adafactor_hf", beta1=[None], scale_parameter=[False], decay_rate=[-0.5], eps=[(0.1, 2.0)]),
+        *each_of("adafactor_hf", beta1=[None, 0.0], scale_parameter=[False], decay_rate=[-0.5], eps=[(0.1, 2.0)]),
         *(("adafactor_hf", {"lr": None, "relative_step": True, "warmup_init": warm}) for warm in BOTH),
         *each_of("came", betas=[(0.5, 0.6, 0.7)], eps=[(0.1, 0.2)], weight_decay=[0]),
         *each_of("lamb", bias_correction=[False], grad_averaging=[False], trust_clip=[True], weight_decay=[0]),
@@ -152,6 +152,7 @@ def test_a_prodigy_group_at_rate_zero_stands_still():
     for _ in range(10):
         for param in (*params, *params_of(alone)):
             param.grad = param.detach().clone()
+        params[0].grad[0] = torch.inf
         ours.step(), alone.step()
     assert_close(params, [before[0], *params_of(alone)], 0)
 

@@ -213,6 +213,18 @@ def test_a_sum_over_all_is_the_same_one_after_any_branch():
     assert [param.unique().item() for param in params] == [7, 47]
 
 
+def test_a_parameter_that_adds_a_constant_to_a_total_gets_the_total():
+    @fusestep.rule([State("seen", per="all")])
+    def matrices_only(p, g, seen, *, lr):
+        return ops.sum(ops.where(p.ndim == 2, g, 0), "all") + ops.mean(p.ndim, "all"), seen if p.ndim < 2 else seen + 1
+
+    params = make_params([(3,), (2, 2)])
+    for param in params:
+        param.grad = torch.ones_like(param)
+    (ours := fusestep.Fused(params, matrices_only, lr=1)).step()
+    assert [param.unique().item() for param in params] == [5.5, 5.5] and ours.param_groups[0]["seen"] == 1
+
+
 def test_orthogonalize_works_on_each_matrix(native):
     (param,) = params = make_params([(3, 12, 20)], native.device)
     train(fusestep.Fused(params, fusestep.rule()(lambda p, g, *, lr: ops.orthogonalize(g)), lr=1), steps=1)
@@ -222,13 +234,14 @@ def test_orthogonalize_works_on_each_matrix(native):
 @pytest.mark.parametrize(
     ("state", "function", "message"),
     [
-        ([], lambda p, g, *, lr: ops.sin(g), "has no sin. It has abs, amax.*tanh"),
+        ([], lambda p, g, *, lr: ops.sin(g), r"test_reductions.py:\d+.*has no sin. It has abs, amax.*tanh"),
         ([], lambda p, g, *, lr: ops.sum(g, per="rows"), "per must be 'row', 'column'"),
         ([], lambda p, g, *, lr, beta="1e-4": beta * g, "YAML"),
         ([State("r", per="row")], lambda p, g, r, *, lr: (p, g), "each element for 'r'.*ops.mean"),
         ([State("r", per="row")], lambda p, g, r, *, lr: (p, ops.sum(g, "column")), "each column for 'r'"),
         ([State("d", per="all")], lambda p, g, d, *, lr: (p, ops.sum(g)), "each tensor for 'd'"),
         ([State("r", per="row")], lambda p, g, r, *, lr: (p, r + ops.sum(g, "row") + r), "under two dimensions"),
+        ([State("r", when=lambda shape: shape[1])], lambda p, g, r, *, lr: (p, r), r"'r' must take any shape.*\(5,\)"),
         ([State("r", per="rows")], lambda p, g, r, *, lr: (p, r), "use one of"),
         ([State("lr", per="all")], lambda p, g, r, *, lr: (p, r), "kept in every parameter group"),
         ([State("z", weights=True, per="row")], lambda p, g, z, *, lr: (p, z), "leave out `per`"),

@@ -74,6 +74,12 @@ def test_a_split_that_does_not_fit_is_refused(keys, message):
         train(ours)
 
 
+def test_muon_refuses_normuons_checkpoint():
+    train(source := fusestep.NorMuon(make_params([(4, 6)])))
+    with pytest.raises(ValueError, match="another algorithm"):
+        fusestep.Muon(make_params([(4, 6)])).load_state_dict(source.state_dict())
+
+
 def test_muon_groups_finds_fused_and_transposed_matrices():
     transformers = pytest.importorskip("transformers")
     tokens = dict(vocab_size=50, bos_token_id=0, eos_token_id=0, pad_token_id=0)

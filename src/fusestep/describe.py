@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 import torch
@@ -18,6 +18,7 @@ from fusestep.language.transforms import average
 from fusestep.options import GROUP_OPTIONS
 from fusestep.runtime.hyperparameters import Settings
 from fusestep.runtime.params import Param, Tensors, traced
+from fusestep.state import host
 from fusestep.state.conversion import Converter
 from fusestep.state.layout import PLAIN_FORMATS, Layout
 from fusestep.state.schema import choose_schema, known_buffers, without_outdated
@@ -54,7 +55,7 @@ class Describer:
             raise ValueError(f"{self.name(index)} cannot be updated: {problem}")
         group = self._position(index)[0]
         settings = self._settings[group]
-        layout = Layout(weight, settings.flattens)
+        layout = Layout(weight, settings.flattens, settings.offload)
         in_use, has_blocks = settings.states_for(layout.shape), layout.has_blocks
         if has_blocks and not layout.has_blocks_in_rows:
             has_blocks = not traced(settings, in_use, True, Storage.FLOAT32, layout.form).has_vectors
@@ -73,9 +74,21 @@ class Describer:
         if entry and (problem := entry_problem(entry, param.settings.rule, param.layout)):
             raise param.error(f"{problem}. To start its state afresh, delete optimizer.state[parameter]")
 
+    def check_host_memory(self, params: Iterable[Param]) -> None:
+        """For the offloaded state that they do not have yet."""
+        needed = 0
+        for param in (param for param in params if param.layout.link is not None):
+            entry, layout = self._tensors.entry(param.index), param.layout
+            needed += layout.host_bytes(
+                b for key, b in param.schema.buffers.items() if not layout.holds(entry.get(key), b)
+            )
+        host.check_room(needed)
+
     def make_ready(self, param: Param, sharing: bool = False) -> None:
         """Creates what is missing and converts the rest. With `sharing`, the caller will share what is new."""
         entry = self._tensors.entry(param.index)
+        if entry and param.layout.link is not None:
+            param.layout.link.wait()
         old = without_outdated(entry, param.settings.rule, param.layout.shape)
         converter = Converter(self._tensors.weights[param.index], param.layout, param.schema, own=old)
         new = converter.convert(old, self._groups[param.group])

@@ -54,6 +54,8 @@ def merged_group(ours: Group, saved: Group, rule: Rule, not_loaded: Collection[s
     """Our group with the saved values, of which `not_loaded` stay ours."""
     if name := foreign.missing_keyword(rule, ours, saved, not_loaded):
         raise refusal(f"its groups have no {name!r}, so another algorithm saved it: load it into the class that did")
+    if "trust_coeff" in saved and "trust_coeff" not in ours:  # its state is just like SGD's
+        raise refusal("its groups have 'trust_coeff', so Lars saved it: load it into that class")
     return ours | {key: copy.deepcopy(value) for key, value in saved.items() if key not in {"params", *not_loaded}}
 
 
@@ -66,7 +68,7 @@ def _keep_our_tensors(
     def keep_form(old: Any, new: Any) -> Any:
         if isinstance(old, tuple | list) and isinstance(new, tuple | list) and len(old) == len(new):
             return tuple(map(keep_form, old, new))
-        if not isinstance(old, Tensor):
+        if not isinstance(old, Tensor) or new is None:
             return float(new) if isinstance(new, Tensor) else new
         # Groups share the constructor's tensor, but the saved values may differ.
         if not old.is_floating_point() or fills.setdefault(id(old), (old, float(new)))[1] != float(new):
@@ -124,6 +126,7 @@ class Loader:
         self._extras = copy.deepcopy(saved_state)
         self._check_it_has_the_rules_state()
         self._warn_of_missing_state()
+        describer.check_host_memory(param for param, _ in self._entries)
         if any(EMA in entry and EMA not in param.schema.formats for param, entry in self._entries):
             warnings.warn(
                 "fusestep: the checkpoint has an average of the weights, which is dropped. Pass ema_decay to keep it",

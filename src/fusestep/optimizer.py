@@ -12,13 +12,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep import loading, torch_compat
+from fusestep.backward import InBackward
+from fusestep.gradients import Gradients, HostGradients
 from fusestep.groups import check_keys, normalised, params_of
 from fusestep.language.inputs import EMA
 from fusestep.language.rule import Group, Rule
 from fusestep.options import FLAGS, Config, Options, check_flags
 from fusestep.runtime.params import Tensors
 from fusestep.sharding.flat import is_being_partitioned
-from fusestep.state import checkpoints, shared
+from fusestep.state import checkpoints, host, shared
 from fusestep.state.averages import Averages
 from fusestep.state.decoding import master_weight
 from fusestep.state.layout import home_device
@@ -45,7 +47,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._config = Config.parse(type(self).__name__, options, defaults)
         flags = {name: value for name, value in (*defaults.items(), *options.items()) if name in FLAGS}
         check_flags(flags)
-        if flags.get("fused"):
+        if flags.get("fused") and self._config.offload != "all":  # where GradScaler would see no overflow
             self._step_supports_amp_scaling = True
         if (
             (self._config.reports_norm or self._rule.shared_states)
@@ -64,6 +66,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _start(self, defaults: dict[str, Any]) -> None:
         self._stepper = Stepper(type(self).__name__, self._config)
         self._averages = Averages()
+        self._gradients = HostGradients(self._stepper) if self._config.offload == "all" else Gradients()
+        self._in_backward = InBackward(self._stepper, self._gradients)
         # They are in `defaults`, from which launchers make a second optimizer, but not in the groups.
         self._arguments = {name: value for name, value in self._other_arguments().items() if name not in defaults}
         self.defaults = defaults | self._arguments
@@ -77,6 +81,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         torch.optim.Optimizer.__init__(self, params, self.defaults)
         del self._listed
         self.state = StateStore()  # type: ignore[assignment]
+        self._follow()
+
+    def _follow(self) -> None:
+        """For offloading: the parameters or the state's dict may have been replaced."""
+        self._gradients.follow(self._params())
+        if isinstance(self.state, StateStore):
+            self.state.wait = self._stepper.staging.wait
 
     # Muon, which has two kinds of group, overrides these two.
 
@@ -100,6 +111,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """With no gradients."""
         if not isinstance(self.state, dict):
             self.state = StateStore(self.state)
+        if self._config.offload:
+            self._follow()
         params = self._params()
         return Tensors(self._weights(params), [None] * len(params), self.state, params)
 
@@ -125,10 +138,18 @@ class FusedOptimizer(torch.optim.Optimizer):
         listed.update(map(id, param_group["params"]))
         param_group.update(checked, params=param_group["params"])
         self.param_groups.append(param_group)
+        if "_listed" not in vars(self):
+            self._follow()
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        return torch_compat.unless_unobserved(torch.optim.Optimizer.profile_hook_step(func), func)
+        return torch_compat.unless_unobserved(
+            torch.optim.Optimizer.profile_hook_step(func), func, FusedOptimizer._is_done
+        )
+
+    def _is_done(self) -> bool:
+        """Whether `step_in_backward()` has left a call of `step()` nothing to do."""
+        return self._in_backward.has_stepped and all(grad is None for grad in self._gradients.of(self._params()))
 
     @overload
     def step(self, closure: None = None, *, grad_scale: float | Tensor | None = None) -> None: ...
@@ -142,16 +163,42 @@ class FusedOptimizer(torch.optim.Optimizer):
         Gradients count as divided by `grad_scale`, a number or a device scalar. They are never written to.
         """
         loss = None if closure is None else _with_gradients(closure)
+        self._check_it_may_step()
+        if not self._is_done():
+            self._update(grad_scale, getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+        self._in_backward.has_stepped = False
+        return loss
+
+    def _check_it_may_step(self) -> None:
         if self._averages.in_place:
             raise RuntimeError("step() inside ema_weights() would train the averages: leave the `with` block first")
-        self._update(grad_scale, getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
-        return loss
+        if self._in_backward.running is not None:
+            raise RuntimeError("the block of step_in_backward() is the whole step: take no other inside it")
 
     @torch_compat.opaque_to_compile
     def _update(self, *scales: object) -> None:
         tensors = self._tensors()
-        tensors.grads[:] = torch_compat.gradients_of(tensors.weights)
+        tensors.grads[:] = self._gradients.of(tensors.weights)
         self._stepper.step(self.param_groups, self._rules(), tensors, *scales)
+        self._gradients.forget(tensors.weights)
+
+    @contextmanager
+    def step_in_backward(self, *, grad_scale: float | Tensor | None = None) -> Iterator[None]:
+        """A whole step. During a backward pass inside it, parameters are updated and their gradients freed.
+
+        Whatever still has a gradient is updated on the way out. A backward pass outside it only accumulates.
+        """
+        self._check_it_may_step()
+        self._in_backward.prepare(self.param_groups, self._rules(), self._tensors(), grad_scale)
+        torch_compat.run_step_hooks(self, "pre")
+        yield from self._in_backward.run(self.param_groups, self._rules(), self._tensors(), grad_scale)
+        torch_compat.run_step_hooks(self, "post")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self._config.offload:
+            self._follow()
+            self._gradients.forget(self._params())
 
     def init_state(self) -> None:
         """Creates all state now, at step 0. Otherwise a parameter's state appears with its first gradient."""
@@ -159,6 +206,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def share_memory(self) -> None:
         """Creates all state and moves it to shared memory, for training in several processes."""
+        if self._config.offload and any(host.link_to(param.device) for param in self._params()):
+            raise RuntimeError("pinned memory cannot be shared between processes: leave out offload")
         self._stepper.init_state(self.param_groups, self._rules(), self._tensors(), sharing=True)
         for param in self._params():
             for tensor in self.state[param].values():
@@ -173,9 +222,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         if not self._config.reports_norm:
             return None
-        if (plan := self._stepper.plan) is None or not plan.reports:
+        if not self._stepper.reports:
             return torch.zeros((), dtype=torch.float64, device=home_device(self._params()))
-        return plan.reports["grad_norm"].clone()
+        return self._stepper.reports["grad_norm"].clone()
 
     @property
     def skipped_steps(self) -> Tensor:
@@ -189,6 +238,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """A copy of the value that the optimizer holds for `p`, with any hidden bits, in fp32 or wider."""
         if p not in self.state and not any(p is param for param in self._params()):
             raise ValueError("master_weight() needs one of this optimizer's parameters: pass the Parameter itself")
+        self._stepper.staging.wait()
         (weight,) = self._weights([p])
         entry = without_outdated(self.state.get(p) or {}, self._rule_for(self.param_groups[0]), tuple(p.shape))
         return (
@@ -220,6 +270,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return checkpoints.save_with_hooks(self, self._save)
 
     def _save(self) -> dict[str, Any]:
+        self._stepper.staging.wait()
         if (loading := self._stepper.unfinished_load) is not None:  # the state is partly this checkpoint's
             return {"state": dict(loading["state"]), "param_groups": list(loading["param_groups"])}
         return checkpoints.pack(self.param_groups, self._rules(), self.state, checkpoints.stored_entry, self._unsaved)
@@ -236,6 +287,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         What needs no decoding is shared, as in `state_dict()`.
         """
         self._stepper.check_loaded()
+        self._stepper.staging.wait()
         return checkpoints.pack(self.param_groups, self._rules(), self.state, checkpoints.plain_entry, self._unsaved)
 
     @torch_compat.opaque_to_compile
@@ -249,6 +301,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 "leaving ema_weights() would put the old weights back beside this state: load outside it"
             )
         loading.check_outline(state_dict, self.param_groups)
+        self._stepper.staging.wait()
         merged = []
         for ours, rule, saved in zip(self.param_groups, self._rules(), state_dict["param_groups"], strict=True):
             not_loaded = {*FLAGS, *self._unsaved}.difference(rule.keywords).union(self._never_loaded)
@@ -276,4 +329,5 @@ class FusedOptimizer(torch.optim.Optimizer):
         for key, entry in self.state.items():
             self.state[key] = StoredEntry(entry) if isinstance(key, Tensor) and type(entry) is dict else entry
         self._start(defaults)
-        self._stepper.skipped = None if skipped is None else skipped.clone()
+        self._stepper.skipped = None if skipped is None else skipped.to(torch.float64, copy=True)
+        self._follow()

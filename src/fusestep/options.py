@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from torch import Tensor
 
@@ -41,6 +41,8 @@ class Options(TypedDict, total=False):
     """How the state is stored. A group may override it."""
     seed: int
     """Of the rounding noise."""
+    offload: Literal["state", "all"] | None
+    """Keep the state of parameters on a GPU in host memory, or their gradients too."""
 
 
 class OptionsAndFlags(Options, total=False):
@@ -56,7 +58,7 @@ class OptionsAndFlags(Options, total=False):
 FLAGS = ("foreach", "fused", "capturable", "differentiable")
 GROUP_OPTIONS: dict[str, Collection[str]] = {"weight_format": WEIGHT_FORMATS, "state_format": STATE_FORMATS}
 OPTIMIZER_OPTIONS = frozenset(Options.__annotations__.keys() - GROUP_OPTIONS.keys())
-_CHOICES = {"backend": BACKENDS, **GROUP_OPTIONS}
+_CHOICES = {"backend": BACKENDS, "offload": (None, "state", "all"), **GROUP_OPTIONS}
 _CLIPS = ("max_grad_norm", "max_tensor_grad_norm", "max_grad_value")
 
 
@@ -90,6 +92,7 @@ class Config:
     weight_format: str = "master"
     state_format: str = "fp32"
     seed: int = 0
+    offload: str | None = None
 
     @staticmethod
     def parse(owner: str, options: Mapping[str, Any], hyperparameters: Iterable[str]) -> Config:
@@ -151,6 +154,10 @@ class Config:
     @property
     def reports_norm(self) -> bool:
         return self.skip_nonfinite or self.max_grad_norm is not None
+
+    @property
+    def clips_globally(self) -> bool:
+        return _may_clip(self.max_grad_norm)
 
     @cached_property
     def transforms(self) -> tuple[transforms.Transform, ...]:

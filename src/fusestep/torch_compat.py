@@ -110,7 +110,12 @@ def local(tensor: Tensor) -> Tensor:
 
 def whole(value: Any) -> Any:
     """A DTensor gathered from its ranks, which must all call this, or the value itself."""
-    return value.full_tensor() if is_dtensor(value) else value
+    if not is_dtensor(value):
+        return value
+    mesh = value.device_mesh
+    if (shard := local(value)).device.type != mesh.device_type:  # it is offloaded
+        value = make_dtensor(shard.to(mesh.device_type), mesh, value.placements, value.shape, value.stride())
+    return value.full_tensor()
 
 
 def gradients_of(params: list[Tensor]) -> list[Tensor | None]:
@@ -212,6 +217,15 @@ def hooks(optimizer: torch.optim.Optimizer, name: str) -> list[Callable[..., Any
     return list(getattr(optimizer, f"_optimizer_{name}_hooks").values())
 
 
+def run_step_hooks(optimizer: torch.optim.Optimizer, when: str) -> None:
+    """Those for "pre" or "post", in torch's order, for a step that is not a call of `step`."""
+    for_all = list(getattr(sys.modules["torch.optim.optimizer"], f"_global_optimizer_{when}_hooks").values())
+    own = hooks(optimizer, f"step_{when}")
+    for hook in for_all + own if when == "pre" else own + for_all:
+        hook(optimizer, (optimizer,), {})
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # which schedulers look for
+
+
 def version(tensor: Tensor) -> int:
     return tensor._version
 
@@ -234,7 +248,9 @@ def gpu_flushes_fp16() -> bool:
     return bool(torch.version.hip) and torch.cuda.get_device_properties().gcnArchName.startswith("gfx90a")
 
 
-def unless_unobserved(observed_step: Callable[..., Any], plain_step: Callable[..., Any]) -> Callable[..., Any]:
+def unless_unobserved(
+    observed_step: Callable[..., Any], plain_step: Callable[..., Any], is_redundant: Callable[[Any], bool]
+) -> Callable[..., Any]:
     """torch's wrapper runs hooks and opens a profiler range. With neither in use, it is a third of a small step."""
     hooks_for_all = sys.modules["torch.optim.optimizer"]
 
@@ -248,9 +264,18 @@ def unless_unobserved(observed_step: Callable[..., Any], plain_step: Callable[..
             or torch.compiler.is_compiling()
             or torch.autograd._profiler_enabled()
         )
-        return (observed_step if observed else plain_step)(self, *args, **kwargs)
+        return (observed_step if observed and not is_redundant(self) else plain_step)(self, *args, **kwargs)
 
     return step
+
+
+def pipeline_stage_classes() -> list[type]:
+    module = sys.modules.get("torch.distributed.pipelining.stage")
+    return [module._PipelineStageBase] if module else []
+
+
+def has_scaled(scaler: Any) -> bool:
+    return getattr(scaler, "_scale", None) is not None
 
 
 def is_alive(group: Any) -> bool:

@@ -1,5 +1,6 @@
 """Rules with reductions on shards, against one process."""
 
+import warnings
 from unittest import mock
 
 import pytest
@@ -15,7 +16,7 @@ from fusestep import ops
 from tests.distributed.setups import build, make_model, mesh, shard, step_together, whole
 from tests.distributed.test_sharding import every_layout, pair
 from tests.distributed.test_wrappers import fsdp1
-from tests.table import BY_NAME, WITH_REDUCTIONS, assert_close, assert_moved_alike, make_params, params_of
+from tests.table import BY_NAME, WITH_REDUCTIONS, assert_close, assert_moved_alike, make_params, params_of, twins
 from tests.test_reductions import EVERY_PER, evaluate, every_state
 
 
@@ -103,6 +104,24 @@ def leg(name, layout, folder, number):
 def test_checkpoints_reshard(name, on_ranks, tmp_path):
     for number, (size, layout) in enumerate([(2, "fsdp"), (4, "fsdp+tp"), (3, "zero1")]):
         on_ranks(size, leg, name, layout, str(tmp_path), number)
+
+
+def pipeline_stages():
+    params, rank = make_params([(5,), (7,)]), dist.get_rank()
+    (own,) = twins(params[rank:][:1])
+    ours, single = fusestep.Prodigy([own], norm_group=dist.group.WORLD), fusestep.Prodigy(params)
+    for step in range(8):
+        for param in params:
+            param.grad = None if step == 3 and param is params[1] else param.detach().clone()
+        own.grad = params[rank].grad
+        with warnings.catch_warnings(action="ignore"):
+            ours.step(), single.step()
+    assert ours.param_groups[0]["k"] == 8 and ours.param_groups[0]["d"] == pytest.approx(single.param_groups[0]["d"])
+    assert_close([own], [params[rank]], 1e-7)
+
+
+def test_prodigys_estimate_moves_on_a_rank_that_has_no_gradients(on_ranks):
+    on_ranks(2, pipeline_stages)
 
 
 def flat_shards():

@@ -6,17 +6,19 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep.language import ops
-from fusestep.language.expr import Expr
+from fusestep.language.expr import Expr, RuleError
 from fusestep.language.rule import ANY, NONNEGATIVE, Group, Range, State, algorithm, is_vector
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options import OptionsAndFlags
+
+_NEEDS_A_RATE = "relative_step=False needs a learning rate: set lr"
 
 
 def _check(group: Group) -> None:
     if group["lr"] is not None and group["relative_step"]:
         raise ValueError("Cannot combine manual `lr` and `relative_step=True` options: pass relative_step=False")
     if group["lr"] is None and not group["relative_step"]:
-        raise ValueError("relative_step=False needs a learning rate: pass lr")
+        raise ValueError(_NEEDS_A_RATE)
     if group["warmup_init"] and not group["relative_step"]:
         raise ValueError("`warmup_init=True` requires `relative_step=True`: use a scheduler to warm up your own lr")
 
@@ -70,6 +72,8 @@ def adafactor_hf(
     rms, beta2 = ops.rms(p), 1 - step**decay_rate
     if relative_step:
         lr = ops.minimum(1e-6 * step if warmup_init else 1e-2, ops.rsqrt(step))
+    elif lr is None:
+        raise RuleError(_NEEDS_A_RATE)
     if scale_parameter:
         lr = lr * ops.maximum(eps[1], rms)
     if v is not None:

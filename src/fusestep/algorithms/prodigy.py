@@ -79,23 +79,24 @@ def prodigy(
     rate = d * lr * (ops.sqrt(1 - betas[1] ** (k + 1)) / (1 - betas[0] ** (k + 1)) if use_bias_correction else 1)
     if not decouple:
         g = ops.add_decay(g, p, weight_decay)
-    keep1, keep2, keep3 = (ops.where(lr > 0, beta, 1) for beta in (*betas, beta3))  # a group at lr 0 stands still
+    g = ops.where(lr > 0, g, 0)  # a group at lr 0 stands still
+    keep1, keep2, keep3 = (ops.where(lr > 0, beta, 1) for beta in (*betas, beta3))
     m = keep1 * m + d * (1 - keep1) * g
     v = keep2 * v + d * d * (1 - keep2) * g * g
-    s = keep3 * s + d / d0 * (d * (lr > 0) if safeguard_warmup else rate) * g
+    s = keep3 * s + d / d0 * (d if safeguard_warmup else rate) * g
 
     top = beta3 * numerator + ops.sum(d / d0 * rate * g * (p0 - p), per="all")
-    bottom = ops.sum((lr > 0) * abs(s), per="all")
+    bottom = ops.sum(ops.where(lr > 0, abs(s), 0), per="all")
     estimate = d_coef * top / bottom
     largest = ops.maximum(d_max, estimate)
     new_d = ops.minimum(largest, growth_rate * ops.where(d == d0, ops.maximum(d, estimate), d))
-    before, after = (d, d_max, d_hat, numerator, denominator, k), (new_d, largest, estimate, top, bottom, k + 1)
-    shared = [ops.where(bottom == 0, old, new) for old, new in zip(before, after, strict=True)]
-    rate = ops.where(bottom == 0, 0, rate)
+    before, after = (d, d_max, d_hat, numerator, denominator), (new_d, largest, estimate, top, bottom)
+    shared = [ops.where(abs(estimate) < math.inf, new, old) for old, new in zip(before, after, strict=True)]
+    rate, k = ops.where(bottom == 0, 0, rate), k + (bottom != 0)
 
     gain = ops.where(betas[0] > 0, 1, shared[0] / d)  # with no momentum, prodigyopt scales by the new d
     decayed = p * (1 - rate * weight_decay) if decouple else p
-    return decayed - rate * gain * m / (ops.sqrt(v) + shared[0] * eps), s, p0, m, v, *shared
+    return decayed - rate * gain * m / (ops.sqrt(v) + shared[0] * eps), s, p0, m, v, *shared, k
 
 
 class Prodigy(FusedOptimizer):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -121,8 +121,8 @@ class TableKernel(ABC):
         """For a tiled pass: the matrices, rows and columns in a work item."""
 
     @abstractmethod
-    def bind(self, tables: Tables, elements: int) -> Callable[[], Sequence[Call]]:
-        """Returns a function that gives the calls which launch the pass on the current stream."""
+    def bind(self, tables: Tables, elements: int, names: Collection[str]) -> Callable[[], Sequence[Call]]:
+        """Returns a function that gives the calls which launch those of its kernels, on the current stream."""
 
 
 class Operands(NamedTuple):

@@ -96,6 +96,11 @@ class Program:
         return [index for index, buffer in enumerate(self.buffers) if buffer.per > Per.TENSOR][first:]
 
     @property
+    def used(self) -> list[int]:
+        """Those of them that it loads or stores."""
+        return [which for which in self.streamed if which in self.stored or which in self.elements.reads("load")]
+
+    @property
     def kernels(self) -> list[str]:
         """What a back end with tables launches, in order. The last two add up partial sums."""
         needed = {"scalars": self.scalars.outputs, "elements": self.elements.outputs, "sums": self.sums}

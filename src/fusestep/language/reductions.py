@@ -3,7 +3,7 @@
 import math
 
 from fusestep.language import tracing
-from fusestep.language.expr import PER_WORDS, Expr, Kind, Per, RuleError, Value, apply, count_along, real, select
+from fusestep.language.expr import PER_WORDS, Expr, Kind, Per, RuleError, Value, apply, count_along, real, select, walk
 
 REDUCTIONS = {"sum": 0.0, "sum_squares": 0.0, "amax": -math.inf}
 """Each with its result for no values. "amax" is never given a NaN."""
@@ -34,6 +34,8 @@ def _result_per(x: Expr, word: str) -> Per | None:
         per = Per.MATRIX
     if per is Per.MATRIX and not tracing.current().stacked:
         per = Per.TENSOR
+    if per is Per.ALL and all(expr.op not in (*REDUCTIONS, "number") for expr in walk([x])):
+        return per  # a constant may be another in another parameter's trace, so each parameter has one
     return per if x.per > per else None
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from fusestep.language.expr import PER_WORDS, USE_OPS, VECTORS, Expr, Per, RuleError, real, walk
 from fusestep.language.inputs import STEP
 
-_LANGUAGE = str(Path(__file__).parent)
+_LANGUAGE = str(Path(__file__).parent), str(Path(__file__).parent.with_name("ops.py"))
 _GROUP_KEYS = ("params", "param_names", "maximize", "initial_lr")
 ENCODED_KEY = re.compile(r"_v\d+$")  # in any version of the formats
 
@@ -50,7 +50,12 @@ def suits(state: State, shape: tuple[int, ...]) -> bool:
     """Whether a parameter of this shape has the state, unless a keyword switches it off."""
     if len(shape) < 2 and PER_WORDS[state.per] in VECTORS:
         return False
-    return not callable(state.when) or bool(state.when(shape))
+    try:
+        return not callable(state.when) or bool(state.when(shape))
+    except (IndexError, TypeError, ValueError) as error:
+        raise RuleError(
+            f"the `when` of state {state.name!r} must take any shape, but fails on {shape}: {error}"
+        ) from error
 
 
 def is_vector(shape: tuple[int, ...]) -> bool:

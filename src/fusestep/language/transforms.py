@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from fusestep.language import ops
-from fusestep.language.expr import Expr, real
-from fusestep.language.inputs import EMA, Role, Storage, option, stored
+from fusestep.language.expr import Expr, Per, real
+from fusestep.language.inputs import EMA, Number, Role, Scope, Storage, option, stored
 from fusestep.language.reductions import tensor_sum, total
 from fusestep.language.update import GRADIENT, Update
 
@@ -102,6 +102,23 @@ class Clip:
 def report_norm(update: Update) -> Update:
     norm = _gradient_norm(update.work)
     return replace(update, reports={**update.reports, "grad_norm": norm.size * norm.unit})
+
+
+def measure_only(update: Update) -> Update:
+    """Reports the sum of the gradient's squares, and does nothing else."""
+    return Update(update.work, {}, reports={"squares": tensor_sum(GRADIENT, squares=True)})
+
+
+def use_measured_squares(update: Update) -> Update:
+    """Takes that sum as known, so that a norm needs no pass over the gradient."""
+    measured = Number(Scope.MEASURED, "squares").read(Per.TENSOR)
+
+    def change(expr: Expr) -> Expr:
+        if expr.op != "sum_squares" or expr.args[0] is not GRADIENT or expr.per > Per.TENSOR:
+            return expr
+        return total(expr.value, measured) if expr.per is Per.ALL else measured
+
+    return update.rewritten(change)
 
 
 @dataclass(frozen=True)

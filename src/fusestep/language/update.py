@@ -13,6 +13,7 @@ from fusestep.language.bits import from_bits, to_bits
 from fusestep.language.expr import PER_WORDS, VECTORS, Expr, Per, rewrite, walk
 from fusestep.language.inputs import STEP, Number, Role, Scope, Storage, shared, stored
 from fusestep.language.program import ALWAYS
+from fusestep.language.reductions import REDUCTIONS
 from fusestep.language.rule import Rule, State
 from fusestep.language.tracing import Trace
 
@@ -46,6 +47,13 @@ class Update:
     def has_vectors(self) -> bool:
         """Whether it has a value for each row, column or matrix."""
         return self.writes_vectors or any(expr.per in VECTORS for expr in walk(self.outputs))
+
+    @cached_property
+    def needs_all_gradients(self) -> bool:
+        """Whether what it writes depends on other parameters' gradients, or is one for all."""
+        parts = walk([self.applies, *self.writes.values()])
+        has_shared = any(isinstance(key, Number) for key in self.writes)
+        return has_shared or any(expr.op in REDUCTIONS and expr.per is Per.ALL for expr in parts)
 
     def rewritten(self, change: Callable[[Expr], Expr]) -> Update:
         applies, *rest = rewrite(self.outputs, change)
@@ -89,7 +97,7 @@ def trace(
     states: dict[Any, Expr] = {
         Number(Scope.SHARED, state.name) if state.per == "all" else state.name: value
         for state, before, value in zip(rule.states, old, new, strict=True)
-        if value is not None and (value is not before or state.per == "all")
+        if value is not None and value is not before
     }
     writes = {**states, Role.WEIGHT: weight, **({STEP: NEXT_STEP} if counted else {})}
     writes_vectors = any(x is not None and x.per in VECTORS for x in old)

@@ -128,7 +128,7 @@ class Sums:
         norm_group: Any,
     ) -> None:
         self._schedules, self._norm_group, self._home = schedules, norm_group, devices[0]
-        aligned = list(_align(schedules))
+        self.count, aligned = count, list(_align(schedules))
         self.passed_at = {each: [k for k, passing in enumerate(aligned) if each in passing] for each in schedules}
         self._numbers: list[list[_Numbers]] = [[] for _ in aligned]
         finished, end = set[object](), 0

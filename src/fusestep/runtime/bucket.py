@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -25,16 +25,18 @@ from fusestep.runtime.launches import Launch, Places, TableLaunch, TensorLaunch
 from fusestep.runtime.matrices import MatrixStage, split_by_size
 from fusestep.runtime.params import Param, Tensors
 from fusestep.runtime.scratch import Scratch
+from fusestep.runtime.staging import Staging
+from fusestep.runtime.streaming import StreamedLaunch
 from fusestep.runtime.table import Table
 
-Publish = Callable[[Sequence[str], Tensor], list[Call]]
+Publish = Callable[[Mapping[str, int], Tensor], list[Call]]
 
 
 def bucket_key(param: Param) -> tuple[Any, ...]:
     """Params can share a bucket if this is equal."""
     layout = param.layout
     mesh = layout.sharding.mesh if layout.sharding and param.schedule.matrix_ops else None
-    return param.schedule, layout.device, layout.opaque, param.skips_zeros, mesh, param.tiles
+    return param.schedule, layout.device, layout.opaque, param.skips_zeros, mesh, param.tiles, layout.link
 
 
 def sort_into_buckets(params: Iterable[Param], turns: Mapping[int, int]) -> Iterator[list[Param]]:
@@ -78,7 +80,9 @@ class _Part(NamedTuple):
 
 
 class Bucket:
-    def __init__(self, params: list[Param], selector: Selector, hyperparameters: Hyperparameters, sums: Sums) -> None:
+    def __init__(
+        self, params: list[Param], selector: Selector, hyperparameters: Hyperparameters, sums: Sums, staging: Staging
+    ) -> None:
         first = params[0]
         self.params, self.device = params, first.layout.scalar_device
         self.schedule, kernels, self._gathers = compile_schedule(first, selector)
@@ -98,7 +102,7 @@ class Bucket:
         for memory in sums.memory_on(self.device):
             self._table.keep(memory)
         self._own = {number: self._table.first_result + k * len(params) for k, number in enumerate(own)}
-        places = {number: self._place(number, hyperparameters, sums) for number in numbers}
+        places = {number: self._place(number, hyperparameters, sums, staging) for number in numbers}
         self.reports: dict[Any, Tensor] = {
             number.name: self._table.numbers[at] for number, at in self._own.items() if number.scope is Scope.REPORT
         }
@@ -109,9 +113,14 @@ class Bucket:
 
         self._scratch = Scratch(params, self.schedule, sums)
         self._launches: list[Launch] = []
+        link = first.layout.link
+        written = link and link.event()
         for which, (program, (_, kernel)) in enumerate(zip(passes, kernels, strict=True)):
             arguments = (program, params, self._table, which, [places[n] for n in program.numbers], self._scratch)
-            if isinstance(kernel, TableKernel):
+            streams = any(first.layout.is_on_host(program.buffers[each]) for each in program.used)
+            if isinstance(kernel, TableKernel) and link and streams:
+                self._launches.append(StreamedLaunch(*arguments).stream(kernel, staging.ring(link), written))
+            elif isinstance(kernel, TableKernel):
                 self._launches.append(TableLaunch(*arguments).bind(kernel))
             else:
                 self._launches.append(TensorLaunch(*arguments).bind(kernel, self._gathers))
@@ -124,13 +133,13 @@ class Bucket:
         for param in params:
             self.update(param)
 
-    def _place(self, number: Number, hyperparameters: Hyperparameters, sums: Sums) -> Places:
+    def _place(self, number: Number, hyperparameters: Hyperparameters, sums: Sums, staging: Staging) -> Places:
         rows, table = np.arange(len(self.params)), self._table
-        if number.scope is Scope.OPTION:
-            return Places(table.numbers, 0 * rows + hyperparameters.option_names.index(str(number.name)))
-        if number.scope is Scope.GROUP:
-            starts = [table.places[hyperparameters.group_starts[param.group]] for param in self.params]
-            return Places(table.numbers, np.array(starts) + int(number.name))
+        if number.scope in (Scope.OPTION, Scope.GROUP):
+            places = (hyperparameters.place(number, param.group) for param in self.params)
+            return Places(table.numbers, np.array([table.places[place] for place in places]))
+        if number.scope is Scope.MEASURED:
+            return Places(staging.squares(self.device, sums.count), np.array([param.index for param in self.params]))
         if number in self._own:
             return Places(table.numbers, self._own[number] + rows * (number.scope is not Scope.REPORT))
         first, stride = sums.place(number, self.schedule.barriers)
@@ -180,8 +189,11 @@ class Bucket:
         """The index of its first parameter that has a gradient."""
         return self.params[self._table.gradients.nonzero()[0][0]].index
 
-    def publish_with_writes(self, publish: Publish) -> None:
-        self._with_writes = publish(self._shared_names, self._shared[:, self._rows[self.first_stepped()]])
+    def publish_with_writes(self, publish: Publish, taken: set[str]) -> None:
+        """Those of the shared states that it writes and that no earlier parameter has."""
+        if names := {name: place for place, name in enumerate(self._shared_names) if name not in taken}:
+            self._with_writes = publish(names, self._shared[:, self._rows[self.first_stepped()]])
+            taken.update(names)
 
     def run(self, part: int, tensors: Tensors, hyperparameters: Hyperparameters, capturing: bool) -> None:
         """Runs the stages after this many barriers. `check` must have found nothing changed."""

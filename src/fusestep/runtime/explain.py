@@ -75,6 +75,12 @@ def explain(title: str, params: Sequence[Param], selector: Selector, last: Plan 
         f"bytes for each parameter: {held:.3g} held (weight, gradient and state), {moved:.3g} moved in a step",
         *(line for bucket in buckets for line in _bucket(*bucket)),
     ]
+    if on_host := sum(
+        p.layout.host_bytes([*p.schema.buffers.values(), p.schedule.passes[0].buffers[0]]) for p in params
+    ):
+        lines.append(
+            f"offloaded: {on_host / elements:.3g} of the bytes held, {on_host:,} in all, are in pinned host memory"
+        )
     if wider := list(filter(_lacks_blocks, params)):
         names = ", ".join(param.name for param in wider[:3]) + ", ..." * bool(wider[3:])
         asked = wider[0].settings.state_format

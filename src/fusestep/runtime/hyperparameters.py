@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.arguments import as_flag, not_a_number
+from fusestep.language.inputs import Number, Scope
 from fusestep.language.rule import Group, Rule, suits
 from fusestep.language.transforms import Transform, maximize
 from fusestep.language.update import NUMBER, Constant
@@ -20,6 +21,12 @@ from fusestep.language.update import NUMBER, Constant
 def is_nonzero(value: object) -> bool:
     # Reading a device's tensor would wait for it, so it counts as not zero.
     return value is not False and ((isinstance(value, Tensor) and not value.is_cpu) or bool(value))
+
+
+def _is_on(rule: Rule, group: Group, keyword: str) -> bool:
+    """Where None is a keyword's way of saying off, zero is not."""
+    value = rule.keyword(group, keyword)
+    return is_nonzero(value) or (value is not None and getattr(rule.ranges.get(keyword), "optional", False))
 
 
 class Settings(NamedTuple):
@@ -35,6 +42,7 @@ class Settings(NamedTuple):
     transforms: tuple[Transform, ...]
     weight_format: str
     state_format: str
+    offload: str | None
     owner: str  # the class or function, for errors
 
     def states_for(self, shape: tuple[int, ...]) -> tuple[bool, ...]:
@@ -68,6 +76,12 @@ class Hyperparameters:
         if not isinstance(grad_scale, Tensor) and not 0 < self.values[0] < math.inf:
             raise ValueError(f"grad_scale is {grad_scale}, but gradients are divided by it: pass a positive number")
 
+    def place(self, number: Number, group: int) -> int:
+        """In `values`, of an option or of one of this group's numbers."""
+        if number.scope is Scope.OPTION:
+            return self.option_names.index(str(number.name))
+        return self.group_starts[group] + int(number.name)
+
     def group_places(self, group: int) -> range:
         return range(*[*self.group_starts[group : group + 2], len(self.values)][:2])
 
@@ -79,6 +93,7 @@ class Hyperparameters:
         transforms: tuple[Transform, ...] = (),
         weight_format: str = "",
         state_format: str = "",
+        offload: str | None = None,
     ) -> Settings:
         """Appends the group's numbers. The formats are those for a group that names none."""
         self.group_starts.append(len(self.values))
@@ -100,7 +115,7 @@ class Hyperparameters:
         return Settings(
             rule,
             tuple(keywords),
-            tuple([type(s.when) is not str or is_nonzero(rule.keyword(group, s.when)) for s in rule.states]),
+            tuple([type(state.when) is not str or _is_on(rule, group, state.when) for state in rule.states]),
             rule.keeps_wide(group),
             rule.counted(group) if callable(rule.counted) else rule.counted,
             rule.ignores_zeros is not None and rule.ignores_zeros(group),
@@ -108,6 +123,7 @@ class Hyperparameters:
             (maximize, *transforms) if group.get("maximize") and "maximize" not in own else transforms,
             weight_format if "weight_format" in own else group.get("weight_format", weight_format),
             state_format if "state_format" in own else group.get("state_format", state_format),
+            offload,
             owner,
         )
 

@@ -89,7 +89,8 @@ class TableLaunch(Launch):
         working = [torch.zeros(size, dtype=torch.uint8, device=table.device) for size in sizes]
         memory = item_rows, *working, upload(vector_items, table.device)
         addresses = self._device_rows.data_ptr(), table.gradients_address, *map(table.keep, memory)
-        self._launches = kernel.bind(Tables(*addresses, len(rows), len(item_rows), len(vector_items)), int(numel.sum()))  # type: ignore[call-arg,arg-type]
+        self._tables = Tables(*addresses, len(rows), len(item_rows), len(vector_items))  # type: ignore[call-arg,arg-type]
+        self._launches = kernel.bind(self._tables, int(numel.sum()), program.kernels)
         self._out_of_order: dict[int, list[int]] = {}  # the buffers of each row that go through a copy
         self._copy_in: list[Call] = []
         self._copy_out: list[Call] = []
@@ -152,9 +153,12 @@ class TableLaunch(Launch):
                 self._table.rows_changed = True
 
     def calls(self, tensors: Tensors) -> Iterable[Sequence[Call]]:
-        calls = [*self._copy_in, *self._launches(), *self._copy_out]
+        calls = [*self._copy_in, *self._launches_now(tensors), *self._copy_out]
         self._copy_in, self._copy_out = [], []
         return [calls]
+
+    def _launches_now(self, tensors: Tensors) -> Sequence[Call]:
+        return self._launches()
 
 
 class TensorLaunch(Launch):
@@ -182,6 +186,8 @@ class TensorLaunch(Launch):
 
     def calls(self, tensors: Tensors) -> Iterator[Sequence[Call]]:
         program, present = self.program, np.flatnonzero(self._table.gradients).tolist()
+        if (link := self._params[0].layout.link) is not None:
+            link.wait()
         present.sort(key=lambda row: not self._params[row].layout.numel)  # so that empty tensors fill no launch
         scalars = list(zip(program.scalars.outputs, self._scalars(tensors), strict=True))
         uniforms = [value for output, value in scalars if output.op == "uniform"]
@@ -218,12 +224,15 @@ class TensorLaunch(Launch):
             buffer = self.program.buffers[which]
             if buffer.name is Role.GRADIENT:
                 tensor = torch_compat.local(grad) if where is None else grad.values().contiguous()
+                tensor = tensor.to(param.layout.device)
             elif buffer.name is Role.SCRATCH:
                 tensor = self._scratch.of(buffer, row)
             else:
                 tensor = original = torch_compat.local(tensors.stored(param.index, buffer.key)).detach()
                 if where is not None:
                     tensor = original[where].contiguous()
+                elif param.layout.is_on_host(buffer):
+                    tensor = original.to(param.layout.device, copy=True)
                 elif buffer.key in param.out_of_order:
                     tensor = param.layout.empty(original.dtype).copy_(original)
                 if tensor is not original and which in self.program.stored:

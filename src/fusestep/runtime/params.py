@@ -18,6 +18,7 @@ from fusestep.language.expr import AXES, PER_WORDS, VECTORS, Per
 from fusestep.language.inputs import EMA, STEP, Name, Role, Storage
 from fusestep.language.schedule import Schedule
 from fusestep.language.scheduler import schedule
+from fusestep.language.transforms import use_measured_squares
 from fusestep.language.update import Update, trace
 from fusestep.runtime import aliasing, guard
 from fusestep.runtime.hyperparameters import Settings
@@ -84,6 +85,8 @@ class Param:
         gradient, sharding = PLAIN_FORMATS[self.grad_dtype], layout.sharding
         inner_dims = len(sharding.inner_dims(len(layout.shape))) if sharding and schema.noisy else 0
         device_type = sharding.mesh.device_type if sharding else layout.device.type
+        if layout.gradient_on_host:
+            settings = settings._replace(transforms=(*settings.transforms, use_measured_squares))
         self.update = _encoded_update(settings, schema, layout.form, gradient, inner_dims, device_type)
         self.schedule = self.scheduled(writes_early=False)
         if self.schedule.matrix_ops or self.update.has_vectors:
@@ -103,7 +106,10 @@ class Param:
         layout, owner, whole = self.layout, self.settings.owner, bool(self.schedule.matrix_ops)
         if layout.dtype.is_complex or layout.opaque or (whole and layout.row_dim < 0):
             kind = "complex parameters" if layout.dtype.is_complex else "tensors that are no plain matrices"
-            raise RuntimeError(f"{owner} does not support {kind}: put {self.name} in a group with another algorithm")
+            remedy = (
+                "give it to another algorithm" if self.settings.rule.built_in else "branch on p.ndim, or leave it out"
+            )
+            raise RuntimeError(f"{owner} does not support {kind}, such as {self.name}: {remedy}")
         if whole and layout.sharding is not None and not layout.sharding.is_boxes():
             raise RuntimeError(f"{owner} cannot reassemble {self.name} from {layout.sharding}: use plain shards")
         if max(layout.view(Per.ELEMENT)) >= 2**31:
@@ -133,7 +139,8 @@ class Param:
         """Whether the rows that its sparse gradient leaves out need no update."""
         if not (self.sparse and self.settings.ignores_zeros):
             return False
-        return not (self.schema.noisy or EMA in self.schema.formats or self.layout.opaque or self.layout.sharding)
+        layout = self.layout
+        return not (self.schema.noisy or EMA in self.schema.formats or layout.opaque or layout.sharding or layout.link)
 
     @cached_property
     def matrix_shape(self) -> tuple[int, int]:
@@ -176,7 +183,7 @@ class Param:
             self.spans += aliasing.spans_of(tensor, self.index)
         if aliasing.overlaps_itself(self.spans):
             raise self.error("its weights and state tensors share memory. Clone them apart")
-        in_place = not self.sparse and not layout.opaque and Role.WEIGHT not in self.out_of_order
+        in_place = not (self.sparse or layout.opaque or layout.gradient_on_host or Role.WEIGHT in self.out_of_order)
         self.record = guard.record(weight, entry, self.schema.buffers, self.grad_dtype if in_place else None)
 
     def readable(self, grad: Tensor, gathered: bool) -> Tensor:

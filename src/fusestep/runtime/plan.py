@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from fusestep.backends import Selector
+from fusestep.backends.interface import run_calls
 from fusestep.backends.torch import evaluate
 from fusestep.formats.base import FP32
 from fusestep.formats.encoding import encode
-from fusestep.language.inputs import EMA, Role, Scope, Storage
+from fusestep.language.inputs import EMA, Number, Role, Scope, Storage
 from fusestep.language.program import Node
 from fusestep.language.schedule import Schedule
 from fusestep.language.scheduler import schedule
@@ -24,6 +25,7 @@ from fusestep.runtime.barriers import Sums, has_vector_terms
 from fusestep.runtime.bucket import Bucket, Publish, bucket_key, sort_into_buckets
 from fusestep.runtime.hyperparameters import Hyperparameters
 from fusestep.runtime.params import Param, Tensors
+from fusestep.runtime.staging import Staging
 from fusestep.state.layout import home_device
 
 
@@ -46,8 +48,18 @@ def _place(param: Param) -> tuple[Any, ...]:
 class Plan:
     """A step is `check`, then `replace` if that found anything, then `run`. If `replace` raises, make a new plan."""
 
-    def __init__(self, count: int, selector: Selector, transforms: tuple[Transform, ...], norm_group: Any = None):
+    def __init__(
+        self,
+        count: int,
+        selector: Selector,
+        transforms: tuple[Transform, ...],
+        norm_group: Any = None,
+        members: Sequence[int] | None = None,
+        staging: Staging | None = None,
+    ) -> None:
+        """It steps the `members` of a list of `count` parameters: by default, all."""
         self._count, self._selector, self._norm_group = count, selector, norm_group
+        self._members, self._staging = range(count) if members is None else members, staging or Staging()
         self._without_a_rule = _without_a_rule(transforms)
         self.params: dict[int, Param] = {}
         self.buckets: list[Bucket] = []
@@ -60,7 +72,7 @@ class Plan:
     def check(self, tensors: Tensors) -> list[int]:
         """The indices of the parameters that need a new Param."""
         if self._sums is None:
-            return list(range(self._count))
+            return list(self._members)
         stale = [index for index in self._outside if tensors.grads[index] is not None]
         for bucket in self.buckets:
             stale += bucket.check(tensors)
@@ -103,9 +115,9 @@ class Plan:
                     bucket.update(param)
                 self.buckets.append(bucket)
             elif any(param.record for param in alike):
-                self.buckets.append(Bucket(alike, self._selector, hyperparameters, self._sums))
+                self.buckets.append(Bucket(alike, self._selector, hyperparameters, self._sums, self._staging))
         self._bucket_of = {param.index: bucket for bucket in self.buckets for param in bucket.params}
-        self._outside = [index for index in range(self._count) if index not in self._bucket_of]
+        self._outside = [index for index in self._members if index not in self._bucket_of]
 
         # What runs before each of the plan's barriers, and then what runs after the last.
         self._order: list[list[tuple[Bucket, int]]] = [[] for _ in range(len(self._sums) + 1)]
@@ -129,8 +141,9 @@ class Plan:
             bucket.copy_irregular_gradients(tensors)
         if len(self._sums) and sum([bucket.present for bucket in stepped]) < len(self._bucket_of):
             self._sums.clear()
-        if publish is not None and stepped:
-            min(stepped, key=Bucket.first_stepped).publish_with_writes(publish)
+        taken: set[str] = set()
+        for bucket in sorted(stepped, key=Bucket.first_stepped) if publish else ():
+            bucket.publish_with_writes(publish, taken)  # type: ignore[arg-type]
         try:
             for index, parts in enumerate(self._order):
                 if index:
@@ -148,23 +161,37 @@ class Plan:
                 )
             raise
         at_home = [bucket for bucket in stepped if bucket.device == self.home]
-        self.reports = at_home[0].reports if at_home else self._reports_without_a_bucket(hyperparameters)
+        self.reports = at_home[0].reports if at_home else self._numbers(self._without_a_rule, 0, hyperparameters)
+        if (
+            publish
+            and not stepped
+            and self._norm_group is not None
+            and (param := next(iter(self.params.values()), None))
+        ):
+            new = self._numbers(param.schedule, param.group, hyperparameters, Scope.SHARED)  # other ranks have stepped
+            run_calls(
+                publish({name: place for place, name in enumerate(new)}, torch.stack([*new.values()])) if new else []
+            )
         return bool(stepped)
 
-    def _reports_without_a_bucket(self, hyperparameters: Hyperparameters) -> dict[Any, Tensor]:
-        program, sums = self._without_a_rule.passes[-1], self._sums
+    def _numbers(
+        self, schedule: Schedule, group: int, hyperparameters: Hyperparameters, scope: Scope = Scope.REPORT
+    ) -> dict[Any, Tensor]:
+        """What the last pass would write, for a rank that has no gradients. All that is of one tensor reads as 0."""
+        program, sums = schedule.passes[-1], self._sums
         assert sums is not None
 
         def read(node: Node) -> Tensor:
-            number, value = program.numbers[node.value], 0.0
-            if number.scope is Scope.RESULT:
+            number, value = program.numbers[node.value] if node.op == "number" else Number(Scope.SUM, 0), 0.0
+            if number.scope is Scope.RESULT and isinstance(number.name, str):
                 return sums.arrays[self.home][sums.place(number, ())[0]]
-            if number.scope is Scope.OPTION:
-                place = hyperparameters.option_names.index(str(number.name))
+            if number.scope in (Scope.OPTION, Scope.GROUP):
+                place = hyperparameters.place(number, group)
                 if place in hyperparameters.on_device:
                     return hyperparameters.on_device[place].to(self.home)
                 value = hyperparameters.values[place]
             return torch.full((), value, dtype=torch.float64, device=self.home)
 
         results = zip(program.scalars.outputs, evaluate(program.scalars, read, self.home), strict=True)
-        return {program.numbers[output.target].name: value for output, value in results if output.op == "number"}
+        written = ((program.numbers[output.target], value) for output, value in results if output.op == "number")
+        return {number.name: value for number, value in written if number.scope is scope}

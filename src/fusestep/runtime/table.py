@@ -15,10 +15,15 @@ from fusestep import torch_compat
 from fusestep.runtime.hyperparameters import Hyperparameters
 
 
-def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
-    """Copies to a GPU without waiting for it. On a CPU, the result shares the array's memory."""
+def pinned(values: NDArray[np.generic], device: torch.device) -> Tensor:
+    """From which a copy to the device does not wait for it."""
     tensor = torch.from_numpy(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
+    """On a CPU, the result shares the array's memory."""
+    return pinned(values, device).to(device, non_blocking=True)
 
 
 class Table:

@@ -41,8 +41,9 @@ class Averages:
         if self.in_place:
             raise RuntimeError("the parameters already hold their averages: ema_weights() cannot be nested")
         modules = torch_compat.fsdp_modules_of(list(averages)) if model is None else list(model.modules())
-        # All are copied first: parameters may share memory.
-        own = {weight: weight.detach().clone() for weight in averages}
+        # All are copied first, since parameters may share memory; and to the host, if the averages are there.
+        local = torch_compat.local
+        own = {weight: local(weight).detach().to(local(mean).device, copy=True) for weight, mean in averages.items()}
 
         def swap(values: Mapping[Tensor, Tensor]) -> None:
             _reshard(modules)

@@ -92,7 +92,7 @@ class Converter:
         new = {key: self._layout.zeros(b, self._param) for key, b in buffers_by_key(name, stored_as).items()}
         shards, buffer = list(map(torch_compat.local, new.values())), stored_as.buffers(name)[0]
         if values is not None and is_encoded(stored_as):
-            source = self._own_part(values, buffer).to(self._layout.device, torch.float32)
+            source = self._own_part(values, buffer).to(shards[0].device, torch.float32)
             encoded = [shard.contiguous() for shard in shards]
             convert(FP32, [source], stored_as, encoded, self._layout.segment)
             torch_compat.copy_each(shards, encoded)

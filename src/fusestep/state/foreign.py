@@ -14,7 +14,7 @@ from fusestep.state.schema import Entry, known_buffers
 # Switches of other libraries' Adam, with the value at which they compute what torch does.
 _HARMLESS = {"bias_correction": True, "correct_bias": True, "adam_w_mode": True, "set_grad_none": True}
 # If a saved group has one of these that ours lacks, unknown tensors in its state are not just a wrapper's.
-_HYPERPARAMETERS = {"amsgrad", "betas", "dampening", "eps", "lr_decay", "momentum", "momentum_decay"}
+_HYPERPARAMETERS = {"amsgrad", "beta2", "betas", "dampening", "eps", "lr_decay", "momentum", "momentum_decay"}
 _BITSANDBYTES_WRAPPER = "__bnb_optimizer_quant_state__"
 
 

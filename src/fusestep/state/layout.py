@@ -12,8 +12,9 @@ from fusestep import torch_compat
 from fusestep.backends.interface import View
 from fusestep.formats import DTYPE_FORMATS
 from fusestep.language.expr import AXES, VECTORS, Per
-from fusestep.language.inputs import BLOCK, Buffer
+from fusestep.language.inputs import BLOCK, Buffer, Role
 from fusestep.sharding.placements import Shape, Sharding, contiguous_strides
+from fusestep.state import host
 from fusestep.state.strides import is_backed, is_dense, same_strides
 
 PLAIN_FORMATS = {getattr(torch, dtype): plain for dtype, plain in DTYPE_FORMATS.items()}
@@ -39,7 +40,7 @@ def first_block_dim(shape: Sequence[int]) -> int | None:
 class Layout:
     """Describes a parameter without keeping it alive."""
 
-    def __init__(self, param: Tensor, flattens: bool = False) -> None:
+    def __init__(self, param: Tensor, flattens: bool = False, offload: str | None = None) -> None:
         """It is a matrix in each last two dimensions or, with `flattens`, one of its first dimension by the rest."""
         shard = torch_compat.local(param)
         self.shape: Shape = tuple(param.shape)
@@ -50,7 +51,10 @@ class Layout:
         self.sharding = Sharding.of(param)
         self.opaque = not torch_compat.has_memory(shard)  # only torch operations can reach it
         self.numel = shard.numel() * (2 if self.dtype.is_complex else 1)
-        dense = not self.opaque and is_dense(shard)
+        is_worth_it = offload and not self.opaque and math.prod(self.shape) >= host.FEWEST_ELEMENTS
+        self.link = host.link_to(self.device) if is_worth_it else None  # if its state is on the host
+        self.gradient_on_host = self.link is not None and offload == "all"
+        dense = not self.opaque and self.link is None and is_dense(shard)
         self.strides: Shape = shard.stride() if dense else contiguous_strides(self.local_shape)
 
     def follow_logical_order(self) -> None:
@@ -149,8 +153,17 @@ class Layout:
             return self.sharding.keeping(self._dims_of(buffer))
         return None if buffer.per is Per.TENSOR else self.sharding
 
+    def is_on_host(self, buffer: Buffer) -> bool:
+        """Whether kernels reach it through staging memory."""
+        if buffer.name is Role.GRADIENT:
+            return self.gradient_on_host
+        return self.link is not None and buffer.per >= Per.BLOCK and isinstance(buffer.key, str)
+
+    def host_bytes(self, buffers: Iterable[Buffer]) -> int:
+        return int(self.numel * sum(buffer.bytes_per_element for buffer in buffers if self.is_on_host(buffer)))
+
     def device_of(self, buffer: Buffer) -> torch.device:
-        return self.scalar_device if buffer.per is Per.TENSOR else self.device
+        return _CPU if self.is_on_host(buffer) else self.scalar_device if buffer.per is Per.TENSOR else self.device
 
     def _local_form(self, buffer: Buffer) -> tuple[Shape, Shape, torch.dtype]:
         shape, dtype = self.shape_of(buffer, local=True), getattr(torch, buffer.dtype)
@@ -165,6 +178,8 @@ class Layout:
         shape, strides, dtype = self._local_form(buffer)
         if self.opaque and buffer.per is not Per.TENSOR:
             shard = torch_compat.local(param).new_zeros(shape, dtype=dtype)
+        elif self.link is not None and self.is_on_host(buffer):
+            shard = self.link.zeros(shape, dtype)
         else:
             shard = torch.empty_strided(shape, strides, dtype=dtype, device=self.device_of(buffer)).zero_()
         sharding = self.sharding_of(buffer)
@@ -182,5 +197,7 @@ class Layout:
             return False
         if not torch_compat.is_plain(shard) or (self.opaque and buffer.per is not Per.TENSOR):
             return self.opaque and buffer.per is not Per.TENSOR
+        if self.link is not None and self.is_on_host(buffer) and not self.link.is_pinned(shard):
+            return False
         aligned = shard.storage_offset() * shard.itemsize % buffer.storage.size == 0
         return aligned and same_strides(shard, strides) and is_backed(shard)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,15 +26,15 @@ def as_numbers(rule: Rule, groups: Sequence[Group]) -> dict[str, Any]:
     return {f"state {state.name}": groups[0][state.name] for state in rule.shared_states}
 
 
-def replace_values(groups: Sequence[Any], in_place: bool, names: Sequence[str], new: Tensor) -> list[Call]:
+def replace_values(groups: Sequence[Any], in_place: bool, places: Mapping[str, int], new: Tensor) -> list[Call]:
     """The calls that take over `new`, once a step has filled it. On a GPU they stay there, so that nothing waits.
 
     A user may keep the values that they have read, so only for a CUDA graph are those overwritten.
     """
     if in_place:
-        return [partial(groups[0][name].copy_, value) for name, value in zip(names, new, strict=True)]
+        return [partial(groups[0][name].copy_, new[place]) for name, place in places.items()]
     copy = torch.empty_like(new)
-    values = copy.unbind()
+    values = list(map(copy.unbind().__getitem__, places.values()))
     # Lazy, so that a CPU's numbers are read when the calls run.
-    items = (zip(names, values if new.is_cuda else map(Tensor.item, values), strict=True) for _ in groups)
+    items = (zip(places, values if new.is_cuda else map(Tensor.item, values), strict=True) for _ in groups)
     return [partial(copy.copy_, new), *(partial(group.update, each) for group, each in zip(groups, items, strict=True))]

@@ -5,7 +5,7 @@ torch.distributed.checkpoint takes any entry, even an empty one, to mean that al
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Self
 from weakref import WeakValueDictionary
@@ -62,9 +62,23 @@ class StoredEntry(dict[str, Any]):
 
 
 class StateStore(dict[Any, Any]):
+    wait: Callable[[], None] = staticmethod(lambda: None)  # until offloaded state is up to date
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._looked_at: WeakValueDictionary[int, StoredEntry] = WeakValueDictionary()
+
+    def __getitem__(self, key: Any) -> Any:
+        self.wait()
+        return super().__getitem__(key)
+
+    def values(self) -> Any:
+        self.wait()
+        return super().values()
+
+    def items(self) -> Any:
+        self.wait()
+        return super().items()
 
     def __missing__(self, key: Any) -> StoredEntry:
         """Whoever still holds the entry from an earlier look holds the one that the state will be put in."""
@@ -94,7 +108,8 @@ class StateStore(dict[Any, Any]):
 
 def replace_entry(state: dict[Any, Any], key: Any, new: Mapping[str, Any]) -> None:
     """The entry stays the same dict, which users may hold. It is never seen half filled."""
-    entry = state[key] if isinstance(state, StateStore) or key in state else StoredEntry()
+    if (entry := state.get(key)) is None:
+        entry = state.__missing__(key) if isinstance(state, StateStore) else StoredEntry()
     run_calls([entry.clear, partial(dict.update, entry, new)])
     state[key] = entry
     if isinstance(entry, StoredEntry):

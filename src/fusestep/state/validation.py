@@ -81,7 +81,7 @@ def gradient_problem(grad: object, layout: Layout) -> str | None:
     stale = "Gradients from before the parameter was replaced must be cleared with zero_grad()"
     if grad.shape != layout.shape or (sharding == layout.sharding and shard.shape != layout.local_shape):
         return f"its shape is {layout.local_shape} but its gradient's is {tuple(shard.shape)}. {stale}"
-    if shard.device != layout.device:
+    if shard.device != layout.device and not layout.gradient_on_host:
         return f"it is on {layout.device} but its gradient is on {shard.device}. {stale}"
     if torch_compat.has_memory(shard) and not is_backed(shard):
         return "its gradient's storage has been freed: restore it, or set the gradient to None"

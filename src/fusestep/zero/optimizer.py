@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -76,6 +76,10 @@ class Zero(FusedOptimizer):
             raise ValueError(f"Invalid reduce_dtype: {reduce_dtype!r}. Use one of {_REDUCE_DTYPES}")
         if not dist.is_available() or not dist.is_initialized():
             raise RuntimeError("torch.distributed is not initialised: call init_process_group() before making a Zero")
+        if kwargs.get("offload") == "all":
+            raise ValueError(
+                "offload='all' takes each gradient out of .grad, but Zero needs it there: use offload='state'"
+            )
         # It checks the arguments and the groups, and says which rule each has. It is never stepped.
         self._inner: FusedOptimizer = optimizer_class(params, **kwargs)  # type: ignore[call-arg]
         self._stage, self._ranks, self._reduce_dtype = stage, _Ranks(process_group), reduce_dtype
@@ -95,11 +99,11 @@ class Zero(FusedOptimizer):
         self._group: Any = dist.group.WORLD if self._ranks.group is None else self._ranks.group
         self._shards = Shards(self._group, self._config.state_format)
         self._reducer = reducer_for(self._group) if self._stage == 2 else None
-        self._gradients: dict[int, Gradient] = {}  # by the parameter's id
+        self._reduced: dict[int, Gradient] = {}  # by the parameter's id
         self._asked_for_state = False
         self._consolidated: dict[int, Any] = {}  # whole entries, until the state changes
         if self._reducer is not None:
-            weakref.finalize(self, self._reducer.unregister, self._gradients.values())
+            weakref.finalize(self, self._reducer.unregister, self._reduced.values())
         # GradScaler looks for overflows in `.grad`, which stage 2 frees.
         if self._stage == 1 and getattr(self._inner, "_step_supports_amp_scaling", False):
             self._step_supports_amp_scaling = True
@@ -138,15 +142,13 @@ class Zero(FusedOptimizer):
         if (reducer := self._reducer) is None:
             return
         listed = {id(param): (param, group) for group in self.param_groups for param in group["params"]}
-        reducer.unregister([self._gradients.pop(key) for key in self._gradients.keys() - listed.keys()])
+        reducer.unregister([self._reduced.pop(key) for key in self._reduced.keys() - listed.keys()])
         for key, (param, group) in listed.items():
-            if key not in self._gradients:
-                self._gradients[key] = reducer.register(
-                    param, partial(self._shards.of, param, group), self._reduce_dtype
-                )
-            elif not reducer.is_registered(self._gradients[key]):
+            if key not in self._reduced:
+                self._reduced[key] = reducer.register(param, partial(self._shards.of, param, group), self._reduce_dtype)
+            elif not reducer.is_registered(self._reduced[key]):
                 raise RuntimeError("a newer Zero at stage 2 has taken over this one's parameters: step that one")
-            reducer.add_hook(self._gradients[key])
+            reducer.add_hook(self._reduced[key])
 
     @torch_compat.opaque_to_compile
     def _update(self, *scales: object) -> None:
@@ -167,12 +169,12 @@ class Zero(FusedOptimizer):
             if self._asked_for_state:
                 self.init_state()
                 return
-            reducer.finish(self._gradients.values())
+            reducer.finish(self._reduced.values())
         shards = self._shards.of_groups(self.param_groups)
         if reducer is None:
             own = [None if (grad := shard.param.grad) is None else shard.of(grad.to_dense()) for shard in shards]
         else:
-            own = [self._gradients[id(param)].reduced for param in params]
+            own = [self._reduced[id(param)].reduced for param in params]
         grads = [None if grad is None else shard.wrap_gradient(grad) for shard, grad in zip(shards, own, strict=True)]
         try:
             tensors = Tensors([shard.weights for shard in shards], grads, self.state, params)
@@ -181,7 +183,7 @@ class Zero(FusedOptimizer):
             for shard in shards:
                 shard.drop_gradient()
         if reducer is not None:
-            reducer.clear(self._gradients.values())
+            reducer.clear(self._reduced.values())
         changed = [
             shard for shard, grad in zip(shards, own, strict=True) if shard.param.requires_grad or grad is not None
         ]
@@ -201,7 +203,7 @@ class Zero(FusedOptimizer):
         super().zero_grad(set_to_none)
         self._update_hooks()
         if self._reducer is not None and not clears_zeros:
-            self._reducer.clear(self._gradients.values())
+            self._reducer.clear(self._reduced.values())
 
     def restart_opt(self) -> None:
         """Around `Adan`: returns it to t = 0."""
@@ -209,6 +211,12 @@ class Zero(FusedOptimizer):
             raise TypeError(f"restart_opt() is Adan's, but this Zero is around {type(self._inner).__name__}")
         self._consolidated.clear()
         Adan.restart_opt(self)  # type: ignore[arg-type]
+
+    def step_in_backward(self, *, grad_scale: float | Tensor | None = None) -> NoReturn:
+        raise RuntimeError(
+            "step_in_backward() does not work with Zero, which reduces gradients after their hooks have run. "
+            "Stage 2 frees them during backward already; or shard with FSDP2"
+        )
 
     def share_memory(self) -> None:
         raise TypeError("a Zero's state is sharded between processes already, so it cannot be shared too")

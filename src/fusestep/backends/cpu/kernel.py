@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 
 import torch
@@ -34,7 +34,7 @@ class CpuKernel(TableKernel):
     def item_shape(self, view: View) -> tuple[int, int, int]:
         return tiled.item_shape(view)
 
-    def bind(self, tables: Tables, elements: int) -> Callable[[], Sequence[Call]]:
+    def bind(self, tables: Tables, elements: int, names: Collection[str]) -> Callable[[], Sequence[Call]]:
         items_per_claim = max(1, _ELEMENTS_PER_CLAIM * tables.item_count // max(elements, 1))
         words = (ctypes.c_int64 * (len(tables) + 2))(*tables, 0, items_per_claim)
 
@@ -43,6 +43,7 @@ class CpuKernel(TableKernel):
             launches = (
                 on_threads(function, ctypes.addressof(words), threads if name == "elements" else 1)
                 for name, function in self._functions.items()
+                if name in names
             )
             return [partial(words.__setitem__, Launch.NEXT_ITEM, 0), *launches]
 

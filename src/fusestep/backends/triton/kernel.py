@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -59,14 +59,18 @@ class TritonKernel(TableKernel):
     def item_shape(self, view: View) -> tuple[int, int, int]:
         return self._item_shape
 
-    def bind(self, tables: Tables, elements: int) -> Callable[[], Sequence[Call]]:
+    def bind(self, tables: Tables, elements: int, names: Collection[str]) -> Callable[[], Sequence[Call]]:
         sizes = {
             "scalars": -(-tables.row_count // SCALAR_ROWS),
             "elements": tables.item_count,
             "sums": tables.row_count,
             "vector_sums": tables.vector_item_count,
         }
-        launches = [(function, (sizes[name], 1, 1)) for name, function in self._functions.items() if sizes[name]]
+        launches = [
+            (function, (sizes[name], 1, 1))
+            for name, function in self._functions.items()
+            if name in names and sizes[name]
+        ]
 
         def interpret() -> None:
             with np.errstate(all="ignore"):

@@ -1,0 +1,211 @@
+"""Where gradients wait for the step: in `.grad` or, with offload="all", in host memory."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep import gradient_readers, torch_compat
+from fusestep.backends.interface import run_calls
+from fusestep.language.expr import Expr
+from fusestep.language.inputs import Role
+from fusestep.language.rule import rule
+from fusestep.language.transforms import measure_only
+from fusestep.runtime import staging
+from fusestep.runtime.hyperparameters import Hyperparameters
+from fusestep.runtime.params import Param, Tensors
+from fusestep.runtime.plan import Plan
+from fusestep.runtime.staging import Transfer
+from fusestep.state import host
+from fusestep.state.layout import PLAIN_FORMATS, Layout
+from fusestep.state.schema import schema_of
+from fusestep.state.strides import flat
+from fusestep.stepper import Stepper
+
+_MOST_BYTES_LEAVING = 2**29  # of gradients that are still on the GPU; then backward waits
+
+
+class Gradients:
+    """In `.grad`."""
+
+    def follow(self, params: Sequence[Tensor]) -> None:
+        """Is told the optimizer's parameters whenever they may have changed."""
+
+    def of(self, params: list[Tensor]) -> list[Tensor | None]:
+        return torch_compat.gradients_of(params)
+
+    def forget(self, params: Iterable[Tensor]) -> None:
+        """Drops what it holds outside `.grad`."""
+
+
+@rule()
+def _nothing(p: Expr, g: Expr, *, lr: Expr) -> Expr:
+    return p
+
+
+@dataclass(eq=False)
+class _Held:
+    param: Tensor
+    index: int
+    hook: Any = None
+    gradient: Tensor | None = None
+    pinned: Tensor | None = None  # kept between steps, because pinning is slow
+    arrived: Any = None  # the event after its last copy to the host
+    measuring: Plan | None = None
+
+
+class HostGradients(Gradients):
+    """Hooks move each gradient out of `.grad`. It is added up and measured on the GPU, so no bit differs."""
+
+    def __init__(self, stepper: Stepper) -> None:
+        self._stepper, self._held, self._count = stepper, dict[int, _Held](), 0
+        self._leaving: deque[tuple[Tensor, Any, host.HostLink]] = deque()
+        self._lock, self._checked = threading.RLock(), False  # each GPU has its own thread in backward
+        self._numbers = Hyperparameters(dict.fromkeys(("seed_low", "seed_high"), 0))
+        self._settings = self._numbers.read_group(_nothing, {"lr": 0}, stepper.owner, (measure_only,))
+        weakref.finalize(self, _remove_hooks, self._held.values())
+
+    def follow(self, params: Sequence[Tensor]) -> None:
+        indices = {id(param): index for index, param in reversed(list(enumerate(params)))}
+        for key in self._held.keys() - indices.keys():
+            _remove_hooks([self._held.pop(key)])
+        for key, index in indices.items():
+            if (held := self._held.get(key)) is None:
+                held = self._held[key] = _Held(params[index], index)
+            if held.gradient is not None and (held.index, self._count) != (index, len(params)):
+                self._move_measurement(held, index, len(params))
+            held.index = index
+            if held.hook is None and held.param.requires_grad and held.param.is_leaf:
+                held.hook = held.param.register_post_accumulate_grad_hook(partial(_on_gradient, weakref.ref(self)))
+        self._count = len(params)
+
+    def _move_measurement(self, held: _Held, index: int, count: int) -> None:
+        squares = partial(self._stepper.staging.squares, held.param.device)
+        squares(count)[index] = squares(self._count)[held.index]
+
+    def of(self, params: list[Tensor]) -> list[Tensor | None]:
+        for param in params:  # whose gradient no hook has seen
+            self.take(param)
+        self.let_go(0)
+        grads, held = super().of(params), (self._held[id(param)] for param in params)
+        found = []
+        for grad, each in zip(grads, held, strict=True):
+            if each.gradient is not None and each.gradient is each.pinned and (link := host.link_to(each.param.device)):
+                link.inward.wait_event(each.arrived)
+            found.append(grad if each.gradient is None else each.gradient)
+        return found
+
+    def forget(self, params: Iterable[Tensor]) -> None:
+        self.let_go(0)
+        run_calls([partial(setattr, self._held[id(p)], "gradient", None) for p in params if id(p) in self._held])
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def take(self, param: Tensor) -> None:
+        with self._lock:
+            if param.grad is None or host.link_to(param.device) is None:
+                return
+            self._check_once()
+            held, link = self._held[id(param)], Layout(param, offload="all").link
+            calls = [partial(setattr, param, "grad", None)]
+            if link is None:  # a small one stays on the GPU
+                total = param.grad if held.gradient is None else held.gradient + param.grad
+            else:
+                total, copies = self._to_host(held, link)
+                calls = [*copies, *calls]
+            run_calls([*calls, partial(setattr, held, "gradient", total)])
+            self.let_go(_MOST_BYTES_LEAVING)
+
+    def _check_once(self) -> None:
+        if self._checked:
+            return
+        params = [held.param for held in self._held.values()]
+        reader = "FSDP2 or tensor parallelism" if any(map(torch_compat.is_dtensor, params)) else None
+        if reader := reader or gradient_readers.wrapper_of(params):
+            raise RuntimeError(
+                f"offload='all' takes each gradient out of .grad, but {reader} needs it there: use offload='state'"
+            )
+        large = [param for param in params if param.requires_grad and Layout(param, offload="all").link]
+        host.check_room(sum(param.nbytes for param in large))
+        self._checked = True
+
+    def _to_host(self, held: _Held, link: host.HostLink) -> tuple[Tensor, list[Any]]:
+        """Returns the host's tensor, and the calls that fill it."""
+        assert held.param.grad is not None
+        grad = held.param.grad.detach().to_dense().resolve_conj().resolve_neg().contiguous()
+        ring = self._stepper.staging.ring(link)
+        if held.gradient is not None:
+            grad = self._plus_earlier(held, grad, ring)
+        elif held.pinned is None or (held.pinned.shape, held.pinned.dtype) != (grad.shape, grad.dtype):
+            held.pinned, held.arrived, held.measuring = link.zeros(grad.shape, grad.dtype), link.event(), None
+        assert held.pinned is not None
+        if self._stepper.config.reports_norm or self._stepper.config.max_tensor_grad_norm is not None:
+            self._measure(held, grad)
+        self._leaving.append((grad, held.arrived, link))
+        copies = link.copies(link.outward, [(held.pinned, grad)])
+        return held.pinned, [
+            partial(link.outward.wait_stream, link.current()),
+            *copies,
+            partial(held.arrived.record, link.outward),
+        ]
+
+    def _plus_earlier(self, held: _Held, grad: Tensor, ring: staging.Ring) -> Tensor:
+        assert held.pinned is not None
+        total = torch.empty_like(grad)  # someone else may hold the gradient itself
+        size = min(grad.nbytes, staging.SLOT_BYTES)
+        ring.reserve(size)
+        calls = [partial(ring.link.inward.wait_event, held.arrived)]
+        pieces = (flat(each, torch.uint8).split(size) for each in (held.pinned, grad, total))
+        for earlier, new, out in zip(*pieces, strict=True):
+            slot = ring.next_slot()
+            old, new, out = (each.view(grad.dtype) for each in (slot.memory[: len(earlier)], new, out))
+            calls += ring.through(slot, [Transfer(earlier, 0, False)], [partial(torch.add, old, new, out=out)])  # type: ignore[arg-type]
+        run_calls(calls)
+        return total
+
+    def _measure(self, held: _Held, grad: Tensor) -> None:
+        """Runs the pass that an ordinary step's norm would, and keeps its result for `use_measured_squares`."""
+        tensors, plan = Tensors([held.param], [grad], {}, [0]), held.measuring
+        if plan is None or plan.check(tensors):
+            layout, plan = Layout(held.param), Plan(1, self._stepper.selector, ())
+            layout.follow_logical_order()
+            schema = schema_of(_nothing, ((Role.WEIGHT, PLAIN_FORMATS[held.param.dtype]),))
+            param = Param(0, 0, f"parameter {held.index}", layout, self._settings, schema, grad)
+            param.locate(tensors)
+            plan.replace({0: param}, tensors, self._numbers)
+        held.measuring = plan
+        plan.run(tensors, self._numbers)
+        self._stepper.staging.squares(grad.device, self._count)[held.index].copy_(plan.reports["squares"])
+
+    def let_go(self, most_bytes: int) -> None:
+        """The kernels that follow wait for the oldest copies, whose memory they may then be given."""
+        with self._lock:
+            while len(self._leaving) > bool(most_bytes) and sum(each[0].nbytes for each in self._leaving) > most_bytes:
+                _, arrived, link = self._leaving[0]
+                link.current().wait_event(arrived)
+                self._leaving.popleft()
+
+    def on_gradient(self, param: Tensor) -> None:
+        if not self._leaving and host.link_to(param.device) is not None:
+            torch_compat.after_backward(partial(self.let_go, 0))
+        self.take(param)
+
+
+@torch_compat.opaque_to_compile
+def _on_gradient(gradients: weakref.ref[HostGradients], param: Tensor) -> None:
+    if (alive := gradients()) is not None:
+        alive.on_gradient(param)
+
+
+def _remove_hooks(held: Iterable[_Held]) -> None:
+    for each in held:
+        if each.hook is not None:
+            each.hook.remove()

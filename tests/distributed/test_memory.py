@@ -1,0 +1,100 @@
+"""The step in backward and offloading, under each kind of parallelism."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import fusestep
+from tests.delayed_link import offloading
+from tests.distributed.setups import build, make_model, mesh, shard
+from tests.table import BY_NAME, FORMATS, assert_close, assert_same_bits, snapshot
+
+
+def batch(step, dtype, device="cpu"):
+    return torch.randn(4, 20, generator=torch.Generator().manual_seed(10 * step + dist.get_rank())).to(device, dtype)
+
+
+def fsdp_in_backward(offload, device="cpu"):
+    for name, formats in (("adamw", FORMATS[2]), ("adafactor", FORMATS[0])):
+        models = [make_model(formats.dtype, device) for _ in range(2)]
+        for module in (each for model in models for each in (*model.children(), model)):
+            fully_shard(module, mesh=mesh(device))
+        options = formats.options | {"max_tensor_grad_norm": 0.3, "max_grad_norm": math.inf}
+        ours, plain = (
+            BY_NAME[name].build(model.parameters(), offload=each, **options)
+            for model, each in zip(models, (offload, None), strict=True)
+        )
+        with offloading(device):
+            for step in range(3):
+                with ours.step_in_backward():
+                    models[0](batch(step, formats.dtype, device)).backward()
+                    assert models[0].up.weight.grad is None
+                models[1](batch(step, formats.dtype, device)).backward(), plain.step(), plain.zero_grad()
+            for index, entry in plain.torch_state_dict()["state"].items():
+                found = ours.torch_state_dict()["state"][index]
+                assert_close(*([getattr(e[key], "_local_tensor", e[key]) for key in entry] for e in (found, entry)), 0)
+        assert_close(*([p.to_local() for p in model.parameters()] for model in models), 0)
+        assert_close([ours.grad_norm], [plain.grad_norm], 1e-12)
+
+
+@pytest.mark.parametrize("offload", [None, "state"])
+def test_fsdp2_steps_in_backward(offload, on_ranks):
+    on_ranks(2, fsdp_in_backward, offload)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_fsdp2_steps_in_backward_on_its_own_streams(on_ranks):
+    on_ranks(1, fsdp_in_backward, "state", "cuda", backend="nccl")
+
+
+def offloaded_state(layout):
+    models = [shard(make_model(torch.bfloat16), layout) for _ in range(2)]
+    options = FORMATS[2].options | {"max_grad_norm": 0.1}
+    with offloading("cpu") as link:
+        optimizers = [
+            build(m, layout, fusestep.AdamW, offload=o, **options) for m, o in zip(models, ("state", None), strict=True)
+        ]
+        for model, optimizer in zip(models, optimizers, strict=True):
+            forward = nn.parallel.DistributedDataParallel(model) if layout in ("ddp", "zero1") else model
+            for step in range(3):
+                forward(batch(step, torch.bfloat16)).backward(), optimizer.step(), optimizer.zero_grad()
+        assert_same_bits(*map(snapshot, optimizers))
+        assert link.bytes_copied
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero1", "zero2"])
+def test_offloaded_state(layout, on_ranks):
+    on_ranks(3, offloaded_state, layout)
+
+
+def refusals():
+    from torch.distributed.pipelining import PipelineStage
+
+    for name, wrap in [
+        ("DistributedDataParallel", nn.parallel.DistributedDataParallel),
+        ("a pipeline stage", lambda model: PipelineStage(model, dist.get_rank(), 2, torch.device("cpu"))),
+    ]:
+        wrapper = wrap(model := make_model())
+        with pytest.raises(RuntimeError, match=f"does not work with {name}"):
+            fusestep.AdamW(model.parameters()).step_in_backward().__enter__()
+        del wrapper
+    with pytest.raises(RuntimeError, match="does not work with Zero"):
+        fusestep.Zero(make_model().parameters(), fusestep.AdamW).step_in_backward()
+    with pytest.raises(ValueError, match="Zero needs it there"):
+        fusestep.Zero(make_model().parameters(), fusestep.AdamW, offload="all")
+    for name, model in [
+        ("DistributedDataParallel", nn.parallel.DistributedDataParallel(make_model())),
+        ("FSDP2", shard(make_model(), "fsdp")),
+    ]:
+        with offloading("cpu"), pytest.raises(RuntimeError, match=f"{name}.* needs it there: use offload='state'"):
+            ours = fusestep.AdamW(model.parameters(), offload="all")
+            model(batch(0, torch.float32)).backward()
+        assert not ours.state
+
+
+def test_what_must_see_the_gradients_is_refused(on_ranks):
+    on_ranks(2, refusals)

@@ -1,0 +1,237 @@
+"""State and gradients in host memory give the bits of an ordinary step."""
+
+import copy
+import gc
+import math
+import weakref
+
+import pytest
+import torch
+
+import fusestep
+from fusestep.state import host
+from tests.delayed_link import offloading
+from tests.table import (
+    ALGORITHMS,
+    BY_NAME,
+    FORMATS,
+    NATIVE,
+    Algorithm,
+    assert_same_bits,
+    bits,
+    give_gradients,
+    make_params,
+    needs_gpu,
+    params_of,
+    snapshot,
+    train,
+)
+from tests.test_checkpoints import through_a_file
+
+DEVICE = NATIVE[-1].device
+# Several work items of a CPU, ragged blocks, a stack, one that stays, and convolutions.
+SHAPES = [(290, 528), (2100, 37), (3, 40, 32), (5,), (70_001,), (24, 16, 3, 3)]
+CLIPS = {"max_grad_norm": 5, "max_tensor_grad_norm": 4, "skip_nonfinite": True}
+
+
+@pytest.fixture
+def link():
+    with offloading(DEVICE, 2**12 if DEVICE == "cpu" else 2**16) as link:
+        yield link
+
+
+def pair(algorithm, offload, formats=FORMATS[2], shapes=SHAPES, **options):
+    options = formats.options | options
+    return [
+        algorithm.build(make_params(shapes, DEVICE, formats.dtype), **options, offload=each) for each in (offload, None)
+    ]
+
+
+def backward(step, *optimizers, leave_out=None, scale=1.0):
+    for optimizer in optimizers:
+        stand_ins = [param.detach().clone() for param in params_of(optimizer)]
+        give_gradients(step, stand_ins, scale=scale)
+        pairs = [
+            (p, each.grad)
+            for k, (p, each) in enumerate(zip(params_of(optimizer), stand_ins, strict=True))
+            if k != leave_out
+        ]
+        torch.autograd.backward(*zip(*pairs, strict=True))
+
+
+def steps(*optimizers, count=3, micro_batches=1):
+    for step in range(count):
+        for batch in range(micro_batches):
+            backward(10 * step + batch, *optimizers, leave_out=1 if step == 1 else None)
+        for optimizer in optimizers:
+            optimizer.step()
+            for param in params_of(optimizer):  # as trainers do, without the optimizer
+                param.grad = None
+
+
+def on_host(optimizer, link):
+    tensors = (value for entry in optimizer.state.values() for value in entry.values() if value.numel() >= 2000)
+    return {link.is_pinned(tensor) and tensor.is_cpu for tensor in tensors if tensor.dim() != 4}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS, ids=str)
+def test_every_algorithm(algorithm, link):
+    offloaded, plain = pair(algorithm, "all", max_grad_norm=5)
+    steps(offloaded, plain)
+    assert_same_bits(snapshot(offloaded), snapshot(plain))
+    assert offloaded.grad_norm == plain.grad_norm
+
+
+@pytest.mark.parametrize("formats", FORMATS[:4], ids=str)
+def test_the_state_in_every_format(formats, link):
+    offloaded, plain = pair(BY_NAME["adamw"], "state", formats, ema_decay=0.5)
+    steps(offloaded, plain)
+    assert_same_bits(snapshot(offloaded), snapshot(plain))
+    assert on_host(offloaded, link) == {True} and on_host(plain, link) == {False}
+    assert "in pinned host memory" in offloaded.explain()
+
+
+@pytest.mark.parametrize("name", ["came", "lamb", "normuon"])
+def test_state_that_is_written_before_the_last_pass(name, link):
+    algorithm = BY_NAME.get(name, Algorithm(name, fusestep.NorMuon, None, {}))
+    offloaded, plain = pair(algorithm, "state", FORMATS[0], [(290, 528), (120, 37), (5, 3)])
+    steps(offloaded, plain)
+    assert_same_bits(snapshot(offloaded), snapshot(plain))
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_other_back_ends(backend, link):
+    offloaded, plain = pair(
+        BY_NAME["adafactor_hf"], "all", shapes=[(70, 272), (1100,)], backend=backend, max_grad_norm=1
+    )
+    steps(offloaded, plain, count=2)
+    assert_same_bits(snapshot(offloaded), snapshot(plain))
+
+
+@pytest.mark.parametrize("options", [CLIPS, CLIPS | {"max_grad_value": 1.5}, {}])
+def test_gradients_accumulate_clip_and_skip_on_the_host(options, link):
+    offloaded, plain = both = pair(BY_NAME["adamw"], "all", **options)
+    steps(*both, micro_batches=3)
+    backward(0, *both, scale=math.inf)
+    assert all(param.grad is None for param in params_of(offloaded))
+    for optimizer in both:
+        options and optimizer.step()
+        optimizer.zero_grad()
+    backward(1, *both)
+    give_gradients(2, *(make := [make_params([(3, 70)], DEVICE, torch.bfloat16) for _ in both]))
+    for optimizer, params in zip(both, make, strict=True):
+        optimizer.add_param_group({"params": params})
+        optimizer.step(grad_scale=4)
+    assert_same_bits(snapshot(offloaded), snapshot(plain))
+    assert offloaded.skipped_steps == bool(options) and offloaded.grad_norm == plain.grad_norm
+
+
+def test_a_norm_copies_nothing_more(link):
+    if DEVICE != "cpu":
+        pytest.skip("the stand-in counts the bytes")
+    offloaded, _ = pair(BY_NAME["sgd"], "all", FORMATS[0], [(1000,)], **CLIPS)
+    steps(offloaded, count=1)
+    assert link.bytes_copied == 4 * 4000  # the gradient out and in, and the momentum in and out
+
+
+def test_readers_wait_for_the_copies(link):
+    readers = [
+        lambda each: bits(each.state_dict()["state"][0]["exp_avg_int8_v1"]),
+        lambda each: bits(each.torch_state_dict()["state"][0]["exp_avg"]),
+        lambda each: bits(each.master_weight(params_of(each)[0])),
+        lambda each: bits(each.state[params_of(each)[0]]["ema"]),
+        lambda each: snapshot(copy.deepcopy(each)),
+    ]
+
+    def averaged(optimizer):
+        with optimizer.ema_weights():
+            return bits(params_of(optimizer)[0])
+
+    both = pair(BY_NAME["adamw"], "state", shapes=SHAPES[:1], ema_decay=0.5)
+    for read in (*readers, averaged):
+        steps(*both, count=1)
+        assert read(both[0]) == read(both[1])
+    assert_same_bits(*map(snapshot, both))
+
+
+def test_checkpoints_move_both_ways_and_moved_state_goes_back(link):
+    offloaded, plain = both = pair(BY_NAME["adamw"], "state")
+    steps(*both, count=1)
+    saved = [through_a_file(each.state_dict()) for each in both]
+    for optimizer, state_dict in zip(both, reversed(saved), strict=True):
+        optimizer.load_state_dict(state_dict)
+    assert on_host(offloaded, link) == {True} and on_host(plain, link) == {False}
+    for entry in offloaded.state.values():
+        entry.update({key: value.to(DEVICE, copy=True) for key, value in entry.items()})
+    copied = copy.deepcopy(offloaded)
+    steps(*both, copied)
+    assert_same_bits(snapshot(offloaded), snapshot(plain)), assert_same_bits(snapshot(copied), snapshot(plain))
+    assert on_host(offloaded, link) == on_host(copied, link) == {True}
+
+
+def test_too_little_host_memory_changes_nothing(link, monkeypatch):
+    monkeypatch.setattr(host, "available_bytes", lambda: 9000)
+    ours = fusestep.AdamW(make_params([(500,), (1000,)], DEVICE), offload="state")
+    before = snapshot(ours)
+    with pytest.raises(MemoryError, match=r"needs 12,000 more bytes.*only 9,000"):
+        train(ours)
+    assert_same_bits(snapshot(ours), before)
+
+
+def test_the_hosts_memory_is_known():
+    assert host.available_bytes() > 2**20
+
+
+def test_pinned_memory_and_hooks_go_with_the_optimizer(link):
+    ours, _ = pair(BY_NAME["adamw"], "all", max_grad_norm=1)
+    steps(ours, count=1)
+    param = params_of(ours)[0]
+    storage = weakref.ref(ours.state[param]["exp_avg_int8_v1"].untyped_storage())
+    gc.disable()
+    try:
+        del ours
+        assert storage() is None
+    finally:
+        gc.enable()
+    param.sum().backward()
+    assert param.grad is not None
+
+
+@pytest.mark.parametrize("offload", ["state", "all"])
+def test_on_a_cpu_it_changes_nothing(offload):
+    ours, plain = (fusestep.AdamW(make_params([(300, 300)]), offload=each) for each in (offload, None))
+    backward(0, ours, plain)
+    assert params_of(ours)[0].grad is not None
+    ours.step(), plain.step()
+    assert_same_bits(snapshot(ours), snapshot(plain))
+    with pytest.raises(ValueError, match="Invalid offload: True"):
+        fusestep.AdamW(make_params(), offload=True)
+
+
+@needs_gpu
+@pytest.mark.parametrize("slow", ["inward", "outward", "kernels"])
+def test_a_slow_stream_changes_no_bit(slow, link, monkeypatch):
+    copies = link.copies
+
+    def with_a_sleep(stream, pairs):
+        enter, *rest = copies(stream, pairs)
+        sleep = [lambda: torch.cuda._sleep(300_000)]
+        return [*sleep * (slow == "kernels"), enter, *sleep * (stream is getattr(link, slow, None)), *rest]
+
+    monkeypatch.setattr(link, "copies", with_a_sleep)
+    for name, formats, offload in (("adamw", FORMATS[2], "all"), ("lamb", FORMATS[0], "state")):
+        offloaded, plain = pair(BY_NAME[name], offload, formats, max_grad_norm=5)
+        steps(offloaded, plain, micro_batches=2)
+        assert_same_bits(snapshot(offloaded), snapshot(plain))
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_capture_is_refused(link):
+    ours = fusestep.AdamW(make_params([(500,)], "cuda"), torch.tensor(0.1, device="cuda"), offload="state")
+    train(ours)
+    with (
+        pytest.raises(RuntimeError, match="offloaded state cannot be captured"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        ours.step()
