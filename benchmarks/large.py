@@ -32,16 +32,19 @@ Backward = Callable[[], None]
 Trainer = tuple[Any, Callable[[Backward], None]]  # an optimizer, and what does one step around a backward pass
 
 
+narrow_adamw = partial(fusestep.AdamW, **NARROW)
+
+
 def alone(model: torch.nn.Module) -> Trainer:
     return None, lambda backward: (backward(), model.zero_grad())
 
 
 def ordinary(model: torch.nn.Module, **options: Any) -> Trainer:
-    optimizer = fusestep.AdamW(model.parameters(), LR, **NARROW, **options)
+    optimizer = narrow_adamw(model.parameters(), LR, **options)
     return optimizer, lambda backward: (backward(), optimizer.step(), optimizer.zero_grad())
 
 
-def in_backward(model: torch.nn.Module, make: Callable = partial(fusestep.AdamW, **NARROW), **options: Any) -> Trainer:
+def in_backward(model: torch.nn.Module, make: Callable = narrow_adamw, **options: Any) -> Trainer:
     optimizer = make(model.parameters(), LR, **options)
 
     def step(backward: Backward) -> None:
@@ -154,7 +157,25 @@ def _run(task: str, set_up: SetUp, resume: bool) -> Iterator[dict[str, Any]]:
         yield _train(model, step, batch, steps=4)
 
 
+def link_rates() -> dict[str, Any]:
+    """Gigabytes a second between pinned memory and the GPU, which bound the offloaded set-ups."""
+    on_host, on_gpu = (
+        torch.empty(2, 2**29, dtype=torch.uint8, **where) for where in ({"pin_memory": True}, {"device": 0})
+    )
+    inward, outward = (torch.cuda.Stream(), on_gpu[0], on_host[0]), (torch.cuda.Stream(), on_host[1], on_gpu[1])
+    rates = {}
+    for name, ways in {"inward": [inward], "outward": [outward], "each way at once": [inward, outward]}.items():
+        start = time.perf_counter()
+        for stream, target, source in ways * 8:
+            with torch.cuda.stream(stream):
+                target.copy_(source, non_blocking=True)
+        torch.cuda.synchronize()
+        rates[name] = round(8 * 2**29 / 1e9 / (time.perf_counter() - start), 1)
+    return rates
+
+
 def run(task: str, only: str, resume: bool) -> Iterator[dict[str, Any]]:
+    yield {"task": task, "link_gb_per_second": link_rates()}
     for set_up in (each for each in SET_UPS[task] if re.search(only, each.name)):
         try:
             yield from ({"task": task, "set_up": set_up.name, **row} for row in _run(task, set_up, resume))

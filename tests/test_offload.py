@@ -7,6 +7,8 @@ import weakref
 
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import fusestep
 from fusestep.state import host
@@ -89,6 +91,22 @@ def test_the_state_in_every_format(formats, link):
     assert_same_bits(snapshot(offloaded), snapshot(plain))
     assert on_host(offloaded, link) == {True} and on_host(plain, link) == {False}
     assert "in pinned host memory" in offloaded.explain()
+
+
+@settings(max_examples=12)
+@given(
+    name=st.sampled_from(["lion", "adafactor_hf"]),
+    slot_bytes=st.integers(100_000, 900_000),
+    shapes=st.lists(
+        st.sampled_from([(20_000, 17), (9_000, 33), (70, 4112), (400, 5, 64), (101,)]), min_size=1, max_size=3
+    ),
+)
+@example(name="lion", slot_bytes=900_000, shapes=[(40_000, 17)])  # its blocks are half padding
+def test_windows_of_any_size(name, slot_bytes, shapes):
+    with offloading(DEVICE, slot_bytes):
+        both = pair(BY_NAME[name], "all", shapes=shapes)
+        steps(*both, count=1)
+        assert_same_bits(*map(snapshot, both))
 
 
 @pytest.mark.parametrize("name", ["came", "lamb", "normuon"])

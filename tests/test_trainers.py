@@ -91,3 +91,25 @@ def test_muon_groups_knows_adapters_on_embeddings_and_a_second_head():
     )
     hidden = {id(param) for param in fusestep.muon_groups(model)[0]["params"]}
     assert hidden == {id(param) for name, param in model.named_parameters() if "q_proj.lora" in name}
+
+
+def test_the_large_example_trains_and_resumes(tmp_path, monkeypatch, capsys):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    from examples import finetune_large
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: k for k, word in enumerate("abcd")}, "a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    sizes = dict(vocab_size=4, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(tmp_path)
+    (text := tmp_path / "text").write_text("a b c d " * 20)
+
+    def losses(folder, *legs):
+        for steps in legs:
+            options = ["--steps", str(steps), "--tokens", "16", "--lr", "0.01", "--out", str(tmp_path / folder)]
+            monkeypatch.setattr("sys.argv", ["finetune_large", str(tmp_path), str(text), *options])
+            finetune_large.main()
+        return [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if line.startswith("step")]
+
+    straight = losses("straight", 8)
+    assert losses("resumed", 3, 5) == straight and straight[-1] < straight[0] / 2

@@ -13,7 +13,7 @@ from fusestep.backends.interface import Call
 from fusestep.state.host import HostLink
 
 SLOT_BYTES = 2**27
-_SLOTS = 6
+_SLOTS = 10
 
 
 class Transfer(NamedTuple):

@@ -106,7 +106,7 @@ class StreamedLaunch(TableLaunch):
             (step, elements), done = self._granule(row), 0
             while done < items:
                 room = int((staging.SLOT_BYTES - used - padding) // max(elements * bytes_per_element, 1)) * step
-                if room <= 0 and spans:
+                if spans and (room <= 0 or spans[-1].row == row):  # a row has one address in a window
                     yield _Window(range(window_start, first + done), range(spans[0].row, spans[-1].row + 1), spans)
                     spans, used, window_start = [], 0, first + done
                     continue
