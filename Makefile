@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Packages are compiled to bytecode as they are imported, which is quicker than compiling them whole.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test benchmark
+.PHONY: demo test test-all benchmark
 
 # make demo ARGS="my.txt --steps 1000"
 demo: $(VENV)/ready-$(TORCH)
@@ -21,6 +21,10 @@ test: $(VENV)/ready-$(TORCH)-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+# The whole table of algorithms, back ends and formats.
+test-all: $(VENV)/ready-$(TORCH)-tests
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --all $(ARGS)
 
 $(VENV)/ready-$(TORCH): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

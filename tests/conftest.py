@@ -1,6 +1,9 @@
+import itertools
 import os
 import shutil
 import tempfile
+import zlib
+from collections import defaultdict
 
 import pytest
 import torch
@@ -18,6 +21,36 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the whole table of algorithms, back ends and formats")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without --all, a test of algorithms by back ends or formats runs on a sample that has each of their values.
+
+    The tests that are marked every_pair together keep every pair of them.
+    """
+    if config.getoption("--all"):
+        return
+    tables, kept = defaultdict(list), []
+    for item in (item for item in items if not item.get_closest_marker("whole_table")):
+        places = dict(getattr(getattr(item, "callspec", None), "params", {}))
+        is_table = "algorithm" in places and len(places) > 1
+        (tables[item.function] if is_table else kept).append(item)
+    for table in tables.values():
+        kept += _covering(table, 2 if table[0].get_closest_marker("every_pair") else 1)
+    items[:] = filter(set(kept).__contains__, items)
+
+
+def _covering(items, width):
+    """Few items among which each value, or each pair of values, occurs."""
+    left = {item: set(itertools.combinations(map(repr, item.callspec.params.items()), width)) for item in items}
+    order = sorted(items, key=lambda item: zlib.crc32(item.name.encode()))
+    while left[best := max(order, key=lambda item: len(left[item]))]:
+        yield best
+        left = {item: wanted - left[best] for item, wanted in left.items()}
 
 
 def pytest_configure(config):

@@ -54,6 +54,11 @@ class DelayedLink(host.HostLink):
     def current(self):
         return self.kernels
 
+    def join(self):
+        """The host does not wait for a GPU's kernels, so copies back may still be on their way after a step."""
+        self.inward.synchronize()
+        self.inward.wait_stream(self.outward)
+
     def event(self):
         return Event()
 

@@ -10,6 +10,12 @@ from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_
 import fusestep
 from tests.table import assert_close, assert_moved_alike, make_params, train, twins
 
+
+def make_sparse(optimizer, *_):
+    for param in optimizer.param_groups[0]["params"]:
+        param.grad = param.grad.relu().to_sparse()
+
+
 check, cases = unittest.TestCase(), 0
 for info in optim_db:
     if (ours := getattr(fusestep, info.optim_cls.__name__, None)) is None:
@@ -17,7 +23,10 @@ for info in optim_db:
     for case in info.optim_inputs_func(device="cpu", dtype=torch.float32):
         params = make_params([(7, 19), (19, 7)])
         start, exact = twins(params), twins(params)
-        train(ours(params, **copy.deepcopy(case.kwargs)), info.optim_cls(exact, **copy.deepcopy(case.kwargs)), steps=5)
+        optimizers = ours(params, **copy.deepcopy(case.kwargs)), info.optim_cls(exact, **copy.deepcopy(case.kwargs))
+        for optimizer in optimizers if info.only_supports_sparse_grads else ():
+            optimizer.register_step_pre_hook(make_sparse)
+        train(*optimizers, steps=5)
         if ours is fusestep.Muon:
             assert_moved_alike(params, exact, start, 0.1)  # torch's works in bf16
         else:

@@ -1,6 +1,7 @@
 """The algorithms that torch lacks: their authors' packages, or transcriptions. Tests run them on float64 parameters."""
 
 import importlib.util
+import math
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -20,6 +21,7 @@ def _from_package(module, name, **fixed):
             sys.modules["timm_optim"] = ModuleType("timm_optim")
             sys.modules["timm_optim"].__path__ = [str(Path(timm.origin).parent / "optim")]
         optimizer = getattr(pytest.importorskip(module), name)(params, **options, **fixed)
+        getattr(optimizer, "train", lambda: None)()
         optimizer.register_step_pre_hook(_leave_out_empty_tensors)
         return optimizer
 
@@ -34,6 +36,7 @@ def _leave_out_empty_tensors(optimizer, *_):
 
 Adafactor = _from_package("torch.optim", "Adafactor")
 AdafactorHF = _from_package("transformers.optimization", "Adafactor")
+AdamWScheduleFree = _from_package("schedulefree", "AdamWScheduleFree", foreach=False)
 CAME = _from_package("came_pytorch", "CAME")
 Lamb = _from_package("timm_optim.lamb", "Lamb")
 Lars = _from_package("timm_optim.lars", "Lars")
@@ -80,6 +83,20 @@ class Adan(Transcription):
         c1, c2, c3 = (1 - beta ** state["t"] for beta in betas)
         u = (m / c1 + betas[1] * v / c2) / (n.sqrt() / c3**0.5 + eps)
         return p * (1 - lr * weight_decay) - lr * u if no_prox else (p - lr * u) / (1 + lr * weight_decay)
+
+
+class AdEMAMix(Transcription):
+    DEFAULTS = {"betas": (0.9, 0.999, 0.9999), "alpha": 5.0, "t_alpha": None, "t_beta3": None, "eps": 1e-8}  # noqa: RUF012
+
+    def update(self, p, g, state, average, lr, betas, alpha, t_alpha, t_beta3, eps, weight_decay, **_):
+        t, (beta1, beta2, beta3) = state["t"], betas
+        if t_alpha:
+            alpha = min(t * alpha / t_alpha, alpha)
+        if t_beta3 and t < t_beta3:
+            start, end = math.log(beta1), math.log(beta3)
+            beta3 = min(math.exp(start * end / ((1 - t / t_beta3) * end + t / t_beta3 * start)), beta3)
+        mix = average("exp_avg_fast", beta1, g) / (1 - beta1**t) + alpha * average("exp_avg_slow", beta3, g)
+        return p - lr * (mix / ((average("exp_avg_sq", beta2, g**2) / (1 - beta2**t)).sqrt() + eps) + weight_decay * p)
 
 
 class Lion(Transcription):

@@ -48,7 +48,9 @@ class Algorithm(NamedTuple):
         return self.name
 
     def build(self, params, target=None, **options):
-        return self.ours(params, **self.options | options, **({"backend": target.backend} if target else {}))
+        ours = self.ours(params, **self.options | options, **({"backend": target.backend} if target else {}))
+        getattr(ours, "train", lambda: None)()
+        return ours
 
     def build_oracle(self, params, **options):
         return self.oracle(params, **self.options | options)
@@ -56,10 +58,11 @@ class Algorithm(NamedTuple):
 
 def _row(name, class_name, **options):
     oracle = getattr(oracles, class_name, None) or getattr(torch.optim, class_name)
-    return Algorithm(name, getattr(fusestep, class_name), oracle, {"lr": 0.01, "weight_decay": 0.1} | options)
+    decay = {} if name == "rprop" else {"weight_decay": 0.1}
+    return Algorithm(name, getattr(fusestep, class_name), oracle, {"lr": 0.01, **decay, **options})
 
 
-ELEMENTWISE = [
+WITH_FUNCTIONS = [
     _row("sgd", "SGD", momentum=0.9, dampening=0.3),
     _row("adam", "Adam", amsgrad=True, maximize=True, betas=(0.8, 0.7)),
     _row("adamw", "AdamW"),
@@ -68,6 +71,17 @@ ELEMENTWISE = [
     _row("rmsprop", "RMSprop", momentum=0.5, centered=True, lr=0.001),
     _row("adan", "Adan"),
     _row("lion", "Lion"),
+]
+ELEMENTWISE = [
+    *WITH_FUNCTIONS,
+    _row("nadam", "NAdam", momentum_decay=0.1),
+    _row("radam", "RAdam", betas=(0.8, 0.9), lr=0.05),
+    _row("adamax", "Adamax"),
+    _row("adadelta", "Adadelta", eps=1e-4, lr=1.0),
+    _row("asgd", "ASGD", lambd=0.1, t0=1, lr=0.03),
+    _row("rprop", "Rprop"),
+    _row("ademamix", "AdEMAMix", betas=(0.8, 0.9, 0.99), t_alpha=3, t_beta3=3),
+    _row("schedule_free", "AdamWScheduleFree", warmup_steps=2, r=0.5, lr=0.05),
 ]
 WITH_REDUCTIONS = [
     _row("adafactor", "Adafactor", eps=(1e-7, 1e-3), lr=0.1),

@@ -9,27 +9,34 @@ import torch
 import fusestep
 from tests.table import (
     BY_NAME,
+    ELEMENTWISE,
     FORMATS,
     Target,
     assert_close,
+    assert_moved_alike,
     assert_same_bits,
     every_algorithm,
     every_elementwise,
     every_format,
     make_params,
+    params_of,
     snapshot,
     train,
     twins,
 )
 
 NAMESAKES = ("SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "Muon", "Adafactor")
+NAMESAKES += ("NAdam", "RAdam", "Adamax", "Adadelta", "ASGD", "Rprop", "SparseAdam")
+FLOAT32_SCALARS = ("nadam", "asgd")  # torch keeps those in float32, even for float64 weights
 
 
+@pytest.mark.every_pair
 @every_algorithm
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 3e-6), (torch.float64, 1e-12)])
 def test_weights_and_state_match_the_oracle(algorithm, target, dtype, tolerance):
     if dtype is torch.float64:
         target.needs_float64()
+        tolerance = 1e-7 if algorithm.name in FLOAT32_SCALARS else tolerance
     params = make_params(device=target.device, dtype=dtype)
     exact = twins(params, torch.float64)
     ours, oracle = algorithm.build(params, target), algorithm.build_oracle(exact)
@@ -63,6 +70,14 @@ BOTH, DECAY = (False, True), (0, 0.01)
         ),
         *combinations("rmsprop", momentum=(0, 0.9), centered=BOTH, weight_decay=DECAY, maximize=BOTH),
         *combinations("adan", no_prox=BOTH, weight_decay=DECAY, maximize=BOTH),
+        *combinations("nadam", decoupled_weight_decay=BOTH, maximize=BOTH),
+        *combinations("radam", decoupled_weight_decay=BOTH, betas=[(0.9, 0.999), (0.5, 0.5)]),
+        *combinations("adamax", weight_decay=DECAY),
+        *combinations("adadelta", weight_decay=DECAY),
+        *combinations("asgd", t0=(100, 1e6), weight_decay=DECAY),
+        *combinations("rprop", step_sizes=[(1e-6, 50), (0.005, 0.02)]),
+        *combinations("ademamix", t_alpha=(None, 100), t_beta3=(None, 0, 100)),
+        *combinations("schedule_free", warmup_steps=(0, 100), weight_lr_power=(0.0, 2.0)),
         *combinations("lion", weight_decay=DECAY, maximize=BOTH),
     ],
 )
@@ -70,7 +85,7 @@ def test_every_combination_of_options_over_hundreds_of_steps(name, options, nati
     params = make_params([(133,)], native.device, torch.float64)
     exact = twins(params)
     train(BY_NAME[name].build(params, native, **options), BY_NAME[name].build_oracle(exact, **options), steps=250)
-    assert_close(params, exact, 1e-10)
+    assert_close(params, exact, 1e-6 if name in FLOAT32_SCALARS else 1e-10)
 
 
 def assert_bits_match_the_torch_back_end(algorithm, formats, target):
@@ -91,11 +106,29 @@ def test_back_ends_agree_on_the_bits_of_adamw(formats, target):
     assert_bits_match_the_torch_back_end(BY_NAME["adamw"], formats, target)
 
 
+@pytest.mark.whole_table
+@every_algorithm
+@every_format
+def test_the_whole_table(algorithm, formats, target):
+    if algorithm in ELEMENTWISE:
+        assert_bits_match_the_torch_back_end(algorithm, formats, target)
+        return
+    params = make_params([(40, 64), (133,)], target.device, formats.dtype)
+    start, both = twins(params, torch.float64), twins(params)
+    ours, reference = (
+        algorithm.build(params, target, **formats.options),
+        algorithm.build(both, backend="torch", **formats.options),
+    )
+    train(ours, reference, steps=2)
+    assert_moved_alike(map(ours.master_weight, params), [reference.master_weight(p).double() for p in both], start, 0.1)
+
+
 @every_elementwise
 def test_back_ends_agree_on_the_bits_in_the_narrowest_formats(algorithm, target):
     assert_bits_match_the_torch_back_end(algorithm, FORMATS[2], target)
 
 
+@pytest.mark.every_pair
 @every_algorithm
 @every_format
 def test_every_format_follows_the_oracle(algorithm, formats):
@@ -123,7 +156,9 @@ def test_signatures_defaults_and_keys_are_torchs(name):
     assert positional[0] == positional[1]
     options = {"momentum": 0.9} if name == "SGD" else {}
     optimizers = [each(make_params([(4, 5)]), **options) for each in (ours, theirs)]
-    train(*optimizers, steps=1)
+    for optimizer in optimizers:
+        params_of(optimizer)[0].grad = torch.ones(4, 5).to_sparse() if name == "SparseAdam" else torch.ones(4, 5)
+        optimizer.step()
     found, wanted = (optimizer.state_dict() for optimizer in optimizers)
     assert found["param_groups"] == wanted["param_groups"]
     assert found["state"][0].keys() == wanted["state"][0].keys()

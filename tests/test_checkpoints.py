@@ -247,8 +247,8 @@ def test_a_bad_checkpoint_is_refused_with_nothing_changed(damage, message):
 
 @every_algorithm
 def test_another_algorithms_checkpoint_is_refused(algorithm):
-    same_state = [("adam", "adamw"), ("adamw", "adam"), (algorithm.name, algorithm.name)]
-    for other in (each for each in ALGORITHMS if (each.name, algorithm.name) not in same_state):
+    same_state = {"adam", "adamw", "radam"}
+    for other in (each for each in ALGORITHMS if each != algorithm and {each.name, algorithm.name} - same_state):
         source = other.build(make_params())
         train(source, steps=1)
         with pytest.raises(ValueError, match=r"cannot load|Invalid betas"):
@@ -263,6 +263,7 @@ def test_distributed_checkpoints_probe_only_creates_state(algorithm, tensor_lr, 
     probed, fresh = (algorithm.build(m.parameters(), lr=lr, ema_decay=0.5) for m in (model, copy.deepcopy(model)))
     assert get_optimizer_state_dict(model, probed)["state"].keys() == {"weight", "bias"}
     fresh.init_state()
+    train(probed, fresh, steps=algorithm.name in ("asgd", "rprop"))  # whose first step puts the rate in their state
     assert_same_bits(snapshot(probed), snapshot(fresh))
 
 

@@ -5,7 +5,7 @@ import torch
 
 import fusestep
 from fusestep import functional
-from tests.table import BY_NAME, ELEMENTWISE, assert_close, every_elementwise, give_gradients, make_params, twins
+from tests.table import BY_NAME, WITH_FUNCTIONS, assert_close, give_gradients, make_params, twins
 
 LISTS = {"sgd": 1, "adam": 3, "adamw": 3, "adamw_tf": 2, "adagrad": 1, "rmsprop": 3, "adan": 4, "lion": 1}
 ADAMW = {"lr": 0.01, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.1}
@@ -22,7 +22,7 @@ def zeros_like(params):
     return [torch.zeros_like(param) for param in params]
 
 
-@every_elementwise
+@pytest.mark.parametrize("algorithm", WITH_FUNCTIONS, ids=str)
 def test_each_function_matches_the_oracle(algorithm, target):
     params = make_params(device=target.device)
     exact = twins(params, torch.float64)
@@ -43,7 +43,7 @@ def test_each_function_matches_the_oracle(algorithm, target):
 
 
 def test_there_is_one_for_each_algorithm():
-    assert sorted(functional.__all__) == sorted(algorithm.name for algorithm in ELEMENTWISE)
+    assert sorted(functional.__all__) == sorted(algorithm.name for algorithm in WITH_FUNCTIONS)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.int32])

@@ -81,6 +81,20 @@ def test_gradients_are_freed_as_backward_goes(order):
     assert len(held) == 8 and max(held) <= 7
 
 
+def test_parameters_that_share_memory_wait_for_the_end():
+    models, optimizers = pair(BY_NAME["sgd"])
+    for model in models:
+        model.blocks[6][0].weight.data = model.blocks[1][0].weight.data
+    step_both(models, optimizers, 0)
+
+
+def test_clearing_the_gradients_inside_raises():
+    model = nn.ParameterList([torch.ones(size, device=DEVICE) for size in (1, 1, 100)])
+    with pytest.raises(RuntimeError, match="cleared inside"), fusestep.SGD(model.parameters()).step_in_backward():
+        model[0].sum().backward()
+        model.zero_grad()
+
+
 def test_muon_and_a_compiled_model():
     models = Model(), Model()
     optimizers = [fusestep.Muon(fusestep.muon_groups(model, head=())) for model in models]
@@ -111,6 +125,13 @@ def test_hooks_and_schedulers_see_one_step_and_a_later_step_says_nothing():
     model(0).backward(), ours.step()
     assert len(calls) == 4 and ours.state[model.table.weight]["step"] == 2
 
+    def closure():
+        with ours.step_in_backward():
+            model(0).backward()
+
+    ours.step(closure), closure(), ours.step(lambda: model(0).backward())
+    assert calls == ["pre", "post"] * 5 and ours.state[model.table.weight]["step"] == 5
+
 
 @pytest.mark.parametrize(
     ("name", "options", "message"),
@@ -132,7 +153,7 @@ def test_a_grad_scaler_is_refused():
     ours = fusestep.AdamW(model.parameters())
     before = snapshot(ours)
     with pytest.raises(RuntimeError, match="cannot work with a GradScaler"), ours.step_in_backward():
-        scaler.scale(model(0)).backward()
+        (scaler.scale(model(0)) / 2).backward()
     assert_same_bits(snapshot(ours), before)
     del scaler
     with ours.step_in_backward():

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import fusestep
 from fusestep.state import host
@@ -158,6 +159,8 @@ def test_readers_wait_for_the_copies(link):
         lambda each: bits(each.torch_state_dict()["state"][0]["exp_avg"]),
         lambda each: bits(each.master_weight(params_of(each)[0])),
         lambda each: bits(each.state[params_of(each)[0]]["ema"]),
+        lambda each: bits(each.state.get(params_of(each)[0])["ema"]),
+        lambda each: bits(dict(each.state)[params_of(each)[0]]["ema"]),
         lambda each: snapshot(copy.deepcopy(each)),
     ]
 
@@ -213,6 +216,30 @@ def test_pinned_memory_and_hooks_go_with_the_optimizer(link):
         gc.enable()
     param.sum().backward()
     assert param.grad is not None
+
+
+@pytest.mark.parametrize("offload", [None, "all"])
+def test_a_newer_optimizer_takes_the_gradients_over(offload, link):
+    older, plain = pair(BY_NAME["sgd"], "all", shapes=[(500,)])
+    newer = BY_NAME["sgd"].build(params_of(older), offload=offload, **FORMATS[2].options)
+    steps(newer, plain, count=1)
+    assert_same_bits(snapshot(newer), snapshot(plain))
+
+
+def test_asking_for_the_state_keeps_the_gradients_on_the_host(link):
+    ours, plain = pair(BY_NAME["adamw"], "all", shapes=[(500,)])
+    backward(0, ours, plain)
+    get_optimizer_state_dict(torch.nn.ParameterList(params_of(ours)), ours)
+    ours.step(), plain.step()
+    assert_same_bits(snapshot(ours), snapshot(plain))
+
+
+def test_a_grad_scaler_is_refused(link):
+    ours, _ = pair(BY_NAME["adamw"], "all", FORMATS[0], [(500,)])
+    scaler = torch.amp.GradScaler(DEVICE)
+    with pytest.raises(RuntimeError, match="offload='all' cannot work with a GradScaler"):
+        scaler.scale(params_of(ours)[0].sum()).backward()
+    del scaler
 
 
 @pytest.mark.parametrize("offload", ["state", "all"])

@@ -29,7 +29,7 @@ from tests.table import (
 
 @every_algorithm
 def test_gradients_may_come_late_or_only_sometimes(algorithm, target):
-    if algorithm.name in ("lamb", "stable_adamw"):
+    if algorithm.name in ("lamb", "stable_adamw", "schedule_free"):
         pytest.skip("their packages keep one count for a whole group")
     params = make_params([(133,), (5,), (20,)], target.device)
     exact = twins(params, torch.float64)
@@ -257,6 +257,7 @@ def test_torchs_own_inputs_and_error_cases():
 def test_the_public_names():
     classes = {"SGD", "Adam", "AdamW", "AdamWTF", "Adagrad", "RMSprop", "Adan", "Lion", "Muon", "Fused", "Zero"}
     classes |= {"Adafactor", "AdafactorHF", "CAME", "Lamb", "Lars", "NorMuon", "Prodigy", "StableAdamW"}
+    classes |= {"NAdam", "RAdam", "Adamax", "Adadelta", "ASGD", "Rprop", "SparseAdam", "AdamWScheduleFree", "AdEMAMix"}
     assert set(fusestep.__all__) == classes | {"State", "rule", "ops", "functional", "muon_groups"}
     assert all(issubclass(getattr(fusestep, name), torch.optim.Optimizer) for name in classes)
 

@@ -34,6 +34,7 @@ def assert_defaults_make_the_same_optimizer(build):
     for source in (first, copy.deepcopy(first)):
         second = type(source)(make_params([(7, 37)]), **source.defaults)
         assert second._config == first._config and second._step_supports_amp_scaling
+    getattr(second, "train", lambda: None)()
     train(first, second)
     assert_same_bits(snapshot(second), snapshot(first))
     assert not OPTIONS.keys() & first.param_groups[0].keys()
@@ -307,11 +308,12 @@ def test_making_many_groups_does_not_look_at_each_parameter_many_times(monkeypat
 
 
 def test_a_state_that_the_groups_switch_on_and_no_entry_has_gets_a_warning():
-    source = fusestep.AdamW(make_params())
-    train(source)
-    source.param_groups[0]["amsgrad"] = True  # as when torch.distributed.checkpoint has left the maximum out
+    ours = fusestep.AdamW(make_params())
+    train(ours)
+    filled_in = ours.state_dict()
+    filled_in["param_groups"][0]["amsgrad"] = True  # as torch.distributed.checkpoint does, leaving the maximum out
     with pytest.warns(UserWarning, match="amsgrad on, but no 'max_exp_avg_sq' was loaded"):
-        fusestep.AdamW(make_params()).load_state_dict(source.state_dict())
+        ours.load_state_dict(filled_in)
 
 
 def test_shared_state_stays_shared():

@@ -4,12 +4,16 @@ The public interface is `__all__` here, in `fusestep.ops` and in `fusestep.funct
 """
 
 from fusestep import functional, ops, renamed  # noqa: F401
+from fusestep.algorithms.adadelta import Adadelta
 from fusestep.algorithms.adafactor import Adafactor
 from fusestep.algorithms.adafactor_hf import AdafactorHF
 from fusestep.algorithms.adagrad import Adagrad
 from fusestep.algorithms.adam import Adam, AdamW
+from fusestep.algorithms.adamax import Adamax
 from fusestep.algorithms.adamw_tf import AdamWTF
 from fusestep.algorithms.adan import Adan
+from fusestep.algorithms.ademamix import AdEMAMix
+from fusestep.algorithms.asgd import ASGD
 from fusestep.algorithms.came import CAME
 from fusestep.algorithms.fused import Fused
 from fusestep.algorithms.lamb import Lamb
@@ -17,32 +21,46 @@ from fusestep.algorithms.lars import Lars
 from fusestep.algorithms.lion import Lion
 from fusestep.algorithms.muon import Muon
 from fusestep.algorithms.muon_groups import muon_groups
+from fusestep.algorithms.nadam import NAdam
 from fusestep.algorithms.normuon import NorMuon
 from fusestep.algorithms.prodigy import Prodigy
+from fusestep.algorithms.radam import RAdam
 from fusestep.algorithms.rmsprop import RMSprop
+from fusestep.algorithms.rprop import Rprop
+from fusestep.algorithms.schedule_free import AdamWScheduleFree
 from fusestep.algorithms.sgd import SGD
+from fusestep.algorithms.sparse_adam import SparseAdam
 from fusestep.algorithms.stable_adamw import StableAdamW
 from fusestep.language.rule import State, rule
 from fusestep.zero.optimizer import Zero
 
 __all__ = [
+    "ASGD",
     "CAME",
     "SGD",
+    "AdEMAMix",
+    "Adadelta",
     "Adafactor",
     "AdafactorHF",
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "AdamWTF",
+    "Adamax",
     "Adan",
     "Fused",
     "Lamb",
     "Lars",
     "Lion",
     "Muon",
+    "NAdam",
     "NorMuon",
     "Prodigy",
+    "RAdam",
     "RMSprop",
+    "Rprop",
+    "SparseAdam",
     "StableAdamW",
     "State",
     "Zero",

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,13 +14,16 @@ from torch import Tensor
 from fusestep import gradient_readers, torch_compat
 from fusestep.describe import Describer
 from fusestep.gradients import Gradients
+from fusestep.groups import check_ready
 from fusestep.language.rule import Group, Rule
 from fusestep.planner import Planner, Step, find_repeats, trained
+from fusestep.runtime.aliasing import sharing_memory, spans_of
 from fusestep.runtime.params import Tensors
 from fusestep.stepper import Stepper
 
 _MOST_ELEMENTS = 2**26  # in a chunk, unless one parameter has more
 _FEWEST_CHUNKS = 8
+_Loss = TypeVar("_Loss")
 
 
 @dataclass(eq=False)
@@ -29,7 +32,7 @@ class _Chunk:
 
     members: list[int]
     planner: Planner
-    expected: int  # how many of them require a gradient
+    hooked: list[int]  # the others are updated at the end
     waiting: dict[int, Any] = field(default_factory=dict)  # those that have one, each with the stream it came on
 
 
@@ -47,6 +50,7 @@ class InBackward:
         self._limit = 0
         self._looked_for_a_scaler = False
         self.running: _Running | None = None
+        self.runs_hooks = True
         self.has_stepped = False  # since the last call of step()
 
     def prepare(self, groups: Sequence[Group], rules: Sequence[Rule], tensors: Tensors, grad_scale: object) -> None:
@@ -54,6 +58,7 @@ class InBackward:
         if self.running is not None:
             raise RuntimeError("step_in_backward() cannot be nested: one block is one step")
         step = self._stepper.begin(groups, rules, grad_scale, None, None)
+        check_ready(groups, rules)
         if step.capturing:
             raise RuntimeError("step_in_backward() cannot be captured in a CUDA graph: use step() there")
         made_for = step.outline, [(id(param), param.requires_grad) for param in tensors.keys]
@@ -98,8 +103,27 @@ class InBackward:
                 room = self._limit
             lists[-1].append(index)
             room -= size
-        expected = (sum(tensors.keys[index].requires_grad for index in members) for members in lists)
-        self._chunks = [_Chunk(m, self._stepper.planner(m), count) for m, count in zip(lists, expected, strict=True)]
+        # Backward may still read the memory of one that shares it, under the other's name.
+        shards = ((index, torch_compat.local(tensors.weights[index])) for index in sizes)
+        shared = sharing_memory(
+            span for i, shard in shards if torch_compat.has_memory(shard) for span in spans_of(shard, i)
+        )
+        self._chunks = [
+            _Chunk(
+                each,
+                self._stepper.planner(each),
+                [i for i in each if tensors.keys[i].requires_grad and i not in shared],
+            )
+            for each in lists
+        ]
+
+    def within_step(self, closure: Callable[[], _Loss]) -> _Loss:
+        """Around a closure, `step()` runs the hooks itself."""
+        try:
+            self.runs_hooks = False
+            return closure()
+        finally:
+            self.runs_hooks = True
 
     def run(
         self, groups: Sequence[Group], rules: Sequence[Rule], tensors: Tensors, grad_scale: object
@@ -128,7 +152,7 @@ class _Running:
     ) -> None:
         self._stepper, self._gradients, self._step, self._tensors = stepper, gradients, step, tensors
         self._chunks, self._limit = chunks, limit
-        self._thread, self._lock = threading.get_ident(), threading.RLock()  # each GPU has its own thread in backward
+        self._lock = threading.RLock()  # each GPU has its own thread in backward
         self._hooks: list[Any] = []
         self._armed, self._has_begun, self.looks_for_a_scaler = True, False, False
         self._stepped: set[int] = set()
@@ -139,9 +163,10 @@ class _Running:
     def add_hooks(self) -> None:
         for chunk in self._chunks:
             chunk.waiting.clear()
-            for index in chunk.members:
-                if (param := self._tensors.keys[index]).requires_grad:
-                    self._hooks.append(param.register_post_accumulate_grad_hook(partial(self._arrived, chunk, index)))
+            for index in chunk.hooked:
+                self._hooks.append(
+                    self._tensors.keys[index].register_post_accumulate_grad_hook(partial(self._arrived, chunk, index))
+                )
 
     def _remove_hooks(self) -> None:
         self._armed = False
@@ -162,16 +187,15 @@ class _Running:
             if not self._armed:
                 return
             is_first, self._has_begun = not self._has_begun, True
-            if is_first and self.looks_for_a_scaler and gradient_readers.is_scaled_by_a_scaler(self._thread):
-                raise RuntimeError(
-                    "step_in_backward() cannot work with a GradScaler, which must see all gradients before any update. "
-                    "Train in bf16, or call scaler.step(). If this loss is not scaled by one, pass grad_scale=1"
+            if is_first and self.looks_for_a_scaler:
+                gradient_readers.check_no_scaler(
+                    "step_in_backward()", ". If this loss is not scaled, pass grad_scale=1"
                 )
             if index in self._stepped:
                 raise self._second_gradient(index)
             self._waiting_elements += param.numel() * (index not in chunk.waiting)
             chunk.waiting[index] = _stream_of(param)
-            if len(chunk.waiting) == chunk.expected:
+            if len(chunk.waiting) == len(chunk.hooked):
                 self._update(chunk)
             # Unused parameters, or another order, may leave many chunks incomplete.
             while self._waiting_elements > 2 * self._limit:
@@ -217,6 +241,10 @@ class _Running:
         grads = self._gradients.of(self._tensors.keys)
         for index in (index for index in self._stepped if grads[index] is not None):
             raise self._second_gradient(index)
+        if any(grads[index] is None for chunk in self._chunks for index in chunk.waiting):
+            raise RuntimeError(
+                "gradients were cleared inside step_in_backward() before their update: it frees them itself"
+            )
         for chunk in self._chunks:
             chunk.waiting = {index: chunk.waiting.get(index) for index in chunk.members if grads[index] is not None}
         del grads
@@ -235,7 +263,11 @@ class _Running:
             self._stepper.staging.wait()
             if self._has_begun or self._stepped:
                 self._drop(range(len(self._tensors.keys)))
+                can_go_on = torch_compat.reset_fsdp(torch_compat.fsdp_modules_of(self._tensors.keys))
+                outlook = (
+                    "Training can go on" if can_go_on else "This torch's FSDP2 cannot go on: resume from a checkpoint"
+                )
                 error.add_note(
                     f"fusestep: the step was partial. {len(self._stepped)} parameter(s) were reached, each updated "
-                    "together with its state or not at all, and all gradients were dropped. Training can go on"
+                    f"together with its state or not at all, and all gradients were dropped. {outlook}"
                 )

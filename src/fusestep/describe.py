@@ -23,7 +23,7 @@ from fusestep.state.conversion import Converter
 from fusestep.state.layout import PLAIN_FORMATS, Layout
 from fusestep.state.schema import choose_schema, known_buffers, without_outdated
 from fusestep.state.store import replace_entry
-from fusestep.state.validation import entry_problem, is_shared, write_problem
+from fusestep.state.validation import entry_problem, is_shared, is_sparse, write_problem
 
 
 def _likely_grad_dtype(weight: Tensor) -> torch.dtype:
@@ -55,7 +55,8 @@ class Describer:
             raise ValueError(f"{self.name(index)} cannot be updated: {problem}")
         group = self._position(index)[0]
         settings = self._settings[group]
-        layout = Layout(weight, settings.flattens, settings.offload)
+        stays = isinstance(grad, Tensor) and is_sparse(grad)  # on the GPU, whatever the option
+        layout = Layout(weight, settings.flattens, "state" if settings.offload and stays else settings.offload)
         in_use, has_blocks = settings.states_for(layout.shape), layout.has_blocks
         if has_blocks and not layout.has_blocks_in_rows:
             has_blocks = not traced(settings, in_use, True, Storage.FLOAT32, layout.form).has_vectors

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,10 +19,16 @@ def _instances(*classes: type) -> list[Any]:
     def search() -> list[Any]:
         return [each for each in gc.get_objects() if issubclass(type(each), classes)]
 
-    if not search():
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()  # frozen objects are not listed
+    try:
+        if search():
+            gc.collect()  # what was found may be garbage
+            return search()
         return []
-    gc.collect()  # what was found may be garbage
-    return search()
+    finally:
+        if was_frozen:
+            gc.freeze()
 
 
 def wrapper_of(params: Sequence[Tensor]) -> str | None:
@@ -38,14 +45,18 @@ def wrapper_of(params: Sequence[Tensor]) -> str | None:
     return None
 
 
-def is_scaled_by_a_scaler(thread: int) -> bool:
-    """Whether the backward pass that this thread is in seems to have started from `GradScaler.scale(loss)`."""
-    frame = sys._current_frames().get(thread)
-    roots: Any = ()
-    while frame is not None:
+def check_no_scaler(what: str, remedy: str = "") -> None:
+    """Call from a hook. It looks for a product near the start of the backward pass, and for a GradScaler in use."""
+    nodes: list[Any] = []
+    for frame in (frame for last in sys._current_frames().values() for frame, _ in traceback.walk_stack(last)):
         if frame.f_code is torch.autograd.backward.__code__:
             roots = frame.f_locals["tensors"]
-        frame = frame.f_back
-    nodes = (getattr(root, "grad_fn", None) for root in ([roots] if isinstance(roots, Tensor) else roots))
-    is_a_product = any(type(node).__name__ == "MulBackward0" for node in nodes)
-    return is_a_product and any(map(torch_compat.has_scaled, _instances(torch.amp.GradScaler)))
+            nodes += [getattr(root, "grad_fn", None) for root in ([roots] if isinstance(roots, Tensor) else roots)]
+    for _ in range(3):  # the scaled loss may have been divided, or added to others
+        nodes += [following for node in nodes if node is not None for following, _ in node.next_functions]
+    has_product = any(type(node).__name__ == "MulBackward0" for node in nodes)
+    if has_product and any(map(torch_compat.has_scaled, _instances(torch.amp.GradScaler))):
+        raise RuntimeError(
+            f"{what} cannot work with a GradScaler, which must see all gradients in .grad before any update. "
+            f"Train in bf16, which needs none{remedy}"
+        )

@@ -17,7 +17,7 @@ from fusestep import gradient_readers, torch_compat
 from fusestep.backends.interface import run_calls
 from fusestep.language.expr import Expr
 from fusestep.language.inputs import Role
-from fusestep.language.rule import rule
+from fusestep.language.rule import Group, rule
 from fusestep.language.transforms import measure_only
 from fusestep.runtime import staging
 from fusestep.runtime.hyperparameters import Hyperparameters
@@ -25,6 +25,7 @@ from fusestep.runtime.params import Param, Tensors
 from fusestep.runtime.plan import Plan
 from fusestep.runtime.staging import Transfer
 from fusestep.state import host
+from fusestep.state.dcp import only_asks_for_state
 from fusestep.state.layout import PLAIN_FORMATS, Layout
 from fusestep.state.schema import schema_of
 from fusestep.state.strides import flat
@@ -38,12 +39,24 @@ class Gradients:
 
     def follow(self, params: Sequence[Tensor]) -> None:
         """Is told the optimizer's parameters whenever they may have changed."""
+        for older in (each for each in _with_hooks if each is not self):  # a scheduler may be keeping it alive
+            older.give_up(params)
+
+    def is_asked_for_state(self, groups: Sequence[Group], params: list[Tensor]) -> bool:
+        """See `only_asks_for_state`, which the step itself calls on the gradients that it is given."""
+        return False
+
+    def zero(self, params: Iterable[Tensor]) -> None:
+        """For `zero_grad()`."""
 
     def of(self, params: list[Tensor]) -> list[Tensor | None]:
         return torch_compat.gradients_of(params)
 
     def forget(self, params: Iterable[Tensor]) -> None:
         """Drops what it holds outside `.grad`."""
+
+
+_with_hooks: weakref.WeakSet[HostGradients] = weakref.WeakSet()
 
 
 @rule()
@@ -67,13 +80,28 @@ class HostGradients(Gradients):
 
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, self._held, self._count = stepper, dict[int, _Held](), 0
-        self._leaving: deque[tuple[Tensor, Any, host.HostLink]] = deque()
+        self._leaving: deque[tuple[Tensor, Any, Any]] = deque()  # each with its event and its own stream
         self._lock, self._checked = threading.RLock(), False  # each GPU has its own thread in backward
         self._numbers = Hyperparameters(dict.fromkeys(("seed_low", "seed_high"), 0))
         self._settings = self._numbers.read_group(_nothing, {"lr": 0}, stepper.owner, (measure_only,))
+        self._was_asked_for_state = False
         weakref.finalize(self, _remove_hooks, self._held.values())
+        _with_hooks.add(self)
+
+    def give_up(self, params: Sequence[Tensor]) -> None:
+        _remove_hooks(self._held[id(param)] for param in params if id(param) in self._held)
+
+    def is_asked_for_state(self, groups: Sequence[Group], params: list[Tensor]) -> bool:
+        self._was_asked_for_state = only_asks_for_state(groups, params, super().of(params), None)
+        return self._was_asked_for_state
+
+    def zero(self, params: Iterable[Tensor]) -> None:
+        if not self._was_asked_for_state:  # then it is only clearing its own zeros
+            self.forget(params)
+        self._was_asked_for_state = False
 
     def follow(self, params: Sequence[Tensor]) -> None:
+        super().follow(params)
         indices = {id(param): index for index, param in reversed(list(enumerate(params)))}
         for key in self._held.keys() - indices.keys():
             _remove_hooks([self._held.pop(key)])
@@ -116,9 +144,13 @@ class HostGradients(Gradients):
             self._check_once()
             held, link = self._held[id(param)], Layout(param, offload="all").link
             calls = [partial(setattr, param, "grad", None)]
-            if link is None:  # a small one stays on the GPU
+            if link is None or (
+                param.grad.is_sparse and (held.gradient is None or held.gradient.is_sparse)
+            ):  # it is small
                 total = param.grad if held.gradient is None else held.gradient + param.grad
             else:
+                if held.gradient is not None and held.gradient.is_sparse:
+                    param.grad, held.gradient = param.grad + held.gradient, None
                 total, copies = self._to_host(held, link)
                 calls = [*copies, *calls]
             run_calls([*calls, partial(setattr, held, "gradient", total)])
@@ -133,6 +165,7 @@ class HostGradients(Gradients):
             raise RuntimeError(
                 f"offload='all' takes each gradient out of .grad, but {reader} needs it there: use offload='state'"
             )
+        gradient_readers.check_no_scaler("offload='all'", ", or use offload='state'")
         large = [param for param in params if param.requires_grad and Layout(param, offload="all").link]
         host.check_room(sum(param.nbytes for param in large))
         self._checked = True
@@ -149,7 +182,7 @@ class HostGradients(Gradients):
         assert held.pinned is not None
         if self._stepper.config.reports_norm or self._stepper.config.max_tensor_grad_norm is not None:
             self._measure(held, grad)
-        self._leaving.append((grad, held.arrived, link))
+        self._leaving.append((grad, held.arrived, link.current()))
         copies = link.copies(link.outward, [(held.pinned, grad)])
         return held.pinned, [
             partial(link.outward.wait_stream, link.current()),
@@ -189,8 +222,8 @@ class HostGradients(Gradients):
         """The kernels that follow wait for the oldest copies, whose memory they may then be given."""
         with self._lock:
             while len(self._leaving) > bool(most_bytes) and sum(each[0].nbytes for each in self._leaving) > most_bytes:
-                _, arrived, link = self._leaving[0]
-                link.current().wait_event(arrived)
+                _, arrived, stream = self._leaving[0]
+                stream.wait_event(arrived)
                 self._leaving.popleft()
 
     def on_gradient(self, param: Tensor) -> None:
@@ -209,3 +242,4 @@ def _remove_hooks(held: Iterable[_Held]) -> None:
     for each in held:
         if each.hook is not None:
             each.hook.remove()
+            each.hook = None

@@ -65,6 +65,11 @@ def check_forms(rule: Rule, group: Group, index: int) -> None:
             raise ValueError(f"group {index} has {name}={value!r}: set it to a number")
 
 
+def check_ready(groups: Sequence[Group], rules: Sequence[Rule]) -> None:
+    for group, rule in zip(groups, rules, strict=True) if rules[0].check_step else ():
+        rule.check_step(group)  # type: ignore[misc]
+
+
 def check_keys(group: Group, hyperparameters: Iterable[str]) -> None:
     """Trainers and schedulers keep keys of their own in groups, so only what looks like a mistake is worth a word."""
     known = {*hyperparameters, *Options.__annotations__, *FLAGS, "params", "param_names"}

@@ -18,6 +18,7 @@ from fusestep.describe import Describer
 from fusestep.groups import positions
 from fusestep.language.inputs import EMA, STEP, Role
 from fusestep.language.rule import ENCODED_KEY, Rule
+from fusestep.runtime.hyperparameters import is_nonzero
 from fusestep.runtime.params import Param, Tensors
 from fusestep.state import foreign
 from fusestep.state.conversion import Converter
@@ -111,10 +112,16 @@ class Loader:
             entry = _without_unused_misfits(entry, param)
             if not entry:
                 continue
-            if STEP in saved_groups[group] and STEP not in entry and rule.counted:
-                entry[STEP] = saved_groups[group][STEP]
-                if STEP not in groups[group]:
-                    merged[group].pop(STEP, None)
+            # Some packages keep these once for a group.
+            for key in (
+                *[STEP] * bool(rule.counted),
+                *(state.name for state in rule.own_states if state.per == "tensor"),
+            ):
+                if key in saved_groups[group] and key not in entry:
+                    entry[key] = saved_groups[group][key]
+                    if key not in groups[group]:
+                        merged[group].pop(key, None)
+            entry = foreign.with_scalar_tensors(entry, rule)
             if problem := _saved_problem(
                 entry, param, foreign.is_another_algorithms(groups[group], saved_groups[group])
             ):
@@ -147,12 +154,15 @@ class Loader:
                 )
 
     def _warn_of_missing_state(self) -> None:
-        """One parameter may have had no gradient since a switch was turned on. That all have had none is unlikely."""
+        """torch.distributed.checkpoint fills in our own tensors, and leaves out those that we did not have."""
         found: dict[tuple[int, str, str], bool] = defaultdict(bool)
         for param, entry in self._entries:
             rule = param.settings.rule
-            for state in rule.own_states if _has_states(entry, rule) else ():
-                if isinstance(state.when, str) and state.name in param.schema.formats:
+            live = self._tensors.entry(param.index)
+            is_ours = any(isinstance(value, Tensor) and value is live.get(key) for key, value in entry.items())
+            for state in rule.own_states if is_ours else ():
+                was_off = isinstance(state.when, str) and not is_nonzero(self._groups[param.group].get(state.when))
+                if isinstance(state.when, str) and was_off and state.name in param.schema.formats:
                     found[param.group, state.name, state.when] |= bool(find_format(entry, rule, state.name))
         for group, name, keyword in (key for key, anywhere in found.items() if not anywhere):
             warnings.warn(

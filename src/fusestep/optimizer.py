@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar, overload
 
@@ -20,6 +21,7 @@ from fusestep.language.rule import Group, Rule
 from fusestep.options import FLAGS, Config, Options, check_flags
 from fusestep.runtime.params import Tensors
 from fusestep.sharding.flat import is_being_partitioned
+from fusestep.signals import with_signals_deferred
 from fusestep.state import checkpoints, host, shared
 from fusestep.state.averages import Averages
 from fusestep.state.decoding import master_weight
@@ -147,9 +149,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             torch.optim.Optimizer.profile_hook_step(func), func, FusedOptimizer._is_done
         )
 
-    def _is_done(self) -> bool:
+    def _is_done(self, closure: object = None, **_: object) -> bool:
         """Whether `step_in_backward()` has left a call of `step()` nothing to do."""
-        return self._in_backward.has_stepped and all(grad is None for grad in self._gradients.of(self._params()))
+        return (
+            closure is None
+            and self._in_backward.has_stepped
+            and all(grad is None for grad in self._gradients.of(self._params()))
+        )
 
     @overload
     def step(self, closure: None = None, *, grad_scale: float | Tensor | None = None) -> None: ...
@@ -162,7 +168,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
         Gradients count as divided by `grad_scale`, a number or a device scalar. They are never written to.
         """
-        loss = None if closure is None else _with_gradients(closure)
+        loss = None if closure is None else self._in_backward.within_step(partial(_with_gradients, closure))
         self._check_it_may_step()
         if not self._is_done():
             self._update(grad_scale, getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
@@ -171,13 +177,16 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _check_it_may_step(self) -> None:
         if self._averages.in_place:
-            raise RuntimeError("step() inside ema_weights() would train the averages: leave the `with` block first")
+            raise RuntimeError("a step inside ema_weights() would train the averages: leave the `with` block first")
         if self._in_backward.running is not None:
             raise RuntimeError("the block of step_in_backward() is the whole step: take no other inside it")
 
     @torch_compat.opaque_to_compile
     def _update(self, *scales: object) -> None:
         tensors = self._tensors()
+        if not self.state and self._gradients.is_asked_for_state(self.param_groups, tensors.weights):
+            self.init_state()
+            return
         tensors.grads[:] = self._gradients.of(tensors.weights)
         self._stepper.step(self.param_groups, self._rules(), tensors, *scales)
         self._gradients.forget(tensors.weights)
@@ -190,15 +199,16 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         self._check_it_may_step()
         self._in_backward.prepare(self.param_groups, self._rules(), self._tensors(), grad_scale)
-        torch_compat.run_step_hooks(self, "pre")
+        run_hooks = partial(torch_compat.run_step_hooks, self) if self._in_backward.runs_hooks else lambda _: None
+        run_hooks("pre")
         yield from self._in_backward.run(self.param_groups, self._rules(), self._tensors(), grad_scale)
-        torch_compat.run_step_hooks(self, "post")
+        run_hooks("post")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         if self._config.offload:
             self._follow()
-            self._gradients.forget(self._params())
+            self._gradients.zero(self._params())
 
     def init_state(self) -> None:
         """Creates all state now, at step 0. Otherwise a parameter's state appears with its first gradient."""
@@ -260,9 +270,20 @@ class FusedOptimizer(torch.optim.Optimizer):
         params = [param for param, average in averages.items() if average.shape == param.shape]
         return dict(zip(self._weights(params), map(averages.__getitem__, params), strict=True))
 
+    @torch.no_grad()
+    def _change_weights(self, change: Callable[[], None]) -> None:
+        """For a change to `_weights` outside a step, which a signal handler must not see half made."""
+        self._check_it_may_step()
+        self._stepper.staging.wait()
+        with_signals_deferred(change)
+
     def explain(self) -> str:
         """The buckets, their stages and back ends, the bytes held and moved, and the generated kernels."""
-        return self._stepper.explain(self.param_groups, self._rules(), self._tensors())
+        tensors = self._tensors()
+        tensors.grads[:] = [
+            grad if grad is not None and grad.is_sparse else None for grad in Gradients().of(tensors.weights)
+        ]
+        return self._stepper.explain(self.param_groups, self._rules(), tensors)
 
     @torch_compat.opaque_to_compile
     def state_dict(self) -> dict[str, Any]:
@@ -302,12 +323,18 @@ class FusedOptimizer(torch.optim.Optimizer):
             )
         loading.check_outline(state_dict, self.param_groups)
         self._stepper.staging.wait()
-        merged = []
+        imported = (
+            rule.imports_group(saved) for rule, saved in zip(self._rules(), state_dict["param_groups"], strict=True)
+        )
+        merged, state_dict = [], state_dict | {"param_groups": list(imported)}
         for ours, rule, saved in zip(self.param_groups, self._rules(), state_dict["param_groups"], strict=True):
             not_loaded = {*FLAGS, *self._unsaved}.difference(rule.keywords).union(self._never_loaded)
-            group = loading.merged_group(ours, dict(rule.imports_group(saved)), rule, not_loaded)
+            group = loading.merged_group(ours, saved, rule, not_loaded)
             # A schedule may have taken a number out of its range, and whatever a run can save must load.
-            merged.append(normalised(self._rule_for(group), group, unchecked=group))
+            try:
+                merged.append(normalised(self._rule_for(group), group, unchecked=group))
+            except TypeError as error:
+                raise loading.refusal(str(error)) from None
         rules, tensors = list(map(self._rule_for, merged)), self._tensors()
         describer = self._stepper.describer(merged, rules, tensors)
         loading.Loader(state_dict, self.param_groups, merged, describer, tensors).commit(rules, self._stepper)

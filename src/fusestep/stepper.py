@@ -12,6 +12,7 @@ from torch import Tensor
 from fusestep.backends import Selector
 from fusestep.backends.cpu.threads import safe_after_fork
 from fusestep.describe import Describer
+from fusestep.groups import check_ready
 from fusestep.language.rule import Group, Rule
 from fusestep.options import OPTIMIZER_OPTIONS, Config
 from fusestep.planner import Planner, Step, Warner, check_flat_shards, trained
@@ -107,6 +108,7 @@ class Stepper:
                 self.init_state(groups, rules, tensors)
                 if tensors.state:  # an algorithm with no state has nothing to protect
                     return
+        check_ready(groups, rules)
         plan = self._planner.plan_for(step, tensors)
         publish = partial(shared.replace_values, groups, bool(self.captured)) if rules[0].shared_states else None
         try:

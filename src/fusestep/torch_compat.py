@@ -149,11 +149,29 @@ def fsdp_modules_of(params: list[Tensor]) -> list[Any]:
     from torch.distributed.fsdp import FSDPModule
 
     def holds_one(module: Any) -> bool:
-        state = module._get_fsdp_state()
-        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-        return any(id(each.sharded_param) in wanted for group in groups if group for each in group.fsdp_params)
+        return any(id(each.sharded_param) in wanted for each in _fsdp_params(module))
 
     return [module for module in list(_module_state_mapping) if isinstance(module, FSDPModule) and holds_one(module)]
+
+
+def _fsdp_params(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [each for group in groups if group for each in group.fsdp_params]
+
+
+def reset_fsdp(modules: list[Any]) -> bool:
+    """After an exception in backward. Returns whether that is possible, which it is not in torch 2.11."""
+    if not all(hasattr(module, "reset_iter_state") for module in modules):
+        return False
+    roots = {id(root): root for module in modules for root in module._get_fsdp_state()._state_ctx.all_states}
+    for module in (state._modules[0] for state in roots.values() if state._is_root):
+        module.reset_iter_state()
+    for each in (each for module in modules for each in _fsdp_params(module)):
+        each.unsharded_accumulated_grad = None
+        if (unsharded := getattr(each, "_unsharded_param", None)) is not None:
+            unsharded.grad = None
+    return True
 
 
 def sharded_dim(placement: Any) -> int | None:
@@ -169,6 +187,11 @@ def moved_to_dim(placement: Any, dim: int | None) -> Any:
         return Replicate()
     strided = {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
     return type(placement)(dim, **strided)
+
+
+def listed_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and the values of a COO tensor that need not be coalesced."""
+    return sparse._indices(), sparse._values()
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -249,7 +272,7 @@ def gpu_flushes_fp16() -> bool:
 
 
 def unless_unobserved(
-    observed_step: Callable[..., Any], plain_step: Callable[..., Any], is_redundant: Callable[[Any], bool]
+    observed_step: Callable[..., Any], plain_step: Callable[..., Any], is_redundant: Callable[..., bool]
 ) -> Callable[..., Any]:
     """torch's wrapper runs hooks and opens a profiler range. With neither in use, it is a third of a small step."""
     hooks_for_all = sys.modules["torch.optim.optimizer"]
@@ -264,7 +287,9 @@ def unless_unobserved(
             or torch.compiler.is_compiling()
             or torch.autograd._profiler_enabled()
         )
-        return (observed_step if observed and not is_redundant(self) else plain_step)(self, *args, **kwargs)
+        return (observed_step if observed and not is_redundant(self, *args, **kwargs) else plain_step)(
+            self, *args, **kwargs
+        )
 
     return step
 

@@ -1,5 +1,6 @@
 """The step in backward and offloading, under each kind of parallelism."""
 
+import gc
 import math
 
 import pytest
@@ -51,6 +52,35 @@ def test_fsdp2_steps_in_backward_on_its_own_streams(on_ranks):
     on_ranks(1, fsdp_in_backward, "state", "cuda", backend="nccl")
 
 
+def fsdp_after_an_exception():
+    def fail(_):
+        raise torch.OutOfMemoryError
+
+    def arm(module, inputs, output):
+        output.register_hook(fail)
+
+    models = [make_model() for _ in range(2)]
+    for model in models:
+        fully_shard(model.down, mesh=mesh("cpu")), fully_shard(model, mesh=mesh("cpu"))
+    ours, plain = (fusestep.SGD(model.parameters(), 0.1) for model in models)
+    hook = models[0].first.register_forward_hook(arm)
+    with pytest.raises(torch.OutOfMemoryError, match="partial") as caught, ours.step_in_backward():
+        models[0](batch(0, torch.float32)).backward()
+    hook.remove()
+    if "can go on" in caught.value.__notes__[0]:
+        models[1].load_state_dict(models[0].state_dict())
+        with ours.step_in_backward():
+            models[0](batch(1, torch.float32)).backward()
+        models[1](batch(1, torch.float32)).backward(), plain.step()
+        assert_close(*([p.to_local() for p in model.parameters()] for model in models), 0)
+    else:
+        assert not hasattr(models[0], "reset_iter_state")
+
+
+def test_fsdp2_goes_on_after_an_exception(on_ranks):
+    on_ranks(2, fsdp_after_an_exception)
+
+
 def offloaded_state(layout):
     models = [shard(make_model(torch.bfloat16), layout) for _ in range(2)]
     options = FORMATS[2].options | {"max_grad_norm": 0.1}
@@ -79,8 +109,10 @@ def refusals():
         ("a pipeline stage", lambda model: PipelineStage(model, dist.get_rank(), 2, torch.device("cpu"))),
     ]:
         wrapper = wrap(model := make_model())
+        gc.freeze()
         with pytest.raises(RuntimeError, match=f"does not work with {name}"):
             fusestep.AdamW(model.parameters()).step_in_backward().__enter__()
+        gc.unfreeze()
         del wrapper
     with pytest.raises(RuntimeError, match="does not work with Zero"):
         fusestep.Zero(make_model().parameters(), fusestep.AdamW).step_in_backward()

@@ -124,6 +124,21 @@ def test_prodigys_estimate_moves_on_a_rank_that_has_no_gradients(on_ranks):
     on_ranks(2, pipeline_stages)
 
 
+def schedule_free(layout):
+    models, optimizers = pair(layout, fusestep.AdamWScheduleFree, torch.bfloat16, lr=0.1)
+    for mode in ("train", "eval", "train"):
+        for optimizer in optimizers:
+            getattr(optimizer, mode)()
+        step_together(*optimizers, steps=2 * (mode == "train"))
+        assert_close(map(whole, models[0].parameters()), models[1].parameters(), 0)
+    assert not hasattr(pair(layout, fusestep.AdamW)[1][0], "train")
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "zero1"])
+def test_schedule_free_changes_mode_on_shards(layout, on_ranks):
+    on_ranks(3, schedule_free, layout)
+
+
 def flat_shards():
     model = fsdp1(use_orig_params=True)
     model(torch.randn(4, 20)).backward()

@@ -14,7 +14,16 @@ from fusestep.sharding import matrices as exchange
 from tests import oracles
 from tests.distributed.setups import build, like, make_model, mesh, shard, step_together, whole
 from tests.distributed.test_zero import balanced
-from tests.table import ALGORITHMS, ELEMENTWISE, FORMATS, assert_close, assert_same_bits, needs_gpu, params_of, snapshot
+from tests.table import (
+    ALGORITHMS,
+    FORMATS,
+    WITH_FUNCTIONS,
+    assert_close,
+    assert_same_bits,
+    needs_gpu,
+    params_of,
+    snapshot,
+)
 
 LAYOUTS = [(2, "fsdp"), (3, "fsdp"), (2, "tp"), (4, "hsdp"), (4, "fsdp+tp"), (3, "zero1"), (2, "zero2")]
 every_layout = pytest.mark.parametrize(("size", "layout"), LAYOUTS)
@@ -38,7 +47,9 @@ def same_bits(layout, cases, device="cpu"):
 
 @every_layout
 def test_every_algorithm_and_format_has_the_bits_of_one_process(size, layout, on_ranks):
-    cases = [(algorithm, FORMATS[2]) for algorithm in ELEMENTWISE] + [(ALGORITHMS[2], formats) for formats in FORMATS]
+    cases = [(algorithm, FORMATS[2]) for algorithm in WITH_FUNCTIONS] + [
+        (ALGORITHMS[2], formats) for formats in FORMATS
+    ]
     if layout.startswith("zero"):  # it may cut another dimension, which in int8 is compared under checkpoints
         cases = [(algorithm, formats._replace(state_format="bf16")) for algorithm, formats in cases]
     on_ranks(size, same_bits, layout, cases)

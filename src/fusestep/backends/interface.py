@@ -53,9 +53,13 @@ class Tiled(IntEnum):
 
     Items count along the columns first. Each has a partial sum for each of its rows and columns, in arrays of shape
     (items along the columns, matrices, rows) and (items along the rows, matrices, columns).
+
+    In a gathered pass the view is the gradient's. LISTED is the address of an int64 for each of its rows: which of the
+    ALL_ROWS of the other buffers it goes with. Of equal ones, only the last counts.
     """
 
     MATRICES, ROWS, COLUMNS, INTERLEAVED, ITEM_MATRICES, ITEM_ROWS, ITEM_COLUMNS = range(7)
+    LISTED, ALL_ROWS = 7, 8
 
 
 class VectorItem(IntEnum):

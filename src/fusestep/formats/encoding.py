@@ -8,8 +8,9 @@ from dataclasses import replace
 from fusestep.formats import DTYPE_FORMATS
 from fusestep.formats.base import Format
 from fusestep.formats.noise import NO_NOISE, Noise
+from fusestep.language.bits import SIGN, to_bits
 from fusestep.language.expr import Expr
-from fusestep.language.inputs import Buffer, Name, Number, Role
+from fusestep.language.inputs import LISTED, Buffer, Name, Number, Role
 from fusestep.language.schedule import MatrixOp
 from fusestep.language.update import NEXT_STEP, Update
 
@@ -26,6 +27,9 @@ def encode(
     def lower(expr: Expr) -> Expr:
         if expr.op == "stored":
             return formats[expr.value].read(expr.value)
+        if expr is LISTED:
+            g = formats[Role.GRADIENT].read(Role.GRADIENT)
+            return (g != 0) | (to_bits(g) != SIGN)
         if expr.op != "orthogonalize":
             return expr
         before, after = (DTYPE_FORMATS[dtype] for dtype in matrix_dtypes)

@@ -63,6 +63,10 @@ class Buffer(NamedTuple):
         return Expr("load", self.storage.kind, Per.ELEMENT if self.per is Per.BLOCK else self.per, value=self)
 
 
+LISTED = Expr("listed", Kind.BOOL, Per.ELEMENT)
+"""Whether a sparse gradient lists the element. Kernels see -0.0 for one that it does not, and never for the others."""
+
+
 class Scope(Enum):
     """Who writes a number, and how many of it there are."""
 

@@ -60,6 +60,7 @@ class Program:
     scalars: Graph
     elements: Graph
     domain: Per = Per.ELEMENT  # what `elements` runs once for
+    gathered: bool = False  # the gradient has only some rows, and a sorted list says which: see `Tiled`
 
     @cached_property
     def pers(self) -> list[Per]:
@@ -70,7 +71,7 @@ class Program:
     @cached_property
     def tiled(self) -> bool:
         """Whether the kernel must know the rows and columns."""
-        return any(per in VECTORS for per in self.pers)
+        return self.gathered or any(per in VECTORS for per in self.pers)
 
     @cached_property
     def uniforms(self) -> list[Storage]:

@@ -80,7 +80,7 @@ class Range:
         if self.high == math.inf:
             floor = {ANY.low: "", POSITIVE.low: " and above 0"}.get(self.low, f" and at least {self.low}")
             return f"finite{floor}"
-        return f"at least {self.low} and below {self.high}"
+        return f"{'above 0' if self.low == POSITIVE.low else f'at least {self.low}'} and below {self.high}"
 
 
 NONNEGATIVE, FRACTION, ANY = Range(), Range(high=1), Range(-sys.float_info.max)
@@ -100,6 +100,8 @@ class Rule:
     """Keywords that specialise the kernel, each with a function that checks a value and makes it hashable."""
     check: Callable[[Group], None] = lambda group: None
     """Refuses hyperparameters that are valid alone but not together."""
+    check_step: Callable[[Group], None] | None = None
+    """Refuses a step that this group is not ready for."""
     counted: bool | Callable[[Group], bool] = False
     """Whether the state has a `step`. With a function, the rule uses it only to tell the first step from the rest."""
     ignores_zeros: Callable[[Group], bool] | None = None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fusestep.language.bits import from_bits, to_bits
 from fusestep.language.expr import PER_WORDS, VECTORS, Expr, Per, rewrite, walk
-from fusestep.language.inputs import STEP, Number, Role, Scope, Storage, shared, stored
+from fusestep.language.inputs import LISTED, STEP, Number, Role, Scope, Storage, shared, stored
 from fusestep.language.program import ALWAYS
 from fusestep.language.reductions import REDUCTIONS
 from fusestep.language.rule import Rule, State
@@ -38,6 +38,7 @@ class Update:
     reports: Mapping[str, Expr] = field(default_factory=dict)  # numbers for the optimizer to show
     asked_ndim: bool = False
     writes_vectors: bool = False
+    needs_sparse: bool = False  # it asks which elements the gradient lists
 
     @property
     def outputs(self) -> list[Expr]:
@@ -101,7 +102,8 @@ def trace(
     }
     writes = {**states, Role.WEIGHT: weight, **({STEP: NEXT_STEP} if counted else {})}
     writes_vectors = any(x is not None and x.per in VECTORS for x in old)
-    return Update(work, writes, asked_ndim=context.asked_ndim, writes_vectors=writes_vectors)
+    needs_sparse = any(expr is LISTED for expr in walk(writes.values()))
+    return Update(work, writes, ALWAYS, {}, context.asked_ndim, writes_vectors, needs_sparse)
 
 
 def _before(state: State) -> Expr:

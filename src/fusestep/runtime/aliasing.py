@@ -37,6 +37,11 @@ def _overlapping(spans: Iterable[Span]) -> Iterator[tuple[Span, Span]]:
         unfinished.append(span)
 
 
+def sharing_memory(spans: Iterable[Span]) -> set[int]:
+    """The owners that overlap another."""
+    return {span.owner for pair in _overlapping(spans) for span in pair}
+
+
 def overlaps_itself(spans: Iterable[Span]) -> bool:
     """Tensors with gaps may lie in each other's, as the columns of one matrix do."""
     return any((a.dense and b.dense) or a.start == b.start for a, b in _overlapping(spans))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from fusestep.backends import Selector
 from fusestep.backends.interface import Call, Kernel, TableKernel, row_width, run_calls
-from fusestep.backends.torch import TorchKernel
+from fusestep.backends.tiles import tile_for
+from fusestep.language.expr import Per
 from fusestep.language.inputs import Number, Role, Scope
 from fusestep.language.program import Program
 from fusestep.language.schedule import Barrier, MatrixOp, Schedule
@@ -25,6 +27,7 @@ from fusestep.runtime.launches import Launch, Places, TableLaunch, TensorLaunch
 from fusestep.runtime.matrices import MatrixStage, split_by_size
 from fusestep.runtime.params import Param, Tensors
 from fusestep.runtime.scratch import Scratch
+from fusestep.runtime.sparse import GatheredLaunch, merge
 from fusestep.runtime.staging import Staging
 from fusestep.runtime.streaming import StreamedLaunch
 from fusestep.runtime.table import Table
@@ -36,7 +39,8 @@ def bucket_key(param: Param) -> tuple[Any, ...]:
     """Params can share a bucket if this is equal."""
     layout = param.layout
     mesh = layout.sharding.mesh if layout.sharding and param.schedule.matrix_ops else None
-    return param.schedule, layout.device, layout.opaque, param.skips_zeros, mesh, param.tiles, layout.link
+    alone = param.skips_zeros and (param.index, param.sparse_dims)
+    return param.schedule, layout.device, layout.opaque, alone, mesh, param.tiles, layout.link, layout.gradient_on_host
 
 
 def sort_into_buckets(params: Iterable[Param], turns: Mapping[int, int]) -> Iterator[list[Param]]:
@@ -54,17 +58,24 @@ class Compiled(NamedTuple):
     gathers: bool  # only the rows of sparse gradients are updated
 
 
+def _gathered(schedule: Schedule) -> Schedule:
+    return Schedule(tuple(replace(s, gathered=True) if isinstance(s, Program) else s for s in schedule.stages))
+
+
 def compile_schedule(param: Param, selector: Selector) -> Compiled:
-    if param.skips_zeros and selector.backend in ("auto", "torch"):
-        return Compiled(param.schedule, [("torch", TorchKernel(program)) for program in param.schedule.passes], True)
     device = param.layout.device
     obstacle = "a tensor has no plain storage (it is a subclass, or its device is unknown)" * param.layout.opaque
 
-    def compiled(schedule: Schedule) -> Compiled:
-        return Compiled(schedule, selector.kernels(schedule.passes, dict(param.tiles), device, obstacle), False)
+    def compiled(schedule: Schedule, gathers: bool = False) -> Compiled:
+        tiles = {Per.ELEMENT: tile_for(param.listed_view)} if gathers else dict(param.tiles)
+        return Compiled(schedule, selector.kernels(schedule.passes, tiles, device, obstacle), gathers)
 
     if selector.first_choice(device) in ("triton", "cpu"):
-        early = compiled(param.scheduled(writes_early=True))
+        early = (
+            compiled(_gathered(param.schedule), True)
+            if param.skips_zeros
+            else compiled(param.scheduled(writes_early=True))
+        )
         if all(isinstance(kernel, TableKernel) for _, kernel in early.kernels):
             return early
     return compiled(param.schedule)
@@ -121,9 +132,9 @@ class Bucket:
             if isinstance(kernel, TableKernel) and link and streams:
                 self._launches.append(StreamedLaunch(*arguments).stream(kernel, staging.ring(link), written))
             elif isinstance(kernel, TableKernel):
-                self._launches.append(TableLaunch(*arguments).bind(kernel))
+                self._launches.append((GatheredLaunch if self._gathers else TableLaunch)(*arguments).bind(kernel))
             else:
-                self._launches.append(TensorLaunch(*arguments).bind(kernel, self._gathers))
+                self._launches.append(TensorLaunch(*arguments).bind(kernel))
         self._per_run = getattr(kernels[-1][1], "tensors_per_launch", len(params))
         self._parts = self._split_at_barriers(use_triton=selector.backend in ("auto", "triton"))
 
@@ -181,9 +192,10 @@ class Bucket:
     def copy_irregular_gradients(self, tensors: Tensors) -> None:
         for row in self._irregular:
             param = self.params[row]
-            grad = tensors.grads[param.index] = param.readable(tensors.grads[param.index], self._gathers)  # type: ignore[arg-type]
-            has_address = not self._gathers and not param.layout.opaque
-            self._table.gradients[row] = (has_address and grad.data_ptr()) or guard.NO_ADDRESS
+            grad: Any = tensors.grads[param.index]
+            grad = merge(grad, param.listed_view, param.read_dtype) if self._gathers else param.readable(grad)
+            tensors.grads[param.index], values = grad, grad.values if self._gathers else grad
+            self._table.gradients[row] = (not param.layout.opaque and values.data_ptr()) or guard.NO_ADDRESS
 
     def first_stepped(self) -> int:
         """The index of its first parameter that has a gradient."""

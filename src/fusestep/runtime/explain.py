@@ -34,7 +34,9 @@ def _pass(program: Program, backend: str, kernel: Kernel) -> Iterator[str]:
         launches = "a launch for each operation" if backend == "torch" else "a launch for many tensors"
     sums = bool(program.sums or program.vector_sums)
     does = " and ".join(["sums"] * sums + ["writes"] * bool(program.stored)) or "computes scalars"
-    if program.domain is Per.ELEMENT:
+    if program.gathered:
+        yield f"  a pass that {does}, over the rows that the gradient lists: {backend} back end, {launches}"
+    elif program.domain is Per.ELEMENT:
         yield f"  a pass that {does}: {backend} back end, {launches}, {program.bytes_moved:.3g} bytes for each element"
     else:
         yield f"  a small pass that {does} for each {program.domain.name.lower()}: {backend} back end, {launches}"

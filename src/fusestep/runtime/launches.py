@@ -96,13 +96,16 @@ class TableLaunch(Launch):
         self._copy_out: list[Call] = []
         return self
 
+    def _view(self, param: Param) -> interface.View:
+        return param.layout.view(self.program.domain)
+
     def _cut_into_tiles(self, kernel: TableKernel) -> tuple[Integers, Integers]:
         """Returns how many work items each row has, and the items that add up the partial sums of rows and columns."""
         program, first = self.program, interface.tile_word(self.program, 0)
-        views = [param.layout.view(program.domain) for param in self._params]
+        views = list(map(self._view, self._params))
         shapes = {view: kernel.item_shape(view) for view in set(views)}
         words = np.array([(*view, *shapes[view]) for view in views], dtype=np.int64)
-        self._rows[:, first : first + len(interface.Tiled)] = words
+        self._rows[:, first : first + words.shape[1]] = words
         sizes = words[:, :3]
         along = np.maximum(-(-sizes // words[:, -3:]), 1)
         records = [np.zeros((0, len(interface.VectorItem)), dtype=np.int64)]
@@ -162,9 +165,8 @@ class TableLaunch(Launch):
 
 
 class TensorLaunch(Launch):
-    def bind(self, kernel: TensorKernel, gathers: bool) -> TensorLaunch:
-        """With `gathers`, the gradients are sparse, and only their rows are updated."""
-        self._kernel, self._gathers = kernel, gathers
+    def bind(self, kernel: TensorKernel) -> TensorLaunch:
+        self._kernel = kernel
         for index, (_, indices) in enumerate(self._numbers):
             self._rows[:, interface.number_word(self.program, index)] = indices
         return self
@@ -219,26 +221,20 @@ class TensorLaunch(Launch):
         param, operands = self._params[row], {}
         grad = tensors.grads[param.index]
         assert grad is not None
-        where = tuple(grad.indices()) if self._gathers else None
         for which in self.program.streamed:
             buffer = self.program.buffers[which]
             if buffer.name is Role.GRADIENT:
-                tensor = torch_compat.local(grad) if where is None else grad.values().contiguous()
-                tensor = tensor.to(param.layout.device)
+                tensor = torch_compat.local(grad).to(param.layout.device)
             elif buffer.name is Role.SCRATCH:
                 tensor = self._scratch.of(buffer, row)
             else:
                 tensor = original = torch_compat.local(tensors.stored(param.index, buffer.key)).detach()
-                if where is not None:
-                    tensor = original[where].contiguous()
-                elif param.layout.is_on_host(buffer):
+                if param.layout.is_on_host(buffer):
                     tensor = original.to(param.layout.device, copy=True)
                 elif buffer.key in param.out_of_order:
                     tensor = param.layout.empty(original.dtype).copy_(original)
                 if tensor is not original and which in self.program.stored:
-                    copy_out.append(
-                        partial(original.index_put_, where, tensor) if where else partial(original.copy_, tensor)
-                    )
+                    copy_out.append(partial(original.copy_, tensor))
             operands[which] = (
                 _reinterpret(tensor, buffer) if param.layout.opaque else flat(tensor, dtype_of(buffer.storage))
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
+from fusestep.backends.interface import View
 from fusestep.backends.newton_schulz import dtypes_for, split_problem
 from fusestep.backends.tiles import Tile, tile_for
 from fusestep.formats.base import Format
@@ -22,8 +24,8 @@ from fusestep.language.transforms import use_measured_squares
 from fusestep.language.update import Update, trace
 from fusestep.runtime import aliasing, guard
 from fusestep.runtime.hyperparameters import Settings
-from fusestep.state.layout import PLAIN_FORMATS, Layout
-from fusestep.state.schema import Schema
+from fusestep.state.layout import PLAIN_FORMATS, Layout, first_block_dim
+from fusestep.state.schema import Schema, uses_blocks
 from fusestep.state.validation import gradient_problem, is_sparse
 
 
@@ -36,7 +38,7 @@ class Tensors(NamedTuple):
     keys: list[Any]  # of each parameter's entry in `state`
 
     def entry(self, index: int) -> Mapping[str, Any]:
-        return self.state.get(self.keys[index]) or {}
+        return dict.get(self.state, self.keys[index]) or {}
 
     def stored(self, index: int, key: Name) -> Tensor:
         """The weights, or one tensor of their state."""
@@ -64,6 +66,10 @@ def _encoded_update(
     return encode(update, {**schema.formats, Role.GRADIENT: gradient}, noise_order, inner_dims, dtypes_for(device_type))
 
 
+def _sparse_dims(grad: object) -> int | None:
+    return grad.dim() - grad.dense_dim() if isinstance(grad, Tensor) and is_sparse(grad) else None
+
+
 class Param:
     """One parameter's layout, buffers and schedule. It holds no tensor, so it keeps no memory alive."""
 
@@ -76,22 +82,35 @@ class Param:
         if not isinstance(grad, torch.dtype) and (problem := gradient_problem(grad, layout)):
             raise self.error(problem)
         self.grad_dtype: torch.dtype = getattr(grad, "dtype", grad)
-        self.sparse = isinstance(grad, Tensor) and is_sparse(grad)
+        self.sparse_dims = _sparse_dims(grad)
+        self.sparse = self.sparse_dims is not None
         if self.sparse and settings.rule.ignores_zeros is None:
             raise RuntimeError(
                 f"{settings.owner} does not support sparse gradients, and {name} has one. "
-                "Build the embedding with sparse=False, or give it to SGD or Adagrad"
+                "Build the embedding with sparse=False, or give it to SGD, Adagrad or SparseAdam"
             )
-        gradient, sharding = PLAIN_FORMATS[self.grad_dtype], layout.sharding
+        # Repeated rows are added up in fp32.
+        self.read_dtype = torch.promote_types(self.grad_dtype, torch.float32) if self.skips_zeros else self.grad_dtype
+        gradient, sharding = PLAIN_FORMATS[self.read_dtype], layout.sharding
         inner_dims = len(sharding.inner_dims(len(layout.shape))) if sharding and schema.noisy else 0
         device_type = sharding.mesh.device_type if sharding else layout.device.type
         if layout.gradient_on_host:
             settings = settings._replace(transforms=(*settings.transforms, use_measured_squares))
         self.update = _encoded_update(settings, schema, layout.form, gradient, inner_dims, device_type)
+        if self.update.needs_sparse and isinstance(grad, Tensor) and not self.sparse:
+            raise RuntimeError(
+                f"{settings.owner} does not support dense gradients, and {name} has one. "
+                "Build the embedding with sparse=True, or give it to Adam"
+            )
         self.schedule = self.scheduled(writes_early=False)
         if self.schedule.matrix_ops or self.update.has_vectors:
             self._check_matrices()
-        if schema.noisy or self.schedule.matrix_ops or (self.update.has_vectors and layout.interleaved == 1):
+        if (
+            schema.noisy
+            or self.skips_zeros
+            or self.schedule.matrix_ops
+            or (self.update.has_vectors and layout.interleaved == 1)
+        ):
             layout.follow_logical_order()
         # `locate` fills these in, once the state exists.
         self.record: guard.Record | None = None
@@ -119,7 +138,7 @@ class Param:
                 raise self.error(problem)
 
     def scheduled(self, writes_early: bool) -> Schedule:
-        gradient = PLAIN_FORMATS[self.grad_dtype].buffers(Role.GRADIENT)[0]
+        gradient = PLAIN_FORMATS[self.read_dtype].buffers(Role.GRADIENT)[0]
         return schedule(self.update, gradient, self.layout.sharded_axes, writes_early)
 
     @property
@@ -137,10 +156,17 @@ class Param:
     @property
     def skips_zeros(self) -> bool:
         """Whether the rows that its sparse gradient leaves out need no update."""
-        if not (self.sparse and self.settings.ignores_zeros):
+        layout, formats = self.layout, self.schema.formats
+        if not (self.sparse_dims and self.settings.ignores_zeros) or EMA in formats or layout.dtype.is_complex:
             return False
-        layout = self.layout
-        return not (self.schema.noisy or EMA in self.schema.formats or layout.opaque or layout.sharding or layout.link)
+        splits_blocks = any(map(uses_blocks, formats.values())) and first_block_dim(layout.shape) != self.sparse_dims
+        return not (splits_blocks or layout.opaque or layout.sharding or layout.link)
+
+    @cached_property
+    def listed_view(self) -> View:
+        """With a row for each thing that its sparse gradient may list."""
+        shape, dims = self.layout.shape, self.sparse_dims
+        return View(1, math.prod(shape[:dims]), math.prod(shape[dims:]))
 
     @cached_property
     def matrix_shape(self) -> tuple[int, int]:
@@ -163,9 +189,9 @@ class Param:
 
     def takes(self, grad: Any) -> bool:
         """Whether its kernels can use this gradient, if need be through a copy."""
-        return not gradient_problem(grad, self.layout) and (grad.dtype, is_sparse(grad)) == (
+        return not gradient_problem(grad, self.layout) and (grad.dtype, _sparse_dims(grad)) == (
             self.grad_dtype,
-            self.sparse,
+            self.sparse_dims,
         )
 
     def locate(self, tensors: Tensors) -> None:
@@ -186,14 +212,15 @@ class Param:
         in_place = not (self.sparse or layout.opaque or layout.gradient_on_host or Role.WEIGHT in self.out_of_order)
         self.record = guard.record(weight, entry, self.schema.buffers, self.grad_dtype if in_place else None)
 
-    def readable(self, grad: Tensor, gathered: bool) -> Tensor:
+    def readable(self, grad: Tensor) -> Tensor:
         """The local gradient in the order of the parameter's elements. The original is never written."""
         layout, grad = self.layout, grad.detach()
         if layout.sharding is not None and tuple(grad.placements) != layout.sharding.placements:  # type: ignore[attr-defined]
             grad = grad.redistribute(*layout.sharding)  # type: ignore[attr-defined]  # reduces a Partial one
         grad = torch_compat.local(grad)
-        if gathered:
-            return grad.to_sparse_coo().coalesce()
+        if self.update.needs_sparse:
+            listed = grad.to_sparse_coo().to(self.read_dtype).coalesce()
+            return layout.empty(self.read_dtype).fill_(-0.0).index_put_(tuple(listed.indices()), listed.values() + 0.0)
         if is_sparse(grad):
-            grad = grad.to_dense()
+            grad = grad.to(self.read_dtype).to_dense()
         return grad if layout.opaque or layout.in_order(grad) else layout.empty(grad.dtype).copy_(grad)

@@ -13,7 +13,7 @@ from fusestep import torch_compat
 from fusestep.backends.interface import Call, run_calls
 
 
-def _reshard(modules: Iterable[Any]) -> None:
+def reshard(modules: Iterable[Any]) -> None:
     """After a forward pass FSDP2 may still hold gathered weights, which it would go on using."""
     for module in modules:
         if hasattr(module, "reshard") and hasattr(module, "unshard"):
@@ -46,7 +46,7 @@ class Averages:
         own = {weight: local(weight).detach().to(local(mean).device, copy=True) for weight, mean in averages.items()}
 
         def swap(values: Mapping[Tensor, Tensor]) -> None:
-            _reshard(modules)
+            reshard(modules)
             run_calls([*_copies(values), partial(setattr, self, "in_place", values is averages)])
             after_each_swap()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -61,13 +61,30 @@ def plain_value(entry: Mapping[str, Any], rule: Rule, name: Name) -> Tensor | No
     return decode(stored_as, tensors) if is_encoded(stored_as) else tensors[0]
 
 
-def master_weight(param: Tensor, entry: Mapping[str, Any]) -> Tensor:
-    """A copy of the weights with their hidden bits, in fp32 or wider."""
+def _with_hidden_bits(param: Tensor, entry: Mapping[str, Any]) -> tuple[Format, list[Tensor]] | None:
     plain = PLAIN_FORMATS.get(param.dtype)
     for stored_as in (make(plain.half) for make in WEIGHT_FORMATS.values()) if isinstance(plain, Rounded) else ():
         hidden = [entry.get(key) for key in buffers_by_key(Role.WEIGHT, stored_as)]
         if hidden and all(tensor is not None for tensor in hidden):
-            return decode(stored_as, [param, *hidden])  # type: ignore[list-item]
+            return stored_as, [param, *hidden]  # type: ignore[list-item]
+    return None
+
+
+def master_weight(param: Tensor, entry: Mapping[str, Any]) -> Tensor:
+    """A copy of the weights with their hidden bits, in fp32 or wider."""
+    if stored := _with_hidden_bits(param, entry):
+        return decode(*stored)
     shard = torch_compat.local(param).detach().to(torch.promote_types(param.dtype, torch.float32), copy=True)
     sharding = Sharding.of(param)
     return shard if sharding is None else sharding.wrap(shard, tuple(param.shape))
+
+
+def set_master_weight(param: Tensor, entry: Mapping[str, Any], values: Tensor) -> None:
+    """Rounds this rank's `values` to nearest, into the weights and any hidden bits that the entry has."""
+    stored_as, tensors = _with_hidden_bits(param, entry) or (None, [param])
+    shards, new = [torch_compat.local(tensor).detach() for tensor in tensors], [values]
+    if stored_as is not None:
+        new = [torch.empty(shard.shape, dtype=shard.dtype, device=values.device) for shard in shards]
+        convert(FP32, [values.float()], stored_as, new, 1)
+    torch.autograd.graph.increment_version(tensors)
+    run_calls([partial(shard.copy_, each) for shard, each in zip(shards, new, strict=True)])

@@ -27,12 +27,16 @@ def missing_keyword(rule: Rule, ours: Group, saved: Group, ignored: Collection[s
 
 
 def imported(entry: Mapping[str, Any], rule: Rule, shape: tuple[int, ...]) -> Entry:
-    """Without our keys that are None, and with tensors for the numbers that stand for a whole parameter."""
+    """Under our keys, and without those of them that are None."""
     entry = rule.imports_entry(_renamed(entry, rule), shape)
-    for state in rule.own_states:
-        if state.per == "tensor" and type(value := entry.get(state.name)) in (int, float):
-            entry[state.name] = torch.tensor(value, dtype=torch.float64, device="cpu")
     return {key: value for key, value in entry.items() if value is not None or key not in known_buffers(rule)}
+
+
+def with_scalar_tensors(entry: Entry, rule: Rule) -> Entry:
+    """In the place of the numbers that stand for a whole parameter."""
+    names = (state.name for state in rule.own_states if state.per == "tensor")
+    numbers = {name: entry[name] for name in names if type(entry.get(name)) in (int, float)}
+    return entry | {name: torch.tensor(value, dtype=torch.float64, device="cpu") for name, value in numbers.items()}
 
 
 def _renamed(entry: Mapping[str, Any], rule: Rule) -> Entry:

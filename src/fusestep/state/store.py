@@ -61,24 +61,26 @@ class StoredEntry(dict[str, Any]):
         return dict, (dict(self),)
 
 
+def _after_waiting(read: Any) -> Any:
+    def method(self: StateStore, *args: Any) -> Any:
+        self.wait()
+        return read(self, *args)
+
+    return method
+
+
 class StateStore(dict[Any, Any]):
+    """A step reads it with `dict.get`, which does not wait."""
+
     wait: Callable[[], None] = staticmethod(lambda: None)  # until offloaded state is up to date
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._looked_at: WeakValueDictionary[int, StoredEntry] = WeakValueDictionary()
 
-    def __getitem__(self, key: Any) -> Any:
-        self.wait()
-        return super().__getitem__(key)
-
-    def values(self) -> Any:
-        self.wait()
-        return super().values()
-
-    def items(self) -> Any:
-        self.wait()
-        return super().items()
+    __getitem__, __iter__, get, items, values, copy = map(
+        _after_waiting, (dict.__getitem__, dict.__iter__, dict.get, dict.items, dict.values, dict.copy)
+    )
 
     def __missing__(self, key: Any) -> StoredEntry:
         """Whoever still holds the entry from an earlier look holds the one that the state will be put in."""
@@ -100,6 +102,7 @@ class StateStore(dict[Any, Any]):
 
     def pop(self, key: Any, /, *default: Any) -> Any:
         """In torch, a parameter whose state has been looked at has an entry to remove."""
+        self.wait()
         return super().pop(key, *(default or [{}] * isinstance(key, Tensor)))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,7 +111,7 @@ class StateStore(dict[Any, Any]):
 
 def replace_entry(state: dict[Any, Any], key: Any, new: Mapping[str, Any]) -> None:
     """The entry stays the same dict, which users may hold. It is never seen half filled."""
-    if (entry := state.get(key)) is None:
+    if (entry := dict.get(state, key)) is None:
         entry = state.__missing__(key) if isinstance(state, StateStore) else StoredEntry()
     run_calls([entry.clear, partial(dict.update, entry, new)])
     state[key] = entry

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -14,17 +14,19 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep import loading, torch_compat
 from fusestep.algorithms.adan import Adan
+from fusestep.algorithms.schedule_free import AdamWScheduleFree
+from fusestep.algorithms.sparse_adam import SparseAdam
 from fusestep.groups import param_name
 from fusestep.language.rule import Group, Rule
 from fusestep.optimizer import FusedOptimizer
 from fusestep.runtime.params import Tensors
+from fusestep.signals import with_signals_deferred
 from fusestep.state.dcp import only_asks_for_state
 from fusestep.state.store import extras
 from fusestep.zero.gather import gather_weights
 from fusestep.zero.reducer import Gradient, reducer_for
 from fusestep.zero.saving import OwnShards, whole_entries
 from fusestep.zero.shards import Shards
-from fusestep.zero.signals import with_signals_deferred
 
 _REDUCE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -70,6 +72,8 @@ class Zero(FusedOptimizer):
             )
         if inspect.unwrap(optimizer_class.step) is not FusedOptimizer.step or issubclass(optimizer_class, Zero):
             raise TypeError(f"Zero cannot shard {optimizer_class.__name__}: its own step() may need whole tensors")
+        if issubclass(optimizer_class, SparseAdam):
+            raise TypeError("Zero cannot shard SparseAdam, because it makes gradients dense: use SparseAdam by itself")
         if type(stage) is not int or stage not in (1, 2):
             raise ValueError(f"Invalid stage: {stage!r}. Use 1 or 2; to shard the weights too, use FSDP2's fully_shard")
         if reduce_dtype not in _REDUCE_DTYPES:
@@ -211,6 +215,17 @@ class Zero(FusedOptimizer):
             raise TypeError(f"restart_opt() is Adan's, but this Zero is around {type(self._inner).__name__}")
         self._consolidated.clear()
         Adan.restart_opt(self)  # type: ignore[arg-type]
+
+    def _change_weights(self, change: Callable[[], None]) -> None:
+        self._consolidated.clear()
+        gather = partial(gather_weights, self._shards.of_groups(self.param_groups), self._group)
+        super()._change_weights(lambda: change() or gather())  # type: ignore[func-returns-value]
+
+    def __getattr__(self, name: str) -> Any:
+        """`train()` and `eval()` exist only around `AdamWScheduleFree`: trainers call them wherever they find them."""
+        if name in ("train", "eval") and isinstance(vars(self).get("_inner"), AdamWScheduleFree):
+            return partial(getattr(AdamWScheduleFree, name), self)
+        raise AttributeError(f"'Zero' object has no attribute {name!r}")
 
     def step_in_backward(self, *, grad_scale: float | Tensor | None = None) -> NoReturn:
         raise RuntimeError(

@@ -25,6 +25,7 @@ from fusestep.language.reductions import REDUCTIONS
 _ITEM_ELEMENTS = 2**16
 # A lane adds this few terms one after another, so that rows and columns can be summed in the working precision.
 _MOST_COLUMNS, _MOST_ROWS = 4096, 256
+_ROWS_AHEAD = 4  # of a sparse gradient's, that are fetched early
 _FEWEST_ROWS = 32  # so that a column's partial sums add little traffic
 
 
@@ -104,7 +105,7 @@ class _Writer:
                 with code.loop(*columns) as column:
                     code.store(self._partial(output, self._column_partials + column), self._real(REDUCTIONS[output.op]))
             with code.loop(*rows) as row:
-                self._row(matrix, row, *columns)
+                (self._listed_row if self._program.gathered else self._row)(matrix, row, *columns)
                 for output in self._by_row:
                     place = (strip * size[Tiled.MATRICES] + matrix) * size[Tiled.ROWS] + row
                     code.store(
@@ -117,6 +118,19 @@ class _Writer:
 
     def _partial(self, output: Output, place: Word) -> Word:
         return self._partials[output] + place * self._program.work.size
+
+    def _listed_row(self, matrix: Word, row: Word, first: Word, end: Word) -> None:
+        code, size = self._code, self._size
+        listed, last = size[Tiled.LISTED], size[Tiled.ROWS] - 1
+        line, following = listed[row], listed[code.minimum(row + 1, last)]
+        ahead = listed[code.minimum(row + _ROWS_AHEAD, last)] * size[Tiled.COLUMNS] + first
+        for which in (which for which in self._program.used if which and self._program.pers[which] is Per.ELEMENT):
+            item_size = self._program.buffers[which].storage.size
+            with code.loop(0, code.minimum((end - first) * item_size // 64 + 1, 16)) as cache_line:
+                code.prefetch(self._item.bases[which] + ahead * item_size + cache_line * 64)
+        with code.when(((line != following) | (row == last)) & (line >= 0) & (line < size[Tiled.ALL_ROWS])):
+            self._gradient_shift = (row - line) * size[Tiled.COLUMNS]
+            self._row(matrix, line, first, end)
 
     def _row(self, matrix: Word, row: Word, first: Word, end: Word) -> None:
         code, (_, rows, columns, interleaved, *_) = self._code, self._size.values()
@@ -145,12 +159,13 @@ class _Writer:
         def locate(which: int) -> tuple[Word, ir.Type, Word | None]:
             storage, per = program.buffers[which].storage, program.pers[which]
             stride = self._size[Tiled.INTERLEAVED] * storage.size if per is Per.ELEMENT else None
-            return self._item.bases[which] + places[per] * storage.size, TYPES[storage.dtype], stride
+            place = places[per] + self._gradient_shift if program.gathered and not which else places[per]
+            return self._item.bases[which] + place * storage.size, TYPES[storage.dtype], stride
 
         def read(node: Node, *args: ir.Value) -> ir.Value:
             if node.op == "load":
                 (address, stored, stride), per = locate(node.value), program.pers[node.value]
-                if per is Per.ELEMENT and run.is_valid is None:
+                if per is Per.ELEMENT and run.is_valid is None and not program.gathered:
                     code.prefetch(address + FETCH_AHEAD_BYTES)
                 is_one = per not in (Per.ELEMENT, Per.COLUMN)
                 value = lanes.splat(code.load(address, stored)) if is_one else run.load(address, stored, stride)

@@ -86,11 +86,24 @@ class _Writer:
                 self._program.pers[which],
                 pointer(f"address{which}", self._program.buffers[which].storage.dtype),
             )
-            place, promise = f"{first} + ({places[per][0]})", [*[1] * (len(self._size) - 1), 16]
+            offset = (
+                "in_matrix.to(tl.int64) * columns + column" if self._program.gathered and not which else places[per][0]
+            )
+            place, promise = f"{first} + ({offset})", [*[1] * (len(self._size) - 1), 16]
             return f"tl.multiple_of({place}, {promise})" if per is Per.ELEMENT and self._can_be_wide else place
 
         index = "(line * columns + column).to(tl.int32)"
         return Access([], pointers, lambda which: f", mask={places[self._program.pers[which]][1]}", index, "valid")
+
+    def _find_lines(self) -> list[str]:
+        """A line is a row, counted through all the matrices."""
+        if not self._program.gathered:
+            return ["line = matrix * rows + in_matrix", "line_valid = matrix_valid & (in_matrix < end)"]
+        return [
+            "line = tl.load(listed + in_matrix, mask=in_matrix < end, other=-1)",
+            "following = tl.load(listed + in_matrix + 1, mask=in_matrix + 1 < rows, other=-1)",
+            "line_valid = matrix_valid & (line != following) & (line >= 0) & (line < all_rows)",
+        ]
 
     def _find_elements(self) -> list[str]:
         if self._interleaved:
@@ -112,6 +125,9 @@ class _Writer:
         program, (matrices, rows, columns) = self._program, self._tiling.item_shape
         words = (Tiled.MATRICES, Tiled.ROWS, Tiled.COLUMNS, Tiled.INTERLEAVED)
         lines = [f"{word.name.lower()} = tl.load(row + {tile_word(program, word)}).to(tl.int32)" for word in words]
+        if program.gathered:
+            listed, all_rows = (f"tl.load(row + {tile_word(program, word)})" for word in (Tiled.LISTED, Tiled.ALL_ROWS))
+            lines += [f"listed = {pointer(listed, 'int64')}", f"all_rows = {all_rows}"]
         for k, output in enumerate(program.vector_sums):
             address = f"tl.load(row + {partials_word(program, k)})"
             lines.append(f"partials{k} = {pointer(address, program.buffers[output.target].storage.dtype)}")
@@ -146,8 +162,7 @@ class _Writer:
         before, after = loads(program, "e", self._masked, (Per.MATRIX, Per.COLUMN)), []
         tile = [
             f"in_matrix = at + {self._range(1)}",
-            "line = matrix * rows + in_matrix",
-            "line_valid = matrix_valid & (in_matrix < end)",
+            *self._find_lines(),
             "valid = line_valid & (column < columns)",
             *self._find_elements(),
             *loads(program, "e", self._masked, (Per.ROW, Per.BLOCK)),

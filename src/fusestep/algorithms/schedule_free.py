@@ -1,0 +1,127 @@
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Unpack
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep import torch_compat
+from fusestep.language import ops
+from fusestep.language.expr import Expr
+from fusestep.language.rule import ANY, FRACTION, POSITIVE, Group, Range, State, algorithm
+from fusestep.optimizer import FusedOptimizer
+from fusestep.options import Options
+from fusestep.state.averages import reshard
+from fusestep.state.decoding import master_weight, set_master_weight
+
+
+def _check_mode(group: Group) -> None:
+    if not group["train_mode"]:
+        raise RuntimeError(
+            "the optimizer is not in train mode, so the weights are their average: call optimizer.train()"
+        )
+
+
+@algorithm(
+    [
+        State("z", weights=True),
+        State("exp_avg_sq", nonnegative=True),
+        State("weight_sum", per="tensor"),
+        State("lr_max", per="tensor"),
+    ],
+    ranges={"betas": (Range(POSITIVE.low, 1), FRACTION), "r": ANY, "weight_lr_power": ANY},
+    check_step=_check_mode,
+    lacks={"inner_momentum": 0},
+    imports_group=lambda saved: {"step" if k == "k" else k: v for k, v in saved.items() if k != "scheduled_lr"},
+)
+def adamw_schedule_free(
+    y: Expr,
+    g: Expr,
+    z: Expr,
+    v: Expr,
+    weight_sum: Expr,
+    lr_max: Expr,
+    *,
+    lr: Expr,
+    betas: tuple[Expr, Expr],
+    eps: Expr,
+    weight_decay: Expr,
+    warmup_steps: Expr,
+    r: Expr,
+    weight_lr_power: Expr,
+    step: Expr,
+) -> tuple[Expr, ...]:
+    beta1, beta2 = betas
+    lr = lr * ops.minimum(step / warmup_steps, 1)
+    lr_max = ops.maximum(lr, lr_max)
+    weight = step**r * lr_max**weight_lr_power
+    weight_sum = weight_sum + weight
+    share = ops.where(weight_sum == 0, 0, weight / weight_sum)
+    v = beta2 * v + (1 - beta2) * g * g
+    update = ops.add_decay(g / (ops.sqrt(v) * ops.rsqrt(1 - beta2**step) + eps), y, weight_decay)
+    return ops.lerp(y, z, share) + lr * (beta1 * (1 - share) - 1) * update, z - lr * update, v, weight_sum, lr_max
+
+
+def switch_mode(optimizer: FusedOptimizer, train: bool) -> None:
+    """Moves the master weights along the line through z: from y to x, or back."""
+    params = optimizer._params()
+    weights = dict(zip(params, optimizer._weights(params), strict=True))
+    reshard(torch_compat.fsdp_modules_of(params))
+    for group in (group for group in optimizer.param_groups if group["train_mode"] != train):
+        share = 1 - float(group["betas"][0]) ** (1 if train else -1)
+        for param in dict.fromkeys(group["params"]):
+            if "z" in (entry := optimizer.state[param]):
+                values = torch_compat.local(master_weight(weights[param], entry))
+                values.lerp_(torch_compat.local(entry["z"]).to(values), share)
+                set_master_weight(weights[param], entry, values)
+        group["train_mode"] = train
+
+
+class AdamWScheduleFree(FusedOptimizer):
+    """Schedule-free AdamW (arXiv 2405.15682), as in `schedulefree`. With Adam's v and c₂, and gradients taken at y:
+
+        z ← z − γ·(g / (√(v / c₂) + ε) + λ·y), where γ is lr after its warm-up
+        x ← x + (w / Σw)·(z − x), with w = tʳ·(the largest γ so far)^`weight_lr_power`
+        y = β₁·x + (1 − β₁)·z
+
+    The weights are y after `train()`, which must come before the first step, and x after `eval()`.
+    It also takes the keyword options that all fusestep optimizers share.
+    """
+
+    _rule = adamw_schedule_free
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.0025,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = True,
+        *,
+        maximize: bool = False,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        defaults: dict[str, Any] = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
+        defaults |= dict(warmup_steps=warmup_steps, r=r, weight_lr_power=weight_lr_power)
+        # foreach is on by default, as in the package, so it cannot conflict with fused.
+        flags = dict(foreach=foreach and not fused, fused=fused, capturable=capturable, differentiable=differentiable)
+        super().__init__(params, defaults, {**options, **flags})
+
+    def _defaults_for(self, group: Group) -> dict[str, Any]:
+        return self.defaults | {"train_mode": any(each["train_mode"] for each in self.param_groups[:1])}
+
+    def train(self) -> None:
+        """Puts the point at which gradients are taken in the weights."""
+        self._change_weights(partial(switch_mode, self, True))
+
+    def eval(self) -> None:
+        """Puts the average in the weights, to evaluate or to save."""
+        self._change_weights(partial(switch_mode, self, False))

@@ -1,0 +1,78 @@
+"""Schedule-free AdamW's two modes, and long averages in narrow formats."""
+
+import pytest
+import torch
+
+import fusestep
+from tests.table import (
+    BY_NAME,
+    FORMATS,
+    assert_close,
+    assert_moved_alike,
+    assert_same_bits,
+    every_format,
+    make_params,
+    params_of,
+    snapshot,
+    train,
+    twins,
+)
+from tests.test_checkpoints import through_a_file
+
+SCHEDULE_FREE = BY_NAME["schedule_free"]
+
+
+@pytest.mark.parametrize("formats", [FORMATS[0], FORMATS[1], FORMATS[2], FORMATS[6]], ids=str)
+def test_both_modes_follow_the_package_and_lose_no_hidden_bits(formats, native):
+    params = make_params([(40, 64), (133,)], native.device, formats.dtype)
+    exact, start = twins(params, torch.float64), twins(params, torch.float64)
+    ours, oracle = SCHEDULE_FREE.build(params, lr=0.01, **formats.options), SCHEDULE_FREE.build_oracle(exact, lr=0.01)
+    train(ours, oracle, steps=30)
+    before = list(map(ours.master_weight, params))
+    for _ in range(2):
+        ours.eval(), oracle.eval()
+    assert_moved_alike(map(ours.master_weight, params), exact, start, 0.05 if formats.state_format == "int8" else 1e-3)
+    with pytest.raises(RuntimeError, match=r"call optimizer.train\(\)"):
+        ours.step()
+    with pytest.raises(RuntimeError, match="not in train mode"), ours.step_in_backward():
+        pytest.fail("the block has begun")
+    ours.train()
+    assert_close(map(ours.master_weight, params), before, 3e-5 if formats.weight_format == "master24" else 3e-7)
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+@pytest.mark.parametrize("saver", ["fusestep", "package"])
+def test_a_checkpoint_of_either_mode_resumes(mode, saver):
+    formats = FORMATS[2] if saver == "fusestep" else FORMATS[0]
+    params = make_params([(7, 37), (5,)], dtype=formats.dtype)
+    first = (
+        SCHEDULE_FREE.build(params, **formats.options) if saver == "fusestep" else SCHEDULE_FREE.build_oracle(params)
+    )
+    train(first)
+    getattr(first, mode)()
+    second = fusestep.AdamWScheduleFree(twins(params), **formats.options)
+    second.load_state_dict(through_a_file(first.state_dict()))
+    first.train(), second.train()
+    train(first, second, start=3)
+    assert_close(params_of(second), params)
+    if saver == "fusestep":
+        assert_same_bits(snapshot(second), snapshot(first))
+
+
+def test_a_new_group_takes_the_current_mode():
+    ours = SCHEDULE_FREE.build(make_params())
+    ours.add_param_group({"params": make_params([(3,)])})
+    train(ours)
+    assert len(ours.state) == 6
+
+
+@every_format
+def test_ademamixs_slow_average_does_not_stall(formats):
+    (param,) = make_params([(4, 32)], dtype=formats.dtype)
+    ours = fusestep.AdEMAMix([param], lr=0, **formats.options)
+    ours.init_state()
+    ours.state[param]["exp_avg_slow"].fill_(1.0)
+    param.grad = torch.full_like(param, 2.0)
+    for _ in range(300):
+        ours.step()
+    assert_close([ours.state[param]["exp_avg_slow"]], [torch.full((4, 32), 2 - 0.9999**300)], 1e-4)

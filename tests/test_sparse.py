@@ -1,0 +1,135 @@
+"""Sparse gradients, against torch.optim and against the same steps on dense ones."""
+
+import math
+import warnings
+
+import pytest
+import torch
+
+import fusestep
+from tests import oracles
+from tests.delayed_link import offloading
+from tests.table import FORMATS, NATIVE, assert_close, make_params, needs_gpu, params_of, twins
+from tests.test_checkpoints import through_a_file
+
+NAMES = ["SGD", "Adagrad", "SparseAdam"]
+
+
+def give_rows(step, params, count, dims=1):
+    """With repeats, and with a listed row of zeros of either sign. Sums of these values are exact."""
+    generator, shape = torch.Generator().manual_seed(step), params[0].shape
+    indices = torch.stack([torch.randint(size, (count,), generator=generator) for size in shape[:dims]])
+    values = torch.randint(-8, 9, (count, *shape[dims:]), generator=generator) / 8
+    values[:1] *= 0
+    for param in params:
+        param.grad = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).to(
+            param.device, param.dtype
+        )
+
+
+def step_all(*optimizers):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse invariant")
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("shape", "dims"), [((50, 32), 1), ((9, 3, 7), 1), ((6, 5), 2)])
+def test_as_torch_takes_them(name, shape, dims, target):
+    params = make_params([shape], target.device)
+    exact = twins(params, torch.float64)
+    ours, oracle = getattr(fusestep, name)(params, 0.1, backend=target.backend), getattr(torch.optim, name)(exact, 0.1)
+    for step, count in enumerate((12, 0, 700, 5)):
+        give_rows(step, params + exact, count, dims)
+        step_all(ours, oracle)
+    assert_close(params, exact, 1e-5)
+    assert ("the rows that the gradient lists" in ours.explain()) == (target.backend in ("cpu", "triton"))
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("formats", FORMATS[1:4], ids=str)
+def test_narrow_tables_have_the_values_of_a_dense_step(name, formats, native):
+    optimizers = [
+        getattr(fusestep, name)(
+            make_params([(70, 40)], native.device, formats.dtype), 0.1, backend=backend, **formats.options
+        )
+        for backend in (native.backend, "torch")
+    ]
+    for step in range(3):
+        give_rows(step, [each.param_groups[0]["params"][0] for each in optimizers], 30)
+        step_all(*optimizers)
+    found, wanted = ([each.master_weight(params_of(each)[0]), each.torch_state_dict()["state"]] for each in optimizers)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_clipping_and_skipping_see_the_merged_rows(name, native):
+    clips = {"max_grad_value": 1.5, "max_tensor_grad_norm": 9, "max_grad_norm": 8}
+    params = make_params([(20, 300)], native.device)
+    exact = twins(params, torch.float64)
+    ours, oracle = (
+        getattr(fusestep, name)(params, 0.1, skip_nonfinite=True, **clips),
+        getattr(torch.optim, name)(exact, 0.1),
+    )
+    for step in range(3):
+        give_rows(step, params + exact, 900)
+        merged = exact[0].grad.coalesce()
+        (stand_in := torch.zeros_like(merged.values())).grad = merged.values()
+        norm = merged.values().norm()
+        oracles.clip([stand_in], **clips)
+        exact[0].grad = merged
+        step_all(ours, oracle)
+        assert_close([ours.grad_norm], [norm])
+    params[0].grad = params[0].grad * math.inf
+    ours.step()
+    assert_close(params, exact, 1e-5)
+    assert ours.skipped_steps == 1
+
+
+@pytest.mark.parametrize("options", [{"ema_decay": 0.5}, {"offload": "all"}], ids=str)
+def test_sparse_adam_leaves_other_rows_alone_where_the_step_is_dense(options):
+    params = make_params([(50, 32)], NATIVE[-1].device)
+    exact = twins(params)
+    with offloading(NATIVE[-1].device):
+        ours, oracle = fusestep.SparseAdam(params, 0.1, **options), torch.optim.SparseAdam(exact, 0.1)
+        for step in range(3):
+            give_rows(step, params + exact, 12)
+            step_all(ours, oracle)
+    assert_close(params, exact, 1e-5)
+
+
+def test_sparse_adams_checkpoints_go_both_ways_and_dense_gradients_are_refused():
+    first, params = torch.optim.SparseAdam(make_params([(9, 4)]), 0.1), make_params([(9, 4)])
+    for step, optimizer_class in enumerate((fusestep.SparseAdam, torch.optim.SparseAdam, fusestep.SparseAdam)):
+        saved = getattr(second, "torch_state_dict", second.state_dict)() if step else first.state_dict()  # noqa: F821
+        (second := optimizer_class(params)).load_state_dict(through_a_file(saved))
+        give_rows(step, params + first.param_groups[0]["params"], 5)
+        step_all(first, second)
+    assert_close(params, first.param_groups[0]["params"])
+    params[0].grad = torch.ones(9, 4)
+    with pytest.raises(RuntimeError, match=r"SparseAdam does not support dense gradients.*parameter 0"):
+        second.step()
+
+
+def test_a_row_outside_the_table_touches_no_memory(native):
+    memory = torch.zeros(6, 16, device=native.device)
+    param = torch.nn.Parameter(memory[2:4])
+    param.grad = torch.sparse_coo_tensor([[-1, 1, 2]], torch.ones(3, 16), (2, 16), check_invariants=False).to(
+        native.device
+    )
+    fusestep.SGD([param], lr=1).step()
+    assert memory.sum(1).tolist() == [0, 0, 0, -16, 0, 0]
+
+
+@needs_gpu
+def test_no_sparse_step_waits_for_the_gpu():
+    params = make_params([(50, 32)], "cuda")
+    ours = fusestep.Adagrad(params, max_grad_norm=1)
+    give_rows(0, params, 30)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ours.step(), ours.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert ours.state[params[0]]["step"] == 2
