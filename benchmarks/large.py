@@ -155,6 +155,9 @@ def _run(task: str, set_up: SetUp, resume: bool) -> Iterator[dict[str, Any]]:
     for batch in set_up.batches[1:]:
         _cap(None)
         yield _train(model, step, batch, steps=4)
+    for param in model.parameters():  # the peers' hooks keep them alive, which would count in the next peak
+        param.data = param.new_empty(0)
+    getattr(optimizer, "remove", lambda: None)()
 
 
 def link_rates() -> dict[str, Any]:

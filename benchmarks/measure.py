@@ -23,6 +23,7 @@ _PACKAGES = (
     "transformers",
     "came-pytorch",
     "prodigyopt",
+    "schedulefree",
     "flashoptim",
     "bitsandbytes",
     "torchao",

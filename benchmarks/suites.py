@@ -31,21 +31,27 @@ class Race:
     hidden_only: bool = False
 
 
+def _step_of(optimizer: torch.optim.Optimizer) -> Step:
+    getattr(optimizer, "train", lambda: None)()  # a schedule-free one starts in eval mode
+    return optimizer.step
+
+
 def ours(algorithm: str, bytes_moved: float | None, name: str = "fusestep", **options: object) -> Contender:
-    return Contender(name, lambda params: getattr(fusestep, algorithm)(params, **options).step, bytes_moved)
+    return Contender(name, lambda params: _step_of(getattr(fusestep, algorithm)(params, **options)), bytes_moved)
 
 
 def peer(name: str, path: str, gpu_only: bool = False, **options: object) -> Contender:
     module, _, attribute = path.rpartition(".")
     return Contender(
-        name, lambda params: getattr(import_module(module), attribute)(params, **options).step, None, gpu_only
+        name, lambda params: _step_of(getattr(import_module(module), attribute)(params, **options)), None, gpu_only
     )
 
 
 def torch_ways(algorithm: str, **options: object) -> list[Contender]:
     path = f"torch.optim.{algorithm}"
     ways = [peer("torch foreach", path, foreach=True, **options), peer("torch loop", path, foreach=False, **options)]
-    return ways if algorithm == "RMSprop" else [peer("torch fused", path, fused=True, **options), *ways]
+    has_fused = algorithm in ("SGD", "Adam", "AdamW", "Adagrad")
+    return [peer("torch fused", path, fused=True, **options), *ways] if has_fused else ways
 
 
 def _compiled(params: list) -> Step:
@@ -110,6 +116,13 @@ def races() -> Iterator[Race]:
     yield Race("rmsprop", [ours("RMSprop", 20), *torch_ways("RMSprop")], some)
     yield Race("adan", [ours("Adan", 44), peer("optimi", "optimi.Adan", lr=1e-3)], some)
     yield Race("lion", [ours("Lion", 20), peer("optimi", "optimi.Lion", lr=1e-4)], some)
+
+    for name, moved in {"NAdam": 28, "RAdam": 28, "Adamax": 28, "Adadelta": 28, "ASGD": 20, "Rprop": 28}.items():
+        yield Race(name.lower(), [ours(name, moved), *torch_ways(name)], some)
+    free = [ours("AdamWScheduleFree", 28), peer("schedulefree", "schedulefree.AdamWScheduleFree")]
+    yield Race("schedule_free", free, some)
+    ademamix = [ours("AdEMAMix", 36), peer("bitsandbytes", "bitsandbytes.optim.AdEMAMix32bit", gpu_only=True)]
+    yield Race("ademamix", ademamix, some)
 
     adafactors = [
         peer(f"torch {way}", "torch.optim.Adafactor", foreach=way == "foreach") for way in ("foreach", "loop")

@@ -125,7 +125,7 @@ class Guard:
     def mark_written(self, weights: list[Any], grads: list[Any], state: Any, keys: list[Any]) -> None:
         """Bumps the version counters of the last check's rows, so that autograd notices what changed under it."""
         indices = list(map(self._indices.__getitem__, self._in_python))
-        entries = [dict.get(state, keys[index], {}) for index in indices]
+        entries: list[Any] = [dict.get(state, keys[index]) for index in indices]
         tensors = [weights[index] for index in indices] + [entry[key] for key in self._keys for entry in entries]
         shards = [torch_compat.local(tensor) for tensor in tensors if type(tensor) not in _PLAIN_TYPES]
         torch.autograd.graph.increment_version(tensors + shards)
