@@ -54,6 +54,8 @@ def _covering(items, width):
 
 
 def pytest_configure(config):
+    if config.getoption("--all"):
+        os.environ["FUSESTEP_TEST_ALL"] = "1"  # which other ranks see too
     # Workers inherit the controller's folder, and so share their kernels.
     if "FUSESTEP_CACHE_DIR" not in os.environ:
         os.environ["FUSESTEP_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="fusestep-tests-")

@@ -1,6 +1,8 @@
 """The one table of algorithms, back ends and formats that drives the tests, and the helpers around it."""
 
 import importlib.util
+import itertools
+import os
 import shutil
 from typing import NamedTuple
 
@@ -130,6 +132,12 @@ every_format = pytest.mark.parametrize("formats", FORMATS, ids=str)
 
 # Past the vector width, with a full GPU tile, ragged blocks, whole blocks, a scalar and nothing.
 SHAPES = [(133,), (7, 37), (35, 32), (), (0, 3)]
+
+
+def sample(items, one_in, turn=0):
+    """All with --all, and otherwise one in so many. Calls with different turns take different ones."""
+    stride = 1 if os.environ.get("FUSESTEP_TEST_ALL") else one_in
+    return itertools.islice(items, turn % stride, None, stride)
 
 
 def make_params(shapes=SHAPES, device="cpu", dtype=torch.float32, seed=0):

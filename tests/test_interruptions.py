@@ -2,7 +2,9 @@
 
 import copy
 import itertools
+import os
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -11,16 +13,19 @@ import torch
 import fusestep
 from fusestep import loading
 from fusestep.runtime.scratch import Scratch
-from tests.table import FORMATS, assert_same_bits, bits, give_gradients, make_params, params_of, snapshot, train
+from tests.table import FORMATS, assert_same_bits, bits, give_gradients, make_params, params_of, sample, snapshot, train
 from tests.test_stages import stores_and_sums
 
 SOURCE = str(Path(fusestep.__file__).parent)
 
 
-def at_each_line(action, work):
-    """Yields a function for each line of ours that `work` runs, and for each return. It runs `action` there."""
+def at_each_line(action, work, one_in=5):
+    """Yields a function for each line of ours that `work` runs, and for each return. It runs `action` there.
+
+    Without --all, it takes one line in so many.
+    """
     reached = True
-    for number in itertools.count():
+    for number in sample(itertools.count(), one_in, zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").encode())):
         if not reached:
             assert number > 10
             return
@@ -80,7 +85,7 @@ OPTIMIZERS = {
 }
 
 
-def assert_survives(build, prepare=lambda optimizer: None, steps_before=1, saving=False):
+def assert_survives(build, prepare=lambda optimizer: None, steps_before=1, saving=False, one_in=5):
     def started():
         optimizer = build()
         train(optimizer, steps=steps_before)
@@ -107,7 +112,7 @@ def assert_survives(build, prepare=lambda optimizer: None, steps_before=1, savin
         saved.append(by_parameter(ours))
 
     saved = []
-    for run in at_each_line(save if saving else interrupt, lambda optimizer: optimizer.step()):
+    for run in at_each_line(save if saving else interrupt, lambda optimizer: optimizer.step(), one_in):
         error = run(ours := started())
         done = stepped_ones(by_parameter(ours))
         assert all(done) or error is not None
@@ -120,7 +125,7 @@ def assert_survives(build, prepare=lambda optimizer: None, steps_before=1, savin
 @pytest.mark.parametrize("saving", [False, True], ids=["exception", "saving"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_step(name, saving, native):
-    assert_survives(lambda: OPTIMIZERS[name](mixed(native.device)), saving=saving)
+    assert_survives(lambda: OPTIMIZERS[name](mixed(native.device)), saving=saving, one_in=1 if name == "adamw" else 5)
 
 
 def test_the_first_step():
@@ -198,7 +203,7 @@ def assert_averages_are_taken_out(ours):
         with ours.ema_weights():
             pass
 
-    for run in at_each_line(interrupt, evaluate):
+    for run in at_each_line(interrupt, evaluate, one_in=1):
         error = run()  # while it is held, no generator is closed
         assert_same_bits(snapshot(ours), before), error
     train(ours, steps=1)
