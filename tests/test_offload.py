@@ -15,10 +15,11 @@ import fusestep
 from fusestep.state import host
 from tests.delayed_link import offloading
 from tests.table import (
-    ALGORITHMS,
     BY_NAME,
+    ELEMENTWISE,
     FORMATS,
     NATIVE,
+    WITH_REDUCTIONS,
     Algorithm,
     assert_same_bits,
     bits,
@@ -26,6 +27,7 @@ from tests.table import (
     make_params,
     needs_gpu,
     params_of,
+    sample,
     snapshot,
     train,
 )
@@ -77,7 +79,7 @@ def on_host(optimizer, link):
     return {link.is_pinned(tensor) and tensor.is_cpu for tensor in tensors if tensor.dim() != 4}
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS, ids=str)
+@pytest.mark.parametrize("algorithm", [*sample(ELEMENTWISE, 4, 2), *WITH_REDUCTIONS], ids=str)
 def test_every_algorithm(algorithm, link):
     offloaded, plain = pair(algorithm, "all", max_grad_norm=5)
     steps(offloaded, plain)

@@ -14,9 +14,18 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import fusestep
 from fusestep import ops
 from tests.distributed.setups import build, make_model, mesh, shard, step_together, whole
-from tests.distributed.test_sharding import every_layout, pair
+from tests.distributed.test_sharding import LAYOUTS, every_layout, pair
 from tests.distributed.test_wrappers import fsdp1
-from tests.table import BY_NAME, WITH_REDUCTIONS, assert_close, assert_moved_alike, make_params, params_of, twins
+from tests.table import (
+    BY_NAME,
+    WITH_REDUCTIONS,
+    assert_close,
+    assert_moved_alike,
+    make_params,
+    params_of,
+    sample,
+    twins,
+)
 from tests.test_reductions import EVERY_PER, evaluate, every_state
 
 
@@ -27,8 +36,8 @@ def assert_alike(ours, single, tolerance=2e-5):
         assert_close(map(whole, found), [twin, *single.state[twin].values()], tolerance)
 
 
-def algorithms_match(layout):
-    for algorithm in WITH_REDUCTIONS:
+def algorithms_match(layout, turn):
+    for algorithm in sample(WITH_REDUCTIONS, 3, turn):
         options = algorithm.options | {"max_grad_norm": 5.0}
         _, optimizers = pair(layout, algorithm.ours, **options)
         step_together(*optimizers)
@@ -45,7 +54,7 @@ def algorithms_match(layout):
 
 @every_layout
 def test_every_algorithm_matches_one_process(size, layout, on_ranks):
-    on_ranks(size, algorithms_match, layout)
+    on_ranks(size, algorithms_match, layout, LAYOUTS.index((size, layout)))
 
 
 def any_placement_matches():

@@ -180,8 +180,9 @@ class Rule:
         """The states that a parameter of this shape has whatever the keywords."""
         return [state.name for state in self.own_states if not isinstance(state.when, str) and suits(state, shape)]
 
-    def first_value(self, group: Group, state: State) -> float:
-        return float(self.keyword(group, state.init) if isinstance(state.init, str) else state.init)
+    def first_value(self, group: Group, state: State) -> Any:
+        """A number, or a keyword's tensor."""
+        return self.keyword(group, state.init) if isinstance(state.init, str) else state.init
 
     @property
     def keeps_count(self) -> bool:

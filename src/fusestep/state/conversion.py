@@ -75,10 +75,13 @@ class Converter:
         rule = self._schema.rule
         if state.weights:
             return master_weight(self._param, old)
-        if (first := rule.first_value(group, state)) == 0:
+        if not isinstance(first := rule.first_value(group, state), Tensor) and first == 0:
             return None
         values = self._layout.zeros(plain_format(rule, state, self._schema.plain).buffers(state.name)[0], self._param)
-        torch_compat.local(values).fill_(complex(first, first) if values.is_complex() else first)
+        shard = torch.view_as_real(local) if (local := torch_compat.local(values)).is_complex() else local
+        # Reading a GPU's tensor would wait for it.
+        stays = isinstance(first, Tensor) and first.device == shard.device
+        shard.fill_(first.detach().reshape(()) if stays else float(first))
         return values
 
     def _value(self, old: Mapping[str, Any], name: Name, stored_as: Format) -> Entry:

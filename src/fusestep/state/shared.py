@@ -16,7 +16,7 @@ from fusestep.language.rule import Group, Rule
 def first_values(rule: Rule, group: Group, earlier: Sequence[Group]) -> dict[str, Any]:
     """What a new group gets."""
     return {
-        state.name: earlier[0][state.name] if earlier else group.get(state.name, rule.first_value(group, state))
+        state.name: earlier[0][state.name] if earlier else float(group.get(state.name, rule.first_value(group, state)))
         for state in rule.shared_states
     }
 

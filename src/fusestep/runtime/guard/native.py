@@ -109,14 +109,14 @@ class NativeGuard(Guard):
         self._in_python = []
         if not self._functions.check(self._address, weights, grads, state, keys):
             return self._context[Context.PRESENT], [], []
-        for row in np.flatnonzero(self._addresses == IRREGULAR).tolist():  # which the loop says of all it cannot judge
+        for row in self._rows_with(IRREGULAR):  # which the loop says of all it cannot judge
             index, record = self._indices[row], self._records[row]
             assert isinstance(record, NativeRecord)
             self._addresses[row] = gradient_address(weights[index], grads[index], record.grad_dtype)
             if self._addresses[row] != IRREGULAR and torch_compat.is_dtensor(grads[index]):
                 record.grad_spec = getattr(grads[index], torch_compat.SPEC)
                 record.facts[Head.GRAD_SPEC] = id(record.grad_spec)
-        self._in_python = np.flatnonzero(self._addresses == UNCHECKED).tolist()
+        self._in_python = self._rows_with(UNCHECKED)
         return self._context[Context.PRESENT], *self._check_rows(weights, grads, state, keys)
 
     def mark_written(self, weights: list[Any], grads: list[Any], state: Any, keys: list[Any]) -> None:

@@ -106,6 +106,8 @@ class Guard:
     def _check_rows(
         self, weights: list[Any], grads: list[Any], state: Any, keys: list[Any]
     ) -> tuple[list[int], list[int]]:
+        if not self._in_python:
+            return self._rows_with(CHANGED), self._rows_with(IRREGULAR)
         indices = list(map(self._indices.__getitem__, self._in_python))
         entries = [dict.get(state, keys[index]) or {} for index in indices]
         watched = [weights[index] for index in indices]
@@ -119,8 +121,10 @@ class Guard:
             else:
                 addresses.append(gradient_address(weights[index], grads[index], record.grad_dtype))
         self._addresses[self._in_python] = addresses
-        changed, irregular = (np.flatnonzero(self._addresses == code).tolist() for code in (CHANGED, IRREGULAR))
-        return changed, irregular
+        return self._rows_with(CHANGED), self._rows_with(IRREGULAR)
+
+    def _rows_with(self, code: int) -> list[int]:
+        return (self._addresses == code).nonzero()[0].tolist()
 
     def mark_written(self, weights: list[Any], grads: list[Any], state: Any, keys: list[Any]) -> None:
         """Bumps the version counters of the last check's rows, so that autograd notices what changed under it."""
