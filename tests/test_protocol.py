@@ -284,3 +284,11 @@ def test_the_optimizer_cannot_be_copied_while_it_shows_its_averages():
     train(ours)
     with ours.ema_weights(), pytest.raises(RuntimeError, match="copy made inside ema_weights"):
         copy.deepcopy(ours)
+
+
+@pytest.mark.parametrize(
+    ("name", "keyword", "hint"), [("Rprop", "weight_decay", " It"), ("AdEMAMix", "beta3", " Did you mean 'betas'")]
+)
+def test_another_algorithms_keyword_is_not_taken_for_a_misspelt_option(name, keyword, hint):
+    with pytest.raises(TypeError, match=f"'{keyword}'.{hint}"):
+        getattr(fusestep, name)(make_params(), **{keyword: 0.5})

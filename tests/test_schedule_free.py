@@ -59,6 +59,29 @@ def test_a_checkpoint_of_either_mode_resumes(mode, saver):
         assert_same_bits(snapshot(second), snapshot(first))
 
 
+def test_weights_that_are_loaded_after_the_state_was_made_are_the_start():
+    ours = fusestep.AdamWScheduleFree(make_params(), lr=0.05)
+    ours.init_state()
+    for param, loaded in zip(params_of(ours), make_params(seed=1), strict=True):
+        param.data.copy_(loaded)
+    fresh = fusestep.AdamWScheduleFree(make_params(seed=1), lr=0.05)
+    ours.train(), fresh.train()
+    train(ours, fresh)
+    assert_same_bits(snapshot(ours), snapshot(fresh))
+
+
+def test_a_state_that_does_not_fit_stops_eval_before_any_weight_moves():
+    ours = SCHEDULE_FREE.build(params := make_params([(5,), (7,)], dtype=torch.bfloat16))
+    train(ours)
+    params[1].data, before = params[1].data[:4].clone(), ours.master_weight(params[0])
+    with pytest.raises(ValueError, match=r"parameter 1 .*'z' has shape"):
+        ours.eval()
+    assert torch.equal(ours.master_weight(params[0]), before)
+    ours.state[params[1]].update({key: ours.state[params[1]][key][:4] for key in ("z", "exp_avg_sq")})
+    ours.eval()
+    assert not torch.equal(ours.master_weight(params[0]), before)
+
+
 def test_a_new_group_takes_the_current_mode():
     ours = SCHEDULE_FREE.build(make_params())
     ours.add_param_group({"params": make_params([(3,)])})

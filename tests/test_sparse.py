@@ -1,5 +1,6 @@
 """Sparse gradients, against torch.optim and against the same steps on dense ones."""
 
+import contextlib
 import math
 import warnings
 
@@ -118,8 +119,24 @@ def test_a_row_outside_the_table_touches_no_memory(native):
     param.grad = torch.sparse_coo_tensor([[-1, 1, 2]], torch.ones(3, 16), (2, 16), check_invariants=False).to(
         native.device
     )
-    fusestep.SGD([param], lr=1).step()
-    assert memory.sum(1).tolist() == [0, 0, 0, -16, 0, 0]
+    on_gpu = native.device == "cuda"
+    with contextlib.nullcontext() if on_gpu else pytest.raises(IndexError, match=r"parameter 0.*out of range"):
+        fusestep.SGD([param], lr=1).step()
+    assert memory.sum(1).tolist() == [0, 0, 0, -16 * on_gpu, 0, 0]
+
+
+def test_a_column_outside_the_table_is_not_taken_for_the_next_rows():
+    param = torch.nn.Parameter(torch.zeros(4, 2))
+    param.grad = torch.sparse_coo_tensor([[0], [3]], [1.0], (4, 2), check_invariants=False)
+    with pytest.raises(IndexError, match="out of range"):
+        fusestep.SGD([param], lr=1).step()
+
+
+def test_sparse_adam_takes_a_scalar():
+    params = [torch.nn.Parameter(torch.tensor(1.0))]
+    params[0].grad = torch.tensor(2.0).to_sparse()
+    fusestep.SparseAdam(params, 0.25).step()
+    assert params[0].item() == pytest.approx(0.75)
 
 
 @needs_gpu

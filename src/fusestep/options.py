@@ -59,6 +59,7 @@ FLAGS = ("foreach", "fused", "capturable", "differentiable")
 GROUP_OPTIONS: dict[str, Collection[str]] = {"weight_format": WEIGHT_FORMATS, "state_format": STATE_FORMATS}
 OPTIMIZER_OPTIONS = frozenset(Options.__annotations__.keys() - GROUP_OPTIONS.keys())
 _CHOICES = {"backend": BACKENDS, "offload": (None, "state", "all"), **GROUP_OPTIONS}
+_OF_OTHER_ALGORITHMS = ("weight_decay", "lr_decay", "momentum_decay", "beta1", "beta2", "beta3")
 _CLIPS = ("max_grad_norm", "max_tensor_grad_norm", "max_grad_value")
 
 
@@ -99,8 +100,10 @@ class Config:
         names = [field.name for field in fields(Config)]
         for name in options.keys() - {*names, *FLAGS}:
             valid = sorted({*hyperparameters, *names, *FLAGS} - {name})
+            # These are no misspellings, and what is spelt most like them means something else.
+            alike = [each for each in valid if each == "betas"] if name in _OF_OTHER_ALGORITHMS else valid
             raise TypeError(
-                f"{owner}() got an unexpected keyword argument {name!r}.{suggest(name, valid)} "
+                f"{owner}() got an unexpected keyword argument {name!r}.{suggest(name, alike)} "
                 f"It takes: {', '.join(valid)}"
             )
         values = {name: plain(options[name]) for name in names if name in options}

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep import torch_compat
+from fusestep.groups import param_name
 from fusestep.language import ops
 from fusestep.language.expr import Expr
 from fusestep.language.rule import ANY, FRACTION, POSITIVE, Group, Range, State, algorithm
@@ -14,6 +15,9 @@ from fusestep.optimizer import FusedOptimizer
 from fusestep.options import Options
 from fusestep.state.averages import reshard
 from fusestep.state.decoding import master_weight, set_master_weight
+from fusestep.state.layout import Layout
+from fusestep.state.schema import without_outdated
+from fusestep.state.validation import entry_problem
 
 
 def _check_mode(group: Group) -> None:
@@ -53,6 +57,7 @@ def adamw_schedule_free(
     step: Expr,
 ) -> tuple[Expr, ...]:
     beta1, beta2 = betas
+    z = ops.where(step == 1, y, z)  # the weights may have been loaded since the state was made
     lr = lr * ops.minimum(step / warmup_steps, 1)
     lr_max = ops.maximum(lr, lr_max)
     weight = step**r * lr_max**weight_lr_power
@@ -65,16 +70,21 @@ def adamw_schedule_free(
 
 def switch_mode(optimizer: FusedOptimizer, train: bool) -> None:
     """Moves the master weights along the line through z: from y to x, or back."""
-    params = optimizer._params()
+    params, rule = optimizer._params(), adamw_schedule_free
     weights = dict(zip(params, optimizer._weights(params), strict=True))
+    moves = {}
+    for index, group in enumerate(optimizer.param_groups):
+        for place, param in enumerate(group["params"] if group["train_mode"] != train else ()):
+            entry = without_outdated(optimizer.state[param], rule, tuple(param.shape))
+            if problem := entry_problem(entry, rule, Layout(weights[param])):
+                raise ValueError(f"{param_name(group, index, place)} cannot change its mode: {problem}")
+            if "z" in entry and entry.get("step", 0) > 0:
+                moves[param] = entry, 1 - float(group["betas"][0]) ** (1 if train else -1)
     reshard(torch_compat.fsdp_modules_of(params))
-    for group in (group for group in optimizer.param_groups if group["train_mode"] != train):
-        share = 1 - float(group["betas"][0]) ** (1 if train else -1)
-        for param in dict.fromkeys(group["params"]):
-            if "z" in (entry := optimizer.state[param]):
-                values = torch_compat.local(master_weight(weights[param], entry))
-                values.lerp_(torch_compat.local(entry["z"]).to(values), share)
-                set_master_weight(weights[param], entry, values)
+    for param, (entry, share) in moves.items():
+        values = torch_compat.local(master_weight(weights[param], entry))
+        set_master_weight(weights[param], entry, values.lerp_(torch_compat.local(entry["z"]).to(values), share))
+    for group in optimizer.param_groups:
         group["train_mode"] = train
 
 

@@ -193,7 +193,7 @@ class Bucket:
         for row in self._irregular:
             param = self.params[row]
             grad: Any = tensors.grads[param.index]
-            grad = merge(grad, param.listed_view, param.read_dtype) if self._gathers else param.readable(grad)
+            grad = merge(grad, param) if self._gathers else param.readable(grad)
             tensors.grads[param.index], values = grad, grad.values if self._gathers else grad
             self._table.gradients[row] = (not param.layout.opaque and values.data_ptr()) or guard.NO_ADDRESS
 

@@ -100,7 +100,7 @@ class Param:
         if self.update.needs_sparse and isinstance(grad, Tensor) and not self.sparse:
             raise RuntimeError(
                 f"{settings.owner} does not support dense gradients, and {name} has one. "
-                "Build the embedding with sparse=True, or give it to Adam"
+                "It must be an embedding with sparse=True and no other use, such as a tied head: or give it to Adam"
             )
         self.schedule = self.scheduled(writes_early=False)
         if self.schedule.matrix_ops or self.update.has_vectors:
@@ -220,7 +220,10 @@ class Param:
         grad = torch_compat.local(grad)
         if self.update.needs_sparse:
             listed = grad.to_sparse_coo().to(self.read_dtype).coalesce()
-            return layout.empty(self.read_dtype).fill_(-0.0).index_put_(tuple(listed.indices()), listed.values() + 0.0)
+            dense = layout.empty(self.read_dtype).fill_(-0.0)
+            first = listed.indices().new_zeros(listed.values().shape[0])  # a scalar has no index of its own
+            dense[None].index_put_((first, *listed.indices()), listed.values() + 0.0)
+            return dense
         if is_sparse(grad):
             grad = grad.to(self.read_dtype).to_dense()
         return grad if layout.opaque or layout.in_order(grad) else layout.empty(grad.dtype).copy_(grad)

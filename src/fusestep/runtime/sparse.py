@@ -19,13 +19,19 @@ class Merged(NamedTuple):
     values: Tensor  # the last of equal rows has their sum
 
 
-def merge(grad: Tensor, view: View, dtype: torch.dtype) -> Merged:
+def merge(grad: Tensor, param: Param) -> Merged:
     """Unlike `coalesce()`, this never asks how many different rows there are, so it does not wait for the GPU."""
     indices, values = torch_compat.listed_parts(grad if grad.is_sparse else grad.to_sparse_coo())
-    rows = indices[0]
+    rows, view, dtype = indices[0], param.listed_view, param.read_dtype
     for dim in range(1, indices.shape[0]):
-        rows = rows * grad.shape[dim] + indices[dim]
+        is_inside = (indices[dim] >= 0) & (indices[dim] < grad.shape[dim])
+        rows = torch.where(is_inside, rows * grad.shape[dim] + indices[dim], -1)
     rows, order = rows.sort(stable=True)
+    # Kernels leave such rows out. Looking for them on a GPU would wait for it.
+    if rows.is_cpu and rows.shape[0] and not 0 <= int(rows[0]) <= int(rows[-1]) < view.rows:
+        raise IndexError(
+            f"the sparse gradient of {param.name} has an index that is out of range: check how it was made"
+        )
     if values.dim() != 2 or values.dtype is not dtype:
         values = values.reshape(rows.shape[0], view.columns).to(dtype)
     if values.numel():  # each bag starts where its row's first does, so all but the last of equal ones are empty
