@@ -55,8 +55,6 @@ class InBackward:
 
     def prepare(self, groups: Sequence[Group], rules: Sequence[Rule], tensors: Tensors, grad_scale: object) -> None:
         """Refuses what cannot work, and changes nothing."""
-        if self.running is not None:
-            raise RuntimeError("step_in_backward() cannot be nested: one block is one step")
         step = self._stepper.begin(groups, rules, grad_scale, None, None)
         check_ready(groups, rules)
         if step.capturing:

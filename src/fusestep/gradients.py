@@ -144,9 +144,8 @@ class HostGradients(Gradients):
             self._check_once()
             held, link = self._held[id(param)], Layout(param, offload="all").link
             calls = [partial(setattr, param, "grad", None)]
-            if link is None or (
-                param.grad.is_sparse and (held.gradient is None or held.gradient.is_sparse)
-            ):  # it is small
+            # Small gradients (no link) and sparse sums take little memory, so they stay on the device.
+            if link is None or (param.grad.is_sparse and (held.gradient is None or held.gradient.is_sparse)):
                 total = param.grad if held.gradient is None else held.gradient + param.grad
             else:
                 if held.gradient is not None and held.gradient.is_sparse:

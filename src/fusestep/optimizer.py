@@ -281,7 +281,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """The buckets, their stages and back ends, the bytes held and moved, and the generated kernels."""
         tensors = self._tensors()
         tensors.grads[:] = [
-            grad if grad is not None and grad.is_sparse else None for grad in Gradients().of(tensors.weights)
+            grad if grad is not None and grad.is_sparse else None for grad in torch_compat.gradients_of(tensors.weights)
         ]
         return self._stepper.explain(self.param_groups, self._rules(), tensors)
 

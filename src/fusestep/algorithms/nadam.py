@@ -32,7 +32,7 @@ def nadam(
     step: Expr,
 ) -> tuple[Expr, ...]:
     beta1, beta2 = betas
-    p, g = (p * (1 - lr * weight_decay), g) if decoupled_weight_decay else (p, ops.add_decay(g, p, weight_decay))
+    p, g = ops.decay(p, g, lr, weight_decay, decoupled_weight_decay)
     mu, mu_next = (beta1 * (1 - 0.5 * 0.96 ** (t * momentum_decay)) for t in (step, step + 1))
     product = product * mu
     m = ops.lerp(m, g, 1 - beta1)

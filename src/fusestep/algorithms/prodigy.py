@@ -19,13 +19,10 @@ def _unflattened(entry: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any
         entry.setdefault("exp_avg", s.new_zeros(()))
         for key in ("s", "p0", "exp_avg"):
             if isinstance(value := entry.get(key), Tensor) and value.shape != shape:
-                entry[key] = (
-                    value.expand(shape)
-                    if value.dim() == 0
-                    else value.reshape(shape)
-                    if value.shape == s.shape
-                    else value
-                )
+                if value.dim() == 0:
+                    entry[key] = value.expand(shape)
+                elif value.shape == s.shape:
+                    entry[key] = value.reshape(shape)
     return entry
 
 

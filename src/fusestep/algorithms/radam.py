@@ -27,7 +27,7 @@ def radam(
     step: Expr,
 ) -> tuple[Expr, ...]:
     beta1, beta2 = betas
-    p, g = (p * (1 - lr * weight_decay), g) if decoupled_weight_decay else (p, ops.add_decay(g, p, weight_decay))
+    p, g = ops.decay(p, g, lr, weight_decay, decoupled_weight_decay)
     m = ops.lerp(m, g, 1 - beta1)
     v = beta2 * v + (1 - beta2) * g * g
     c2, limit = 1 - beta2**step, 2 / (1 - beta2) - 1

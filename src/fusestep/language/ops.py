@@ -141,6 +141,11 @@ def add_decay(g: Expr, p: Expr, weight_decay: Expr) -> Expr:
     return where(weight_decay == 0, g, g + weight_decay * p)
 
 
+def decay(p: Expr, g: Expr, lr: Expr, weight_decay: Expr, decoupled: bool) -> tuple[Expr, Expr]:
+    """p and g, with the decay applied to p if it is decoupled, and otherwise to g. For the built-in rules."""
+    return (p * (1 - lr * weight_decay), g) if decoupled else (p, add_decay(g, p, weight_decay))
+
+
 def newton_schulz(x: Value, iteration: Iteration) -> Expr:
     return Expr("orthogonalize", Kind.REAL, Per.ELEMENT, (real(x),), iteration)
 
