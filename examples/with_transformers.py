@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArgumen
 import fusestep
 from examples.gpt import batch, read_text
 
-OPTIONS = {"lr": 3e-3, "max_grad_norm": 1.0, "weight_format": "master24", "state_format": "int8"}
+OPTIONS = {"max_grad_norm": 1.0, "weight_format": "master24", "state_format": "int8"}
 
 
 def train(folder: Path, lora: bool = False, steps: int = 20, resume: Path | None = None) -> torch.nn.Module:
@@ -28,13 +28,13 @@ def train(folder: Path, lora: bool = False, steps: int = 20, resume: Path | None
         max_steps=steps,
         save_steps=steps // 2,
         logging_steps=5,
-        max_grad_norm=0,  # fusestep clips
+        learning_rate=3e-3,
         report_to="none",
         dataloader_pin_memory=False,
     )
     data = [{"input_ids": row, "labels": row} for row in batch(read_text(), 0, size=256, context=32)]
-    # The Trainer does not pass its own learning rate on, so lr goes here.
-    trainer = Trainer(model, arguments, train_dataset=data, optimizer_cls_and_kwargs=(fusestep.AdamW, dict(OPTIONS)))
+    trainer = Trainer(model, arguments, train_dataset=data)
+    fusestep.hf.configure(trainer, **OPTIONS)
     trainer.train(resume_from_checkpoint=resume and str(resume))
     return model
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fusestep import __main__ as self_check
+from fusestep.__main__ import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -34,7 +34,7 @@ def test_the_wheel_is_pure_python_and_trains_with_no_compiler(tmp_path):
 
 def test_the_self_check_fails_when_a_back_end_is_wrong(monkeypatch, capsys):
     monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda params, _: [p.grad.neg_() for p in params])
-    assert self_check.main() == 1
+    assert main() == 1
     assert "cpu on cpu: DISAGREES" in capsys.readouterr().out
 
 

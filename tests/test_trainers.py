@@ -30,7 +30,7 @@ def trains_clips_once_and_resumes(module, folder, checkpoint, options):
                 mock.patch("torch.nn.utils.clip_grad_norm_", wraps=torch.nn.utils.clip_grad_norm_) as clip,
             ):
                 example.train(folder / name, steps=6, resume=resume, **options)
-            assert all(call.args[1] == float("inf") for call in clip.call_args_list)
+            clip.assert_not_called()
             assert hasattr(params_of(optimizers[-1])[0], "placements") == ("fsdp" in options)
             runs.append((norms, snapshot(optimizers[-1])))
     (straight, final), (resumed, final_again) = runs
@@ -56,7 +56,7 @@ def test_each_trainer_trains_clips_once_and_resumes_exactly(library, checkpoint,
 
 
 @pytest.mark.xdist_group("trainers")
-def test_muon_in_the_hugging_face_trainer_with_the_documented_line(tmp_path):
+def test_the_hugging_face_trainer_takes_an_optimizer_that_is_already_made(tmp_path):
     transformers = pytest.importorskip("transformers")
     model = llama(transformers)
     start = [param.detach().clone() for param in model.parameters()]
@@ -93,15 +93,23 @@ def test_muon_groups_knows_adapters_on_embeddings_and_a_second_head():
     assert hidden == {id(param) for name, param in model.named_parameters() if "q_proj.lora" in name}
 
 
-def test_the_large_example_trains_and_resumes(tmp_path, monkeypatch, capsys):
+def save_tiny_model(folder):
+    """Returns its tokenizer."""
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: k for k, word in enumerate("abcde")}, "a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="e", pad_token="e")
+    tokenizer.save_pretrained(folder)
+    sizes = dict(vocab_size=5, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(folder)
+    return tokenizer
+
+
+@pytest.mark.xdist_group("trainers")
+def test_the_large_example_trains_and_resumes(tmp_path, monkeypatch, capsys):
+    save_tiny_model(tmp_path)
     from examples import finetune_large
 
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: k for k, word in enumerate("abcd")}, "a"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
-    sizes = dict(vocab_size=4, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(tmp_path)
     (text := tmp_path / "text").write_text("a b c d " * 20)
 
     def losses(folder, *legs):

@@ -1,9 +1,9 @@
 """Fused, shard-aware optimizers for PyTorch.
 
-The public interface is `__all__` here, in `fusestep.ops` and in `fusestep.functional`. Other modules are internal.
+The public interface is `__all__` here, and in `fusestep.ops`, `.functional` and `.hf`. Other modules are internal.
 """
 
-from fusestep import functional, ops, renamed  # noqa: F401
+from fusestep import functional, hf, ops, renamed  # noqa: F401
 from fusestep.algorithms.adadelta import Adadelta
 from fusestep.algorithms.adafactor import Adafactor
 from fusestep.algorithms.adafactor_hf import AdafactorHF
@@ -65,6 +65,7 @@ __all__ = [
     "State",
     "Zero",
     "functional",
+    "hf",
     "muon_groups",
     "ops",
     "rule",

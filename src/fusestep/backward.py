@@ -132,6 +132,8 @@ class InBackward:
         running.looks_for_a_scaler = grad_scale is None and not self._looked_for_a_scaler
         try:
             self.running = running
+            if self._stepper.norms:
+                self._stepper.norms.clear(tensors.weights)
             running.add_hooks()
             yield
             running.finish()
@@ -253,6 +255,8 @@ class _Running:
         if "grad_norm" in reports:
             reports["grad_norm"] = torch.linalg.vector_norm(torch.stack([each["grad_norm"] for each in self._reports]))
         self._stepper.end(self._step, reports, bool(self._reports))
+        if norms := self._stepper.norms:
+            norms.complete(self._tensors.weights, sorted({*range(len(self._tensors.keys))} - self._stepped))
 
     def abandon(self, error: BaseException) -> None:
         with self._lock:

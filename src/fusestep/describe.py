@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusestep.arguments import check_choice
 from fusestep.groups import check_forms, param_name
-from fusestep.language.inputs import EMA, Storage
+from fusestep.language.inputs import EMA, Role, Storage
 from fusestep.language.rule import Group
 from fusestep.language.transforms import average
 from fusestep.options import GROUP_OPTIONS
@@ -21,7 +21,7 @@ from fusestep.runtime.params import Param, Tensors, traced
 from fusestep.state import host
 from fusestep.state.conversion import Converter
 from fusestep.state.layout import PLAIN_FORMATS, Layout
-from fusestep.state.schema import choose_schema, known_buffers, without_outdated
+from fusestep.state.schema import buffers_by_key, choose_schema, find_format, known_buffers, without_outdated
 from fusestep.state.store import replace_entry
 from fusestep.state.validation import entry_problem, is_shared, is_sparse, write_problem
 
@@ -84,6 +84,17 @@ class Describer:
                 b for key, b in param.schema.buffers.items() if not layout.holds(entry.get(key), b)
             )
         host.check_room(needed)
+
+    def add_hidden_bits(self, param: Param) -> bool:
+        """Zeros, if its format has hidden bits and its state has none. Returns whether it has added them."""
+        hidden = param.schema.formats[Role.WEIGHT].hidden
+        entry = without_outdated(self._tensors.entry(param.index), param.settings.rule, param.layout.shape)
+        if hidden is None or find_format(entry, param.settings.rule, Role.WEIGHT):
+            return False
+        weight, buffers = self._tensors.weights[param.index], buffers_by_key(Role.WEIGHT, hidden)
+        zeros = {key: param.layout.zeros(buffer, weight) for key, buffer in buffers.items()}
+        replace_entry(self._tensors.state, self._tensors.keys[param.index], entry | zeros)
+        return True
 
     def make_ready(self, param: Param, sharing: bool = False) -> None:
         """Creates what is missing and converts the rest. With `sharing`, the caller will share what is new."""

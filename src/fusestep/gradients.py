@@ -18,7 +18,7 @@ from fusestep.backends.interface import run_calls
 from fusestep.language.expr import Expr
 from fusestep.language.inputs import Role
 from fusestep.language.rule import Group, rule
-from fusestep.language.transforms import measure_only
+from fusestep.language.transforms import OFFLOADED_GRADIENT, measure_only
 from fusestep.runtime import staging
 from fusestep.runtime.hyperparameters import Hyperparameters
 from fusestep.runtime.params import Param, Tensors
@@ -116,7 +116,7 @@ class HostGradients(Gradients):
         self._count = len(params)
 
     def _move_measurement(self, held: _Held, index: int, count: int) -> None:
-        squares = partial(self._stepper.staging.squares, held.param.device)
+        squares = partial(self._stepper.resources.squares.row, OFFLOADED_GRADIENT, held.param.device)
         squares(count)[index] = squares(self._count)[held.index]
 
     def of(self, params: list[Tensor]) -> list[Tensor | None]:
@@ -207,7 +207,7 @@ class HostGradients(Gradients):
         """Runs the pass that an ordinary step's norm would, and keeps its result for `use_measured_squares`."""
         tensors, plan = Tensors([held.param], [grad], {}, [0]), held.measuring
         if plan is None or plan.check(tensors):
-            layout, plan = Layout(held.param), Plan(1, self._stepper.selector, ())
+            layout, plan = Layout(held.param), Plan(1, self._stepper.resources, ())
             layout.follow_logical_order()
             schema = schema_of(_nothing, ((Role.WEIGHT, PLAIN_FORMATS[held.param.dtype]),))
             param = Param(0, 0, f"parameter {held.index}", layout, self._settings, schema, grad)
@@ -215,7 +215,8 @@ class HostGradients(Gradients):
             plan.replace({0: param}, tensors, self._numbers)
         held.measuring = plan
         plan.run(tensors, self._numbers)
-        self._stepper.staging.squares(grad.device, self._count)[held.index].copy_(plan.reports["squares"])
+        squares = self._stepper.resources.squares.row(OFFLOADED_GRADIENT, grad.device, self._count)
+        squares[held.index].copy_(plan.reports["squares"])
 
     def let_go(self, most_bytes: int) -> None:
         """The kernels that follow wait for the oldest copies, whose memory they may then be given."""

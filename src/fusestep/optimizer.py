@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep import loading, torch_compat
+from fusestep import loading, masters, torch_compat
 from fusestep.backward import InBackward
 from fusestep.gradients import Gradients, HostGradients
 from fusestep.groups import check_keys, normalised, params_of
@@ -24,7 +24,7 @@ from fusestep.sharding.flat import is_being_partitioned
 from fusestep.signals import with_signals_deferred
 from fusestep.state import checkpoints, host, shared
 from fusestep.state.averages import Averages
-from fusestep.state.decoding import master_weight
+from fusestep.state.decoding import decoded_entry, master_weight
 from fusestep.state.layout import home_device
 from fusestep.state.schema import without_outdated
 from fusestep.state.store import StateStore, StoredEntry
@@ -243,17 +243,78 @@ class FusedOptimizer(torch.optim.Optimizer):
             return torch.zeros((), dtype=torch.int64, device=home_device(self._params()))
         return skipped.to(torch.int64, copy=True)
 
+    @property
+    def tensor_norms(self) -> dict[str, Tensor] | None:
+        """The last step's L2 norms, as float64 vectors on the device in the order of the parameters.
+
+        "grad" is unscaled and from before any clip. "update" and "weight" are of the master weights, the latter after
+        the step. None unless `track_norms` is set.
+        """
+        return self._stepper.norms.read(self._params()) if self._stepper.norms else None
+
+    def _rule_of(self, p: Tensor) -> Rule:
+        for group in (group for group in self.param_groups if id(p) in map(id, group["params"])):
+            return self._rule_for(group)
+        raise ValueError("p must be one of this optimizer's parameters: pass the Parameter itself")
+
+    def _entry_of(self, p: Tensor, rule: Rule) -> dict[str, Any]:
+        self._stepper.staging.wait()
+        return without_outdated(self.state.get(p) or {}, rule, tuple(p.shape))
+
+    def _like_the_parameter(self, value: Any) -> Any:
+        """`Zero`, whose parameters are whole, gathers its shards."""
+        return value
+
     @torch.no_grad()
+    def decoded_state(self, p: Tensor) -> dict[str, Any]:
+        """A copy of the state of `p` under the plain keys, in fp32 or wider, whatever its format."""
+        self._stepper.check_loaded()
+        rule = self._rule_of(p)
+        entry = decoded_entry(self._entry_of(p, rule), rule)
+        return {key: self._like_the_parameter(value) for key, value in entry.items()}
+
     def master_weight(self, p: Tensor) -> Tensor:
         """A copy of the value that the optimizer holds for `p`, with any hidden bits, in fp32 or wider."""
-        if p not in self.state and not any(p is param for param in self._params()):
-            raise ValueError("master_weight() needs one of this optimizer's parameters: pass the Parameter itself")
-        self._stepper.staging.wait()
-        (weight,) = self._weights([p])
-        entry = without_outdated(self.state.get(p) or {}, self._rule_for(self.param_groups[0]), tuple(p.shape))
-        return (
-            master_weight(entry[EMA], {}) if self._averages.in_place and EMA in entry else master_weight(weight, entry)
-        )
+        if p not in self.state:
+            self._rule_of(p)
+        return self._master_weight(p, self._weights([p])[0], self._averages.in_place)
+
+    @torch.no_grad()
+    def _master_weight(self, p: Tensor, weight: Tensor, averaged: bool) -> Tensor:
+        entry = self._entry_of(p, self._rule_for(self.param_groups[0]))  # all rules keep the weights' part alike
+        stored = (entry[EMA], {}) if averaged and EMA in entry else (weight, entry)
+        return self._like_the_parameter(master_weight(*stored))
+
+    def master_state_dict(self, model: torch.nn.Module, *, ema: bool = False) -> dict[str, Any]:
+        """The model's state dict, with copies of the master weights, or of their averages, for these parameters.
+
+        With `offload`, the copies are on the host.
+        """
+        if ema and self._config.ema_decay is None:
+            raise RuntimeError("ema=True needs an average: pass ema_decay to the optimizer's constructor")
+        params = self._params()
+        weights = dict(zip(params, self._weights(params), strict=True))
+
+        def value_of(p: Tensor) -> Tensor:
+            if not (p.is_floating_point() or p.is_complex()) or not (p.requires_grad or p in self.state):
+                return p.detach()
+            value = self._master_weight(p, weights[p], ema or self._averages.in_place)
+            return value.cpu() if self._config.offload else value
+
+        return masters.state_dict_with(model, params, value_of)
+
+    def load_master_state_dict(self, model: torch.nn.Module, state_dict: Mapping[str, Any]) -> None:
+        """Loads the model, and keeps as hidden bits what its bf16 or fp16 weights cannot hold."""
+        whole, values = masters.checked_for(model, self._params(), state_dict)
+
+        def load() -> None:
+            tensors = self._tensors()
+            pairs = enumerate(zip(tensors.keys, tensors.weights, strict=True))
+            shards = {index: masters.local_part(values[p], weight) for index, (p, weight) in pairs if p in values}
+            model.load_state_dict(whole)
+            self._stepper.set_master_weights(self.param_groups, self._rules(), tensors, shards)
+
+        self._change_weights(load)
 
     @contextmanager
     def ema_weights(self, model: torch.nn.Module | None = None) -> Iterator[None]:

@@ -35,6 +35,8 @@ class Options(TypedDict, total=False):
     """An inf or NaN in any gradient, on any rank, makes the step change nothing."""
     ema_decay: float | Tensor | None
     """Keep a moving average of the weights, for `ema_weights()`."""
+    track_norms: bool
+    """Measure each parameter's gradient, update and weights, for `tensor_norms`."""
     weight_format: str
     """How bf16 and fp16 weights are updated. A group may override it."""
     state_format: str
@@ -94,6 +96,7 @@ class Config:
     state_format: str = "fp32"
     seed: int = 0
     offload: str | None = None
+    track_norms: bool = False
 
     @staticmethod
     def parse(owner: str, options: Mapping[str, Any], hyperparameters: Iterable[str]) -> Config:
@@ -117,7 +120,7 @@ class Config:
                     check_range(name, value, FRACTION if name == "ema_decay" else NONNEGATIVE)
                 if not isinstance(value, Tensor):  # which is read on every step
                     values[name] = None if name in _CLIPS and value == 0 else float(value)
-        values["skip_nonfinite"] = as_flag("skip_nonfinite", values.get("skip_nonfinite"))
+        values |= {name: as_flag(name, values.get(name)) for name in ("skip_nonfinite", "track_norms")}
         if type(seed := values.get("seed", 0)) is not int or not -(2**63) <= seed < 2**64:
             raise ValueError(f"Invalid seed: {seed!r}. It must be an int that fits in 64 bits")
         if (group := values.get("norm_group")) is not None and not hasattr(group, "allreduce"):
@@ -172,6 +175,7 @@ class Config:
             transforms.Clip(by_value, by_tensor, by_norm),
             *([transforms.report_norm] if self.reports_norm else []),
             transforms.Skip(self.skip_nonfinite, together=communicates),
+            *([transforms.track_norms] if self.track_norms else []),
         )
 
     @cached_property

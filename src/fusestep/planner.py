@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.backends import Selector
 from fusestep.describe import Describer
 from fusestep.language.rule import Group
 from fusestep.options import Config
 from fusestep.runtime.hyperparameters import Hyperparameters, Settings
 from fusestep.runtime.params import Param, Tensors
 from fusestep.runtime.plan import Plan
-from fusestep.runtime.staging import Staging
+from fusestep.runtime.resources import Resources
 from fusestep.sharding.flat import flat_shard_problem, fsdp1_can_save, has_flat_shards
 from fusestep.state.validation import write_problem
 
@@ -73,23 +72,11 @@ def check_flat_shards(params: Sequence[Param], tensors: Tensors, config: Config,
 
 
 class Planner:
-    def __init__(
-        self,
-        config: Config,
-        selector: Selector,
-        staging: Staging,
-        warn_once: Warner,
-        members: Sequence[int] | None = None,
-    ) -> None:
-        """Its plans step the parameters with these indices: by default, all."""
+    def __init__(self, config: Config, resources: Resources, warn_once: Warner, members: Sequence[int] | None) -> None:
+        """Its plans step the parameters with these indices, or all."""
         self._config, self._warn_once = config, warn_once
         self._new_plan = partial(
-            Plan,
-            selector=selector,
-            transforms=config.transforms,
-            norm_group=config.norm_group,
-            members=members,
-            staging=staging,
+            Plan, resources=resources, transforms=config.transforms, norm_group=config.norm_group, members=members
         )
         self.plan: Plan | None = None
         self.captured: list[Plan] = []  # a graph's replays read their tables for as long as the optimizer lives

@@ -9,29 +9,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.backends import Selector
 from fusestep.backends.cpu.threads import safe_after_fork
 from fusestep.describe import Describer
 from fusestep.groups import check_ready
 from fusestep.language.rule import Group, Rule
 from fusestep.options import OPTIMIZER_OPTIONS, Config
-from fusestep.planner import Planner, Step, Warner, check_flat_shards, trained
+from fusestep.planner import Planner, Step, Warner, check_flat_shards, find_repeats, trained
 from fusestep.runtime.capture import check_capturable, is_capturing
 from fusestep.runtime.explain import explain
 from fusestep.runtime.hyperparameters import Hyperparameters, Settings, is_nonzero
+from fusestep.runtime.norms import TrackedNorms
 from fusestep.runtime.params import Tensors
 from fusestep.runtime.plan import Plan
-from fusestep.runtime.staging import Staging
+from fusestep.runtime.resources import Resources
 from fusestep.state import shared
 from fusestep.state.dcp import only_asks_for_state
+from fusestep.state.decoding import set_master_weight
 
 
 class Stepper:
     """An object of its own, so that wrappers which copy an optimizer's attributes, such as Lightning's, share it."""
 
     def __init__(self, owner: str, config: Config) -> None:
-        self.owner, self.config, self.selector = owner, config, Selector(config.backend)
-        self.staging, self.warn_once = Staging(), Warner()
+        self.owner, self.config, self.resources = owner, config, Resources(config.backend)
+        self.staging, self.warn_once = self.resources.staging, Warner()
+        self.norms = TrackedNorms(self.resources.squares) if config.track_norms else None
         self._planner = self.planner()
         self.captured = self._planner.captured
         self.reports: Mapping[Any, Tensor] = {}  # of the last step
@@ -43,7 +45,7 @@ class Stepper:
         return self._planner.plan
 
     def planner(self, members: Sequence[int] | None = None) -> Planner:
-        return Planner(self.config, self.selector, self.staging, self.warn_once, members)
+        return Planner(self.config, self.resources, self.warn_once, members)
 
     def check_loaded(self) -> None:
         if self.unfinished_load is not None:
@@ -66,7 +68,7 @@ class Stepper:
 
     def explain(self, groups: Sequence[Group], rules: Sequence[Rule], tensors: Tensors) -> str:
         params = map(self.describer(groups, rules, tensors).param, trained(tensors.keys))
-        return explain(self.owner, list(params), self.selector, self.plan)
+        return explain(self.owner, list(params), self.resources.selector, self.plan)
 
     @safe_after_fork
     @torch.inference_mode(False)  # state made under it could not be changed outside it
@@ -83,6 +85,21 @@ class Stepper:
         describer.check_host_memory(unready)
         for param in unready:
             describer.make_ready(param, sharing)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def set_master_weights(
+        self, groups: Sequence[Group], rules: Sequence[Rule], tensors: Tensors, values: Mapping[int, Tensor]
+    ) -> None:
+        """`values` are local, by the parameter's index."""
+        describer = self.describer(groups, rules, tensors)
+        firsts = values.keys() - find_repeats(tensors.keys)
+        params = [describer.param(i) for i in sorted(firsts) if tensors.keys[i].requires_grad or tensors.entry(i)]
+        added = list(map(describer.add_hidden_bits, params))
+        for param in params:
+            set_master_weight(tensors.weights[param.index], tensors.entry(param.index), values[param.index])
+        if any(added):  # torch.distributed.checkpoint takes any state to be all. Copies of the weights are made last
+            self.init_state(groups, rules, tensors)
 
     def begin(self, groups: Sequence[Group], rules: Sequence[Rule], *scales: object) -> Step:
         """`scales` are `grad_scale`, and GradScaler's scale and `found_inf`."""
@@ -111,11 +128,15 @@ class Stepper:
         check_ready(groups, rules)
         plan = self._planner.plan_for(step, tensors)
         publish = partial(shared.replace_values, groups, bool(self.captured)) if rules[0].shared_states else None
+        if self.norms:
+            self.norms.clear(tensors.weights)
         try:
             had_gradients = plan.run(tensors, step.hyperparameters, step.capturing, publish)
         finally:
             self.staging.join()
         self.end(step, plan.reports, had_gradients)
+        if self.norms:
+            self.norms.complete(tensors.weights, [index for index, grad in enumerate(tensors.grads) if grad is None])
 
     def end(self, step: Step, reports: Mapping[Any, Tensor], had_gradients: bool) -> None:
         self.reports = reports

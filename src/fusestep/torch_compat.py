@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -108,6 +108,12 @@ def local(tensor: Tensor) -> Tensor:
     return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard
 
 
+def sharding_specs(tensors: Sequence[Tensor]) -> list[Any]:
+    """Cheap to read, and equal for as long as the tensors are sharded in the same way."""
+    dtensor = dtensor_type()
+    return [getattr(tensor, SPEC) if type(tensor) is dtensor else None for tensor in tensors]
+
+
 def whole(value: Any) -> Any:
     """A DTensor gathered from its ranks, which must all call this, or the value itself."""
     if not is_dtensor(value):
@@ -196,6 +202,11 @@ def listed_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
+
+
+def norm_of_each(alike: list[Tensor]) -> Tensor:
+    """In fp32 or wider."""
+    return torch.stack(torch._foreach_norm(alike, 2, dtype=torch.promote_types(alike[0].dtype, torch.float32)))
 
 
 def all_gather_flat(output: Tensor, part: Tensor, group: Any) -> None:

@@ -4,24 +4,20 @@ import os
 import re
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
-import torch
-import torch.distributed as dist
 
+from tests.distributed.test_hf import as_under_torchrun, on_cpus
 from tests.test_release import ROOT, run_page
 from tests.test_trainers import trains_clips_once_and_resumes
 
 
 def under_accelerate(folder):
-    rank = str(dist.get_rank())
-    launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
-    with mock.patch.dict(os.environ, launch, OMP_NUM_THREADS="1"):
+    with as_under_torchrun():
         trains_clips_once_and_resumes("with_accelerate", folder, "3", {"fsdp": True})
 
 
-@pytest.mark.skipif(torch.accelerator.is_available(), reason="accelerate would want a device for each rank")
+@on_cpus
 def test_accelerate_with_fsdp2(on_ranks, tmp_path):
     pytest.importorskip("accelerate")
     on_ranks(2, under_accelerate, tmp_path)

@@ -23,7 +23,7 @@ from fusestep.optimizer import FusedOptimizer
 from fusestep.options import OptionsAndFlags
 from fusestep.state.layout import Layout
 
-_ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False}
+_BETAS_IN_DEFAULTS = "adamw_betas"  # under "betas", OneCycleLR would look for them in Muon's groups too
 _ONLY_ADAMWS = ("betas", "amsgrad", "cautious_weight_decay", "decoupled_weight_decay")
 LR_ADJUSTMENTS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "original": lambda rows, columns: ops.sqrt(ops.maximum(1, rows / columns)),
@@ -149,7 +149,8 @@ class Muon(FusedOptimizer):
     √(rows / columns) with "spectral_unclamped".
     `ns_coefficients` is one triple, or one for each iteration, of which the last repeats.
 
-    A group with `algorithm="adamw"` runs AdamW. It inherits `lr` and `weight_decay`, and has AdamW's other keys.
+    A group with `algorithm="adamw"` runs AdamW. It inherits `lr`, `weight_decay` and `betas`, which is only
+    for such groups, and has AdamW's other keys.
     A group's `matrices` says what parameters of more than two dimensions are: "flatten" (convolution kernels: one
     matrix of the first dimension by the rest) or "stack" (experts: a matrix in each last two dimensions).
     Its `split`, a count or a tuple of sizes, trains parts of the rows as if they were separate parameters, and
@@ -161,6 +162,7 @@ class Muon(FusedOptimizer):
 
     _rule = muon
     _other_keys = ("algorithm", *_ONLY_ADAMWS)
+    _adamw_betas: Any = None
 
     def __init__(
         self,
@@ -173,19 +175,31 @@ class Muon(FusedOptimizer):
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
+        *,
+        betas: tuple[float, float] | None = None,
         **options: Unpack[OptionsAndFlags],
     ) -> None:
         defaults: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
         defaults |= dict(ns_coefficients=ns_coefficients, eps=eps, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
-        self._init_with(params, defaults, options)
+        self._init_with(params, defaults, betas, dict(options))
 
-    def _init_with(self, params: ParamsT, defaults: dict[str, Any], options: Group) -> None:
+    def _init_with(self, params: ParamsT, defaults: dict[str, Any], betas: Any, options: dict[str, Any]) -> None:
+        from_defaults = options.pop(_BETAS_IN_DEFAULTS, None)
+        self._adamw_betas = plain(from_defaults if betas is None else betas)
+        if self._adamw_betas is not None:
+            check_range("betas", self._adamw_betas, adam.ranges["betas"])
         if misplaced := [key for key in _ONLY_ADAMWS if key in options]:
             raise TypeError(
                 f"{type(self).__name__}() does not take {misplaced[0]}, which is AdamW's: set it in the group with "
                 "algorithm='adamw'"
             )
         super().__init__(params, defaults, options)
+
+    def _other_arguments(self) -> dict[str, Any]:
+        return super()._other_arguments() | ({_BETAS_IN_DEFAULTS: self._adamw_betas} if self._adamw_betas else {})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_adamw_betas": self._adamw_betas}
 
     def _rule_for(self, group: Group) -> Rule:
         if not _is_adamw(group):
@@ -195,7 +209,8 @@ class Muon(FusedOptimizer):
     def _defaults_for(self, group: Group) -> dict[str, Any]:
         if not _is_adamw(group):
             return self.defaults
-        return {name: self.defaults[name] for name in ("lr", "weight_decay")} | _ADAMW_DEFAULTS
+        inherited = {name: self.defaults[name] for name in ("lr", "weight_decay")}
+        return inherited | {"betas": self._adamw_betas or (0.9, 0.999), "eps": 1e-8, "amsgrad": False}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -216,8 +231,9 @@ def _check_new_muon_group(group: Group, index: int) -> None:
     for place, param in enumerate(group["params"]):
         if param.dim() < 2:
             raise ValueError(
-                f"Muon only supports 2D parameters, and {param_name(group, index, place)} is no matrix. Put it in a "
-                "group with algorithm='adamw', or let fusestep.muon_groups(model) make the groups"
+                f"Muon only supports 2D parameters, and {param_name(group, index, place)} is no matrix. In the "
+                "place of model.parameters(), pass fusestep.muon_groups(model), which puts such parameters in a group "
+                "with algorithm='adamw'. With LightningCLI or Hydra, do that in configure_optimizers()"
             )
         if param.dim() == 3 and group.get("matrices") is None:
             raise ValueError(

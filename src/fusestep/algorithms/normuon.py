@@ -80,11 +80,13 @@ class NorMuon(Muon):
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         beta2: float = 0.95,
+        *,
+        betas: tuple[float, float] | None = None,
         **options: Unpack[OptionsAndFlags],
     ) -> None:
         defaults: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
         defaults |= dict(ns_coefficients=ns_coefficients, eps=eps, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
-        self._init_with(params, defaults | {"beta2": beta2}, options)
+        self._init_with(params, defaults | {"beta2": beta2}, betas, dict(options))
 
     def _rule_for(self, group: Group) -> Rule:
         rule = super()._rule_for(group)

@@ -68,7 +68,12 @@ def adamw_schedule_free(
     return ops.lerp(y, z, share) + lr * (beta1 * (1 - share) - 1) * update, z - lr * update, v, weight_sum, lr_max
 
 
-def switch_mode(optimizer: FusedOptimizer, train: bool) -> None:
+def _switch_mode(optimizer: FusedOptimizer, train: bool) -> None:
+    if any(group["train_mode"] != train for group in optimizer.param_groups):  # trainers ask on every batch
+        optimizer._change_weights(partial(_move_weights, optimizer, train))
+
+
+def _move_weights(optimizer: FusedOptimizer, train: bool) -> None:
     """Moves the master weights along the line through z: from y to x, or back."""
     params, rule = optimizer._params(), adamw_schedule_free
     weights = dict(zip(params, optimizer._weights(params), strict=True))
@@ -130,8 +135,8 @@ class AdamWScheduleFree(FusedOptimizer):
 
     def train(self) -> None:
         """Puts the point at which gradients are taken in the weights."""
-        self._change_weights(partial(switch_mode, self, True))
+        _switch_mode(self, True)
 
     def eval(self) -> None:
         """Puts the average in the weights, to evaluate or to save."""
-        self._change_weights(partial(switch_mode, self, False))
+        _switch_mode(self, False)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.arguments import as_flag, check_range
-from fusestep.backends import Selector
 from fusestep.backends.cpu.threads import safe_after_fork
 from fusestep.formats.base import COUNT, FP32, FP64
 from fusestep.functional.counts import Counts, advance, check_counts, check_step
@@ -24,6 +23,7 @@ from fusestep.runtime.capture import is_capturing
 from fusestep.runtime.hyperparameters import Hyperparameters, Settings, is_nonzero
 from fusestep.runtime.params import Param, Tensors
 from fusestep.runtime.plan import Plan
+from fusestep.runtime.resources import Resources
 from fusestep.sharding.placements import Sharding
 from fusestep.state.layout import PLAIN_FORMATS, Layout
 from fusestep.state.schema import schema_of
@@ -37,7 +37,7 @@ class _Caller:
     """What is kept between calls on the same lists. It holds none of the caller's tensors."""
 
     def __init__(self, backend: str) -> None:
-        self.selector, self.counts = Selector(backend), Counts()
+        self.resources, self.counts = Resources(backend), Counts()
         self.plan: Plan | None = None
         self.planned_for: object = None
 
@@ -134,7 +134,7 @@ class Call:
 
         outline = (settings, tuple(columns), sorted(first))
         if caller.plan is None or caller.planned_for != outline:
-            caller.plan, caller.planned_for = Plan(len(params), caller.selector, _TRANSFORMS), outline
+            caller.plan, caller.planned_for = Plan(len(params), caller.resources, _TRANSFORMS), outline
         if stale := caller.plan.check(tensors):
             at_first = settings._replace(keywords=(*settings.keywords[:-1], Constant(1)))
             new = {i: _describe(i, tensors, at_first if i in first else settings, arguments) for i in stale}

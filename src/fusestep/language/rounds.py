@@ -51,10 +51,11 @@ class _Pass:
     writes: dict[Any, Expr] = field(default_factory=dict)  # by buffer or number
     cuts: list[Expr] = field(default_factory=list)
     for_others: dict[Expr, None] = field(default_factory=dict)  # values that other passes load
+    norms: Mapping[str, Expr] = field(default_factory=dict)
 
     @property
     def outputs(self) -> list[Expr]:
-        return [*self.writes.values(), *self.for_others, *(cut.args[0] for cut in self.cuts)]
+        return [*self.writes.values(), *self.for_others, *self.norms.values(), *(cut.args[0] for cut in self.cuts)]
 
 
 class Rounds:
@@ -94,6 +95,8 @@ class Rounds:
             is_vector = isinstance(key, Buffer) and key.per in VECTORS
             (writing[key.per] if is_vector else passes[Per.ELEMENT]).writes[key] = x
         *ordered, elements = passes.values()
+        if any(key.name is Role.WEIGHT for key in writes):
+            elements.norms = self._update.norms
         ordered += [*([] if merges_writes else writing.values()), elements]
         for each in reversed(ordered):
             others = [per for per in VECTORS if per is not each.domain]
@@ -117,7 +120,9 @@ class Rounds:
             buffer = self._scratch(x, f"value {len(known)}")
             stores[buffer] = real(now[x])
             known[x] = buffer.load() != 0 if x.kind is Kind.BOOL else buffer.load()
-        sums: dict[Number | Buffer, tuple[str, Expr]] = {}
+        sums: dict[Number | Buffer, tuple[str, Expr]] = {
+            Number(Scope.SQUARES, name): ("sum_squares", now[x]) for name, x in each.norms.items()
+        }
         for cut in each.cuts:
             x = now[cut.args[0]]
             if cut.op == "orthogonalize":
@@ -126,8 +131,12 @@ class Rounds:
                 sums[self._places(cut)[0]] = (cut.op, x)
             elif x.per is not Per.CONSTANT or x.value != REDUCTIONS[cut.op]:
                 numbers[Number(Scope.TERM, cut.value)] = x * x if cut.op == "sum_squares" else x
+        runs = now[applies]
+        if each.norms:  # a skipped step has them too, so the pass runs, and stores what was there
+            stores |= {key: select(runs, x, key.load()) for key, x in stores.items() if key in each.writes}
+            runs = ALWAYS
         if stores or numbers or sums:
-            yield build_program(self._update.work, self._gradient, stores, numbers, sums, now[applies], each.domain)
+            yield build_program(self._update.work, self._gradient, stores, numbers, sums, runs, each.domain)
 
     def _scratch(self, x: Expr, label: str) -> Buffer:
         storage = Storage.INT32 if x.kind is Kind.INT else self._update.work

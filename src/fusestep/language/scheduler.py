@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from fusestep.language.expr import Expr, Per, walk
-from fusestep.language.inputs import Buffer, Name
+from fusestep.language.inputs import Buffer, Name, Role
 from fusestep.language.rounds import OverwrittenError, Placement, Rounds, domain_of, is_cut, needs_barrier
 from fusestep.language.schedule import Schedule
 from fusestep.language.update import Update
@@ -34,6 +34,7 @@ class _Scheduler:
         for key, x in update.writes.items():
             if isinstance(key, Buffer) and key.per > Per.TENSOR:
                 self._large.setdefault(key.name, [update.applies]).append(x)
+        self._large.get(Role.WEIGHT, []).extend(update.norms.values())
 
     def cheapest(self, placements: Iterable[Placement], merges_writes: bool) -> tuple[Placement, Schedule]:
         """Of equals, the last."""

@@ -11,7 +11,7 @@ from fusestep.language import ops
 from fusestep.language.expr import Expr, Per, real
 from fusestep.language.inputs import EMA, Number, Role, Scope, Storage, option, stored
 from fusestep.language.reductions import tensor_sum, total
-from fusestep.language.update import GRADIENT, Update
+from fusestep.language.update import GRADIENT, WEIGHT, Update
 
 Transform: TypeAlias = Callable[[Update], Update]
 
@@ -20,6 +20,9 @@ _EPSILON = 1e-6  # clip_grad_norm_'s
 # Squares of float64 gradients are summed in three ranges, each scaled so that it neither overflows nor vanishes.
 _EDGE, _SCALE = 2.0**400, 2.0**600
 _TINY, _LIFT = 2.0**-100, 2.0**-60
+
+TRACKED_NORMS = ("grad", "update", "weight")
+OFFLOADED_GRADIENT = "offloaded gradient"
 
 
 def maximize(update: Update) -> Update:
@@ -104,6 +107,12 @@ def report_norm(update: Update) -> Update:
     return replace(update, reports={**update.reports, "grad_norm": norm.size * norm.unit})
 
 
+def track_norms(update: Update) -> Update:
+    """Comes last, so that it sees the gradient as it arrives, and whether the step is skipped."""
+    new = ops.where(update.applies, update.writes[Role.WEIGHT], WEIGHT)
+    return replace(update, norms=dict(zip(TRACKED_NORMS, (GRADIENT * _UNSCALE, new - WEIGHT, new), strict=True)))
+
+
 def measure_only(update: Update) -> Update:
     """Reports the sum of the gradient's squares, and does nothing else."""
     return Update(update.work, {}, reports={"squares": tensor_sum(GRADIENT, squares=True)})
@@ -111,7 +120,7 @@ def measure_only(update: Update) -> Update:
 
 def use_measured_squares(update: Update) -> Update:
     """Takes that sum as known, so that a norm needs no pass over the gradient."""
-    measured = Number(Scope.MEASURED, "squares").read(Per.TENSOR)
+    measured = Number(Scope.SQUARES, OFFLOADED_GRADIENT).read(Per.TENSOR)
 
     def change(expr: Expr) -> Expr:
         if expr.op != "sum_squares" or expr.args[0] is not GRADIENT or expr.per > Per.TENSOR:

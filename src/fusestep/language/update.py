@@ -39,10 +39,11 @@ class Update:
     asked_ndim: bool = False
     writes_vectors: bool = False
     needs_sparse: bool = False  # it asks which elements the gradient lists
+    norms: Mapping[str, Expr] = field(default_factory=dict)  # each shard's squares are summed as its weights are stored
 
     @property
     def outputs(self) -> list[Expr]:
-        return [self.applies, *self.writes.values(), *self.reports.values()]
+        return [self.applies, *self.writes.values(), *self.reports.values(), *self.norms.values()]
 
     @cached_property
     def has_vectors(self) -> bool:
@@ -57,10 +58,10 @@ class Update:
         return has_shared or any(expr.op in REDUCTIONS and expr.per is Per.ALL for expr in parts)
 
     def rewritten(self, change: Callable[[Expr], Expr]) -> Update:
-        applies, *rest = rewrite(self.outputs, change)
-        writes = dict(zip(self.writes, rest, strict=False))
-        reports = dict(zip(self.reports, rest[len(writes) :], strict=True))
-        return replace(self, writes=writes, applies=applies, reports=reports)
+        new = iter(rewrite(self.outputs, change))
+        applies = next(new)
+        writes, reports, norms = ({key: next(new) for key in each} for each in (self.writes, self.reports, self.norms))
+        return replace(self, writes=writes, applies=applies, reports=reports, norms=norms)
 
     def with_gradient(self, gradient: Expr) -> Update:
         return self.rewritten(lambda expr: gradient if expr is GRADIENT else expr)

@@ -25,10 +25,11 @@ from fusestep.runtime.barriers import Sums
 from fusestep.runtime.hyperparameters import Hyperparameters
 from fusestep.runtime.launches import Launch, Places, TableLaunch, TensorLaunch
 from fusestep.runtime.matrices import MatrixStage, split_by_size
+from fusestep.runtime.norms import Squares
 from fusestep.runtime.params import Param, Tensors
+from fusestep.runtime.resources import Resources
 from fusestep.runtime.scratch import Scratch
 from fusestep.runtime.sparse import GatheredLaunch, merge
-from fusestep.runtime.staging import Staging
 from fusestep.runtime.streaming import StreamedLaunch
 from fusestep.runtime.table import Table
 
@@ -91,10 +92,8 @@ class _Part(NamedTuple):
 
 
 class Bucket:
-    def __init__(
-        self, params: list[Param], selector: Selector, hyperparameters: Hyperparameters, sums: Sums, staging: Staging
-    ) -> None:
-        first = params[0]
+    def __init__(self, params: list[Param], resources: Resources, hyperparameters: Hyperparameters, sums: Sums) -> None:
+        first, selector = params[0], resources.selector
         self.params, self.device = params, first.layout.scalar_device
         self.schedule, kernels, self._gathers = compile_schedule(first, selector)
         self.is_collective = bool(self.schedule.matrix_ops and first.layout.sharding)  # other ranks wait for it
@@ -113,7 +112,7 @@ class Bucket:
         for memory in sums.memory_on(self.device):
             self._table.keep(memory)
         self._own = {number: self._table.first_result + k * len(params) for k, number in enumerate(own)}
-        places = {number: self._place(number, hyperparameters, sums, staging) for number in numbers}
+        places = {number: self._place(number, hyperparameters, sums, resources.squares) for number in numbers}
         self.reports: dict[Any, Tensor] = {
             number.name: self._table.numbers[at] for number, at in self._own.items() if number.scope is Scope.REPORT
         }
@@ -130,7 +129,7 @@ class Bucket:
             arguments = (program, params, self._table, which, [places[n] for n in program.numbers], self._scratch)
             streams = any(first.layout.is_on_host(program.buffers[each]) for each in program.used)
             if isinstance(kernel, TableKernel) and link and streams:
-                self._launches.append(StreamedLaunch(*arguments).stream(kernel, staging.ring(link), written))
+                self._launches.append(StreamedLaunch(*arguments).stream(kernel, resources.staging.ring(link), written))
             elif isinstance(kernel, TableKernel):
                 self._launches.append((GatheredLaunch if self._gathers else TableLaunch)(*arguments).bind(kernel))
             else:
@@ -144,17 +143,18 @@ class Bucket:
         for param in params:
             self.update(param)
 
-    def _place(self, number: Number, hyperparameters: Hyperparameters, sums: Sums, staging: Staging) -> Places:
+    def _place(self, number: Number, hyperparameters: Hyperparameters, sums: Sums, squares: Squares) -> Places:
         rows, table = np.arange(len(self.params)), self._table
+        indices = np.array([param.index for param in self.params])
         if number.scope in (Scope.OPTION, Scope.GROUP):
             places = (hyperparameters.place(number, param.group) for param in self.params)
             return Places(table.numbers, np.array([table.places[place] for place in places]))
-        if number.scope is Scope.MEASURED:
-            return Places(staging.squares(self.device, sums.count), np.array([param.index for param in self.params]))
+        if number.scope is Scope.SQUARES:
+            return Places(squares.row(number.name, self.device, sums.count), indices)
         if number in self._own:
             return Places(table.numbers, self._own[number] + rows * (number.scope is not Scope.REPORT))
         first, stride = sums.place(number, self.schedule.barriers)
-        return Places(sums.arrays[self.device], first + stride * np.array([param.index for param in self.params]))
+        return Places(sums.arrays[self.device], first + stride * indices)
 
     def _split_at_barriers(self, use_triton: bool) -> list[_Part]:
         parts, launches = [_Part([], [], [], False)], iter(self._launches)

@@ -17,10 +17,10 @@ from fusestep.backends.tiles import Tile, tile_for
 from fusestep.formats.base import Format
 from fusestep.formats.encoding import encode
 from fusestep.language.expr import AXES, PER_WORDS, VECTORS, Per
-from fusestep.language.inputs import EMA, STEP, Name, Role, Storage
+from fusestep.language.inputs import STEP, Name, Role, Storage
 from fusestep.language.schedule import Schedule
 from fusestep.language.scheduler import schedule
-from fusestep.language.transforms import use_measured_squares
+from fusestep.language.transforms import average, track_norms, use_measured_squares
 from fusestep.language.update import Update, trace
 from fusestep.runtime import aliasing, guard
 from fusestep.runtime.hyperparameters import Settings
@@ -157,7 +157,8 @@ class Param:
     def skips_zeros(self) -> bool:
         """Whether the rows that its sparse gradient leaves out need no update."""
         layout, formats = self.layout, self.schema.formats
-        if not (self.sparse_dims and self.settings.ignores_zeros) or EMA in formats or layout.dtype.is_complex:
+        visits_all = not {average, track_norms}.isdisjoint(self.settings.transforms)
+        if not (self.sparse_dims and self.settings.ignores_zeros) or visits_all or layout.dtype.is_complex:
             return False
         splits_blocks = any(map(uses_blocks, formats.values())) and first_block_dim(layout.shape) != self.sparse_dims
         return not (splits_blocks or layout.opaque or layout.sharding or layout.link)

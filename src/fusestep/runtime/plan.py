@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.backends import Selector
 from fusestep.backends.interface import run_calls
 from fusestep.backends.torch import evaluate
 from fusestep.formats.base import FP32
@@ -25,7 +24,7 @@ from fusestep.runtime.barriers import Sums, has_vector_terms
 from fusestep.runtime.bucket import Bucket, Publish, bucket_key, sort_into_buckets
 from fusestep.runtime.hyperparameters import Hyperparameters
 from fusestep.runtime.params import Param, Tensors
-from fusestep.runtime.staging import Staging
+from fusestep.runtime.resources import Resources
 from fusestep.state.layout import home_device
 
 
@@ -51,15 +50,14 @@ class Plan:
     def __init__(
         self,
         count: int,
-        selector: Selector,
+        resources: Resources,
         transforms: tuple[Transform, ...],
         norm_group: Any = None,
         members: Sequence[int] | None = None,
-        staging: Staging | None = None,
     ) -> None:
         """It steps the `members` of a list of `count` parameters: by default, all."""
-        self._count, self._selector, self._norm_group = count, selector, norm_group
-        self._members, self._staging = range(count) if members is None else members, staging or Staging()
+        self._count, self._resources, self._norm_group = count, resources, norm_group
+        self._members = range(count) if members is None else members
         self._without_a_rule = _without_a_rule(transforms)
         self.params: dict[int, Param] = {}
         self.buckets: list[Bucket] = []
@@ -115,7 +113,7 @@ class Plan:
                     bucket.update(param)
                 self.buckets.append(bucket)
             elif any(param.record for param in alike):
-                self.buckets.append(Bucket(alike, self._selector, hyperparameters, self._sums, self._staging))
+                self.buckets.append(Bucket(alike, self._resources, hyperparameters, self._sums))
         self._bucket_of = {param.index: bucket for bucket in self.buckets for param in bucket.params}
         self._outside = [index for index in self._members if index not in self._bucket_of]
 

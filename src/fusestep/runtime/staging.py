@@ -73,16 +73,11 @@ class Staging:
 
     def __init__(self) -> None:
         self._rings: dict[HostLink, Ring] = {}
-        self._squares: dict[tuple[torch.device, int], Tensor] = {}
 
     def ring(self, link: HostLink) -> Ring:
-        return self._rings.setdefault(link, Ring(link))
-
-    def squares(self, device: torch.device, count: int) -> Tensor:
-        """For each of `count` parameters: the sum of the squares of its gradient, if that is on the host."""
-        if (device, count) not in self._squares:
-            self._squares[device, count] = torch.zeros(count, dtype=torch.float64, device=device)
-        return self._squares[device, count]
+        if link not in self._rings:
+            self._rings[link] = Ring(link)
+        return self._rings[link]
 
     def join(self) -> None:
         for link in self._rings:

@@ -35,11 +35,13 @@ def has_flat_shards(weights: Sequence[Tensor]) -> bool:
 
 
 def flat_shard_problem(schedule: Schedule, sees_shape: bool, has_norm_group: bool) -> str | None:
-    has_tensor_sums = any(number.scope is Scope.SUM for program in schedule.passes for number in program.numbers)
+    has_tensor_sums = any(
+        number.scope in (Scope.SUM, Scope.SQUARES) for program in schedule.passes for number in program.numbers
+    )
     if sees_shape or has_tensor_sums or schedule.matrix_ops:
         return (
-            "FSDP1 gives each rank a flat piece of it, but this algorithm or max_tensor_grad_norm needs whole tensors. "
-            "Use FSDP2's fully_shard (fsdp_version=2 in accelerate)"
+            "FSDP1 gives each rank a flat piece of it, but this algorithm, max_tensor_grad_norm or track_norms needs "
+            "whole tensors. Use FSDP2's fully_shard (fsdp_version=2 in accelerate)"
         )
     if schedule.barriers and not has_norm_group:
         return (

@@ -67,6 +67,12 @@ class Sharding(NamedTuple):
             placements[index] = torch_compat.moved_to_dim(placements[index], dims.index(dim) if dim in dims else None)
         return Sharding(self.mesh, tuple(placements))
 
+    def share_of(self, whole: Tensor) -> Tensor:
+        """A DTensor with this rank's shard of a tensor that every rank has."""
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(whole, self.mesh, self.placements, src_data_rank=None)
+
     def box(self, shape: Shape, coordinate: Sequence[int] | None = None) -> Box:
         """The part of a tensor of this shape at a coordinate of the mesh: by default, this rank's."""
         sizes, offsets = torch_compat.box_at(shape, *self, list(coordinate or self.mesh.get_coordinate()))

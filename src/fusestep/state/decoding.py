@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
@@ -22,7 +23,7 @@ from fusestep.language.program import Program, build_program
 from fusestep.language.rule import Rule
 from fusestep.sharding.placements import Sharding
 from fusestep.state.layout import PLAIN_FORMATS
-from fusestep.state.schema import buffers_by_key, find_format, is_encoded, uses_blocks
+from fusestep.state.schema import buffers_by_key, find_format, is_encoded, known_buffers, known_formats, uses_blocks
 from fusestep.state.strides import flat
 
 
@@ -59,6 +60,24 @@ def plain_value(entry: Mapping[str, Any], rule: Rule, name: Name) -> Tensor | No
         return None
     tensors = [entry[key] for key in buffers_by_key(name, stored_as)]
     return decode(stored_as, tensors) if is_encoded(stored_as) else tensors[0]
+
+
+def widened(value: Any) -> Any:
+    """A bf16 or fp16 tensor in fp32, and anything else as it is."""
+    is_half = isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
+    return value.float() if is_half else value
+
+
+def decoded_entry(entry: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
+    """A copy with plain numbers in fp32 or wider, and without the weights' hidden bits."""
+    values = {name: plain_value(entry, rule, name) for name in known_formats(rule) if isinstance(name, str)}
+    found = {name: widened(value) for name, value in values.items() if value is not None}
+    found |= {key: value for key, value in entry.items() if key not in known_buffers(rule)}
+    return {key: _copy(value) if value is entry.get(key) else value for key, value in found.items()}
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
 def _with_hidden_bits(param: Tensor, entry: Mapping[str, Any]) -> tuple[Format, list[Tensor]] | None:

@@ -20,7 +20,7 @@ from fusestep.state.layout import PLAIN_FORMATS, Layout
 Entry = dict[str, Any]
 """One parameter's state: `optimizer.state[p]`."""
 
-_HIDDEN = tuple(filter(None, (make(Half.BF16).hidden for make in WEIGHT_FORMATS.values())))
+HIDDEN_FORMATS = tuple(filter(None, (make(Half.BF16).hidden for make in WEIGHT_FORMATS.values())))
 
 
 @cache
@@ -52,7 +52,7 @@ def known_formats(rule: Rule) -> dict[Name, tuple[Format, ...]]:
         state.name: (plain_format(rule, state), *encodings(state.nonnegative) * (state.per == "element"))
         for state in rule.own_states
     }
-    return {STEP: (COUNT,), **states, Role.WEIGHT: _HIDDEN, EMA: (FP32,)}
+    return {STEP: (COUNT,), **states, Role.WEIGHT: HIDDEN_FORMATS, EMA: (FP32,)}
 
 
 @lru_cache(maxsize=256)

@@ -236,9 +236,8 @@ class Zero(FusedOptimizer):
     def share_memory(self) -> None:
         raise TypeError("a Zero's state is sharded between processes already, so it cannot be shared too")
 
-    def master_weight(self, p: Tensor) -> Tensor:
-        """The whole fp32 value that the ranks hold for `p`."""
-        return torch_compat.whole(super().master_weight(p))
+    def _like_the_parameter(self, value: Any) -> Any:
+        return torch_compat.whole(value)
 
     @contextmanager
     def ema_weights(self, model: torch.nn.Module | None = None) -> Iterator[None]:
@@ -255,8 +254,10 @@ class Zero(FusedOptimizer):
         """Copies the whole state to the CPU of rank `to`, whose `state_dict()` gives it until the next step."""
         if type(to) is not int or not 0 <= to < self._group.size():
             raise ValueError(f"Invalid to: {to!r}. It must be a rank of the group, from 0 to {self._group.size() - 1}")
+        self._consolidate(receives=self._group.rank() == to)
+
+    def _consolidate(self, receives: bool) -> None:
         self._consolidated.clear()
-        receives = self._group.rank() == to
         for index, entry in whole_entries(super()._save()["state"], "cpu" if receives else None):
             if receives:
                 self._consolidated[index] = entry

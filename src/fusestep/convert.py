@@ -1,0 +1,68 @@
+"""Rewrites a saved optimizer with plain fp32 state. It goes by the state's keys, so it needs no model and no class."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.language.inputs import EMA, STEP, Role
+from fusestep.language.rule import ENCODED_KEY
+from fusestep.options import Options
+from fusestep.state.decoding import decode, widened
+from fusestep.state.schema import HIDDEN_FORMATS, buffers_by_key, encodings
+
+_ENCODINGS = (*encodings(nonnegative=False), *encodings(nonnegative=True))
+_OF_THE_WEIGHTS = {EMA, *(key for each in HIDDEN_FORMATS for key in buffers_by_key(Role.WEIGHT, each))}
+
+
+def _plain_entry(entry: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {key: widened(value) for key, value in entry.items() if key not in _OF_THE_WEIGHTS}
+    for stored_as in _ENCODINGS:
+        suffix = stored_as.buffers("")[0].suffix
+        for name in [key.removesuffix(suffix) for key in plain if str(key).endswith(suffix)]:
+            if (keys := buffers_by_key(name, stored_as).keys()) <= plain.keys():
+                tensors = [plain.pop(key) for key in keys]
+                if name not in plain:  # as in a step, plain numbers that a user has assigned win
+                    plain[name] = decode(stored_as, tensors)
+    if unknown := [key for key in plain if ENCODED_KEY.search(str(key))]:
+        raise ValueError(f"its state {unknown[0]!r} is incomplete, or in a format that needs a newer fusestep")
+    # Having no state is how torch's SGD knows that its first step is still to come.
+    return {} if plain.get(STEP) == 0 and plain.keys() <= {STEP, "momentum_buffer"} else plain
+
+
+def _state_dicts_in(saved: Any) -> list[dict[str, Any]]:
+    """Lightning's files, and most that people write, have the optimizer's among other things."""
+    if isinstance(saved, dict) and isinstance(saved.get("state"), Mapping) and "param_groups" in saved:
+        return [saved]
+    parts = saved.values() if isinstance(saved, Mapping) else saved if isinstance(saved, list | tuple) else ()
+    return [found for part in parts for found in _state_dicts_in(part)]
+
+
+def convert(source: Path, target: Path) -> set[str]:
+    """Returns the keys that were left out, because torch.optim has no use for them."""
+    if target.exists() and target.samefile(source):
+        raise ValueError("the output is the same file, which is never overwritten: give the output another name")
+    saved, left_out = torch.load(source, map_location="cpu", weights_only=True), set[str]()
+    if not (state_dicts := _state_dicts_in(saved)):
+        raise ValueError("it has no optimizer's state dict, with 'state' and 'param_groups': give it optimizer.pt")
+    for state_dict in state_dicts:
+        state = state_dict["state"]
+        for key, entry in list(state.items()):
+            if isinstance(entry, Mapping) and any(isinstance(value, Tensor) for value in entry.values()):
+                left_out |= _OF_THE_WEIGHTS & entry.keys()
+                state[key] = _plain_entry(entry)
+                if not state[key]:
+                    del state[key]
+        for group in state_dict["param_groups"]:
+            for key in [key for key in Options.__annotations__ if isinstance(group.get(key), dict)]:
+                del group[key]
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # so that a full disk leaves no half of a file
+        torch.save(saved, whole := Path(folder) / target.name)
+        os.replace(whole, target)
+    return left_out

@@ -1,0 +1,82 @@
+"""A model's state dict with the optimizer's master weights, out and in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep import torch_compat
+from fusestep.sharding.placements import Sharding
+from fusestep.state.averages import reshard
+
+
+def _live_tensors(model: torch.nn.Module, params: Iterable[Tensor]) -> tuple[dict[str, Any], dict[Tensor, str]]:
+    """The state dict with the Parameters themselves in it, and a key for each of `params` that it has."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be the torch.nn.Module that has the parameters, not a {type(model).__name__}")
+    reshard(model.modules())
+    live, ours = model.state_dict(keep_vars=True), set(map(id, params))
+    keys = {value: key for key, value in live.items() if id(value) in ours}
+    # FSDP1, and hooks that put copies in the state dict, would silently leave the visible weights there.
+    hidden = [name for name, param in model.named_parameters() if id(param) in ours and param not in keys]
+    if hidden or not keys:
+        cause = f"has a copy in the place of {hidden[0]!r}" if hidden else "has none of this optimizer's parameters"
+        raise ValueError(f"the model's state dict {cause}: pass the model that is trained, or use master_weight(p)")
+    return live, keys
+
+
+def state_dict_with(
+    model: torch.nn.Module, params: Iterable[Tensor], value_of: Callable[[Tensor], Tensor]
+) -> dict[str, Any]:
+    """Tied parameters stay one tensor."""
+    (live, keys), once = _live_tensors(model, params), cache(value_of)
+    for key, value in live.items():
+        if isinstance(value, Tensor):
+            live[key] = once(value) if value in keys else value.detach()
+    return live
+
+
+def checked_for(
+    model: torch.nn.Module, params: Iterable[Tensor], given: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[Tensor, Tensor]]:
+    """A state dict that the model will take whole, and the values in it of those of `params` that the model has."""
+    live, keys = _live_tensors(model, params)
+    if not isinstance(given, Mapping):
+        raise TypeError(f"state_dict must be a dict of the model's tensors, not a {type(given).__name__}")
+    if unknown := [key for key in given if key not in live]:
+        raise _refusal(f"it has {unknown[0]!r}, which the model lacks. The model's keys are like {[*live][:2]}")
+    tied = {id(live[key]): value for key, value in given.items()}  # safetensors keeps only one of their names
+    values = type(live)()
+    for key, own in live.items():
+        if id(own) not in tied:
+            raise _refusal(f"it lacks {key!r}. To load a part, pass master_state_dict(model) | part")
+        values[key] = _like(own, tied[id(own)], key) if isinstance(own, Tensor) else given.get(key, tied[id(own)])
+    if metadata := getattr(given, "_metadata", getattr(live, "_metadata", None)):  # the modules' versions
+        values._metadata = metadata  # type: ignore[attr-defined]
+    return values, {param: values[key] for param, key in keys.items()}
+
+
+def _like(own: Tensor, value: object, key: str) -> Tensor:
+    if not isinstance(value, Tensor) or value.is_meta or value.shape != own.shape:
+        found = f"{value.device.type} {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise _refusal(f"its {key!r} must be a tensor with values, of shape {tuple(own.shape)}, but is a {found}")
+    sharding, theirs = Sharding.of(own), Sharding.of(value)
+    if theirs not in (None, sharding):
+        raise _refusal(f"its {key!r} is {theirs}, but the model's is {sharding or 'whole'}: pass its full_tensor()")
+    return sharding.share_of(value.detach()) if sharding and not theirs else value.detach()
+
+
+def local_part(value: Tensor, weight: Tensor) -> Tensor:
+    """`Zero`'s weights are shards, though the model's are whole."""
+    sharding = Sharding.of(weight)
+    if sharding is None or torch_compat.is_dtensor(value):
+        return torch_compat.local(value)
+    return sharding.box(tuple(value.shape)).of(value)
+
+
+def _refusal(cause: str) -> ValueError:
+    return ValueError(f"cannot load this state dict: {cause}. Nothing was changed")

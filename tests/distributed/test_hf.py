@@ -1,0 +1,72 @@
+"""`fusestep.hf.configure` on several ranks."""
+
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fusestep
+from tests.test_hf import make_trainer, matches_the_trainers_own, resumes_exactly
+
+on_cpus = pytest.mark.skipif(torch.accelerator.is_available(), reason="accelerate would want a device for each rank")
+
+
+@contextmanager
+def as_under_torchrun():
+    from accelerate.state import AcceleratorState
+
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    launch = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1")
+    with mock.patch.dict(os.environ, launch, OMP_NUM_THREADS="1"):
+        try:
+            yield
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def with_ddp(folder, options, library):
+    with as_under_torchrun():
+        trainer = matches_the_trainers_own(folder / str(dist.get_rank()), options, library=library)
+        assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+        assert isinstance(trainer.optimizer.optimizer, fusestep.Zero) == ("zero" in options)
+        resumes_exactly(folder, fusestep.AdamWScheduleFree, options)
+
+
+@on_cpus
+@pytest.mark.parametrize(
+    ("options", "library"),
+    [({}, "transformers"), ({"zero": True}, "trl"), ({"zero": True, "stage": 2}, "transformers")],
+    ids=str,
+)
+def test_ddp_and_zero_match_the_trainers_own_and_resume(options, library, on_ranks, tmp_path):
+    pytest.importorskip(library)
+    on_ranks(2, with_ddp, tmp_path, options, library)
+
+
+def make_sharded_trainer(folder, *args, **arguments):
+    # FSDP2 runs on CPUs, but accelerate switches it on only for GPUs.
+    from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    trainer = make_trainer(folder, *args, **arguments)
+    trainer.accelerator.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+    trainer.accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2)
+    trainer.is_fsdp_enabled = True
+    return trainer
+
+
+def with_fsdp2(folder):
+    with as_under_torchrun():
+        matches_the_trainers_own(folder, {"step_in_backward": True}, make_sharded_trainer, max_grad_norm=0)
+        trainer = resumes_exactly(folder, fusestep.AdamW, {}, make_sharded_trainer)
+        assert hasattr(trainer.optimizer.param_groups[0]["params"][0], "placements")
+
+
+@on_cpus
+def test_fsdp2_matches_the_trainers_own_and_resumes(on_ranks, tmp_path):
+    pytest.importorskip("transformers")
+    on_ranks(2, with_fsdp2, tmp_path)
