@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import collections
 import gc
 import itertools
 import json
@@ -41,58 +42,70 @@ def as_shards(data: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
     ]
 
 
-def run(contender: Contender, data: list[list[torch.Tensor]], device: torch.device) -> dict[str, float]:
-    """`data` has the weights, then two sets of gradients, which take turns so that their addresses move."""
-    if "DTensors" in contender.name:
-        data = as_shards(data)
-    params = [torch.nn.Parameter(weight.clone()) for weight in data[0]]
-    turns = itertools.cycle(data[1:])
+class Entry:
+    """A contender that has been built and warmed up. `data` has the weights, then two sets of gradients."""
 
-    def move_gradients() -> None:
-        for param, grad in zip(params, next(turns), strict=True):
+    def __init__(self, contender: Contender, data: list[list[torch.Tensor]], device: torch.device) -> None:
+        data = as_shards(data) if "DTensors" in contender.name else data
+        self._params, self._turns = list(map(torch.nn.Parameter, data[0])), itertools.cycle(data[1:])
+        self._device, self._rounds, self._memory = device, [], measure.Memory(device)
+        self._move_gradients()
+        self._memory.release()
+        self._memory.reset_peak()
+        before = self._memory.now()
+        self._step = contender.make(self._params)
+        for _ in range(3):
+            self._move_gradients()
+            self._step()
+        self._peak_mb = (self._memory.peak() - before) / 1e6
+
+    def _move_gradients(self) -> None:
+        """The two sets take turns, so that the addresses move as in training."""
+        for param, grad in zip(self._params, next(self._turns), strict=True):
             param.grad = grad
 
-    move_gradients()
-    memory = measure.Memory(device)
-    memory.release()
-    memory.reset_peak()
-    before = memory.now()
-    step = contender.make(params)
-    for _ in range(3):
-        move_gradients()
-        step()
-    settled, first_peak = memory.now(), memory.peak()
-    memory.reset_peak()
-    result = measure.time_steps(step, device, move_gradients, seconds=0.1 if device.type == "cuda" else 0.3)
-    peak = memory.peak()
-    return result | {"peak_mb": (max(peak, first_peak) - before) / 1e6, "step_mb": max(peak - settled, 0) / 1e6}
+    def time(self) -> None:
+        settled, seconds = self._memory.now(), 0.05 if self._device.type == "cuda" else 0.3
+        self._memory.reset_peak()
+        times = measure.time_steps(self._step, self._device, self._move_gradients, seconds)
+        self._rounds.append(times | {"step_mb": max(self._memory.peak() - settled, 0) / 1e6})
+
+    def result(self) -> dict[str, float]:
+        """Its median round, and the times of its fastest and its slowest."""
+        rounds = sorted(self._rounds, key=lambda row: row["wall_ms"])
+        spread = {"fastest_ms": rounds[0]["wall_ms"], "slowest_ms": rounds[-1]["wall_ms"]}
+        return rounds[len(rounds) // 2] | spread | {"peak_mb": self._peak_mb}
 
 
 def compete(
     contenders: list[Contender], shapes: list[tuple[int, ...]], dtype: torch.dtype, device: torch.device, rounds: int
 ) -> list[tuple[Contender, dict]]:
-    """They take turns, so that a slow spell of the machine hits all alike. Each gets its median round."""
+    """They take turns on the same weights, and another starts each round, so that a slow spell hits all alike."""
     if not contenders:
         return []
     data = [[torch.randn(shape, device=device).mul_(0.02).to(dtype) for shape in shapes] for _ in range(3)]
-    rows: dict[str, list[dict]] = {contender.name: [] for contender in contenders}
-    for contender in contenders * rounds:
+    entries, rows = {}, {}
+    for contender in contenders:
         try:
-            rows[contender.name].append(run(contender, data, device))
+            entries[contender.name] = Entry(contender, data, device)
         except ModuleNotFoundError:
             continue
         except Exception as error:  # one peer's failure must not cost the others their figures
-            rows[contender.name].append({"error": type(error).__name__})
+            rows[contender.name] = {"error": type(error).__name__}
             traceback.print_exc(limit=-1)
-        torch.compiler.reset()
-        gc.collect()
-    ranked = {name: sorted(found, key=lambda row: row.get("wall_ms", 0)) for name, found in rows.items() if found}
-    return [(each, ranked[each.name][len(ranked[each.name]) // 2]) for each in contenders if each.name in ranked]
+    order = collections.deque(entries.values())
+    for _ in range(rounds):
+        for entry in order:
+            entry.time()
+        order.rotate()
+    rows |= {name: entry.result() for name, entry in entries.items()}
+    return [(each, rows[each.name]) for each in contenders if each.name in rows]
 
 
 def columns(row: dict, first: float) -> str:
     share = f"{row['share']:.1%}" if "share" in row else ""
-    times = f"{row['wall_ms']:9.3f}{row['alone_ms']:9.3f}{row['host_ms']:9.3f}"
+    spread = (row["slowest_ms"] - row["fastest_ms"]) / row["wall_ms"]
+    times = f"{row['wall_ms']:9.3f}{spread:8.1%}{row['alone_ms']:9.3f}{row['host_ms']:9.3f}"
     return f"{times}{share:>8}{row['wall_ms'] / first:7.2f}x{row['peak_mb']:9.0f}{row['step_mb']:8.1f}"
 
 
@@ -108,7 +121,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), help="default: all, but llama1b on a CPU")
     parser.add_argument("--only", default="", help="a pattern that 'race/workload/contender' must contain")
     parser.add_argument("--skip", default="^$", help="a pattern that it must not contain")
-    parser.add_argument("--rounds", type=int, help="default: 3 on a CPU, 1 on a GPU")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, default=Path("out/benchmark.json"))
     args = parser.parse_args()
     device = torch.device(args.device)
@@ -119,7 +132,8 @@ def main() -> None:
     if device.type == "cuda":
         report["bf16_operations_per_second"] = measure.matmul_rate(device)
     print(report["machine"], f"{report['bytes_per_second'] / 1e9:.0f} GB/s", sep="\n")
-    print(f"{'':52}{'wall ms':>9}{'alone':>9}{'host':>9}{'ceiling':>8}{'vs ours':>8}{'peak MB':>9}{'step MB':>8}")
+    print(f"{'':52}{'wall ms':>9}{'spread':>8}{'alone':>9}{'host':>9}", end="")
+    print(f"{'ceiling':>8}{'vs ours':>8}{'peak MB':>9}{'step MB':>8}")
     args.json.parent.mkdir(parents=True, exist_ok=True)
 
     for race, workload in [(each, name) for each in races() for name in each.workloads]:
@@ -134,7 +148,10 @@ def main() -> None:
             and (device.type == "cuda" or not contender.gpu_only)
         ]
         shapes = shapes_for(race, workload)
-        rows = compete(chosen, shapes, race.dtype, device, args.rounds or (3 if device.type == "cpu" else 1))
+        rows = compete(chosen, shapes, race.dtype, device, args.rounds)
+        if chosen:
+            torch.compiler.reset()
+            gc.collect()
         first = next((row["wall_ms"] for _, row in rows if "wall_ms" in row), None)
         for contender, row in rows:
             if "error" not in row:

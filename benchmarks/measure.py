@@ -89,7 +89,7 @@ def bandwidth(device: torch.device) -> float:
     """Bytes a second: of a large copy on a GPU, and of a large in-place add on a CPU."""
     a, b = (torch.rand(2**29 if device.type == "cuda" else 2**27, device=device) for _ in range(2))
     move, streams = (a.add_, 3) if device.type == "cpu" else (a.copy_, 2)
-    return streams * a.nbytes / (1e-3 * time_steps(lambda: move(b), device)["wall_ms"])
+    return streams * a.nbytes / (1e-3 * min(time_steps(lambda: move(b), device)["wall_ms"] for _ in range(3)))
 
 
 def matmul_rate(device: torch.device) -> float:

@@ -104,7 +104,7 @@ def _sharded(contender: Contender) -> Contender:
 
 def races() -> Iterator[Race]:
     optimi = peer("optimi", "optimi.AdamW", lr=1e-3)
-    adamw = [ours("AdamW", 28), *torch_ways("AdamW"), optimi]
+    adamw = [ours("AdamW", 28), *torch_ways("AdamW")[:2], optimi]  # with the loop too, they would not fit in 80 GB
     yield Race("adamw", [*adamw, Contender("torch compiled", _compiled)])
 
     some = ("gpt2", "llama1b", "lora")
@@ -147,6 +147,9 @@ def races() -> Iterator[Race]:
     clipped = [ours("AdamW", 32, max_grad_norm=1.0), Contender("torch clip + fused", torch_clipped)]
     everything = ours("AdamW", 40, "fusestep + skip + average", max_grad_norm=1.0, skip_nonfinite=True, ema_decay=0.999)
     yield Race("clipped", [*clipped, everything])
+    for name, dtype, moved in (("norms", torch.float32, 28), ("norms_bf16", torch.bfloat16, 26)):
+        tracking = ours("AdamW", moved, "fusestep + track_norms", track_norms=True)
+        yield Race(name, [ours("AdamW", moved), tracking], ("llama1b",), dtype)
     yield Race("sharded", [clipped[0], *map(_sharded, clipped)], ("lora",))
     yield Race("groups", [_grouped(contender) for contender in adamw], ("gpt2", "lora"))
     replays = [
@@ -159,6 +162,7 @@ def races() -> Iterator[Race]:
         ours("AdamW", 26, "fusestep master, fp32"),
         ours("AdamW", 14, "fusestep stochastic, bf16", weight_format="stochastic", state_format="bf16"),
         ours("AdamW", 12.25, "fusestep master24, int8", weight_format="master24", state_format="int8"),
+        ours("AdamW", 10.25, "fusestep stochastic, int8", weight_format="stochastic", state_format="int8"),
         torch_ways("AdamW")[0],
         peer("optimi Kahan", "optimi.AdamW", lr=1e-3),
         peer("flashoptim", "flashoptim.FlashAdamW", gpu_only=True),

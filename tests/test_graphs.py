@@ -100,6 +100,25 @@ def test_no_step_waits_for_the_gpu(algorithm, backend):
     assert norm.item() == pytest.approx(sum(map(math.prod, MATRICES)) ** 0.5 / 3) and skipped == 0
 
 
+@needs_gpu
+def test_tracked_norms_do_not_wait_and_follow_a_graphs_replays():
+    params = make_params([(133,), (4, 9)], "cuda", torch.bfloat16)
+    ours, graph = fusestep.AdamW(params, torch.tensor(0.1, device="cuda"), track_norms=True), torch.cuda.CUDAGraph()
+    params[0].grad = torch.ones_like(params[0])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ours.step(), ours.step()
+        norms = ours.tensor_norms
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(graph):
+        ours.step()
+    params[0].grad.fill_(2)
+    graph.replay()
+    assert ours.tensor_norms["grad"].tolist() == pytest.approx([2 * 133**0.5, 0])
+    assert norms["grad"].tolist() == pytest.approx([133**0.5, 0]) and ours.tensor_norms["weight"].all()
+
+
 @pytest.mark.parametrize("tensor_lr", [False, True])
 @pytest.mark.parametrize("whole_step", [False, True])
 def test_torch_compile_does_not_recompile_as_the_schedule_moves(whole_step, tensor_lr, native):

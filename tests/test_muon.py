@@ -271,8 +271,8 @@ def test_what_muon_cannot_take_is_refused_with_the_choice(shape, keys, message):
 
 
 def test_an_argument_of_adamws_is_sent_to_its_group():
-    with pytest.raises(TypeError, match="betas, which is AdamW's: set it in the group"):
-        fusestep.Muon(make_params([(2, 2)]), betas=(0.9, 0.95))
+    with pytest.raises(TypeError, match="amsgrad, which is AdamW's: set it in the group"):
+        fusestep.Muon(make_params([(2, 2)]), amsgrad=True)
 
 
 def test_a_misspelt_algorithm_key_gets_a_warning():

@@ -9,6 +9,8 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.optim import lr_scheduler, swa_utils
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -258,7 +260,7 @@ def test_the_public_names():
     classes = {"SGD", "Adam", "AdamW", "AdamWTF", "Adagrad", "RMSprop", "Adan", "Lion", "Muon", "Fused", "Zero"}
     classes |= {"Adafactor", "AdafactorHF", "CAME", "Lamb", "Lars", "NorMuon", "Prodigy", "StableAdamW"}
     classes |= {"NAdam", "RAdam", "Adamax", "Adadelta", "ASGD", "Rprop", "SparseAdam", "AdamWScheduleFree", "AdEMAMix"}
-    assert set(fusestep.__all__) == classes | {"State", "rule", "ops", "functional", "muon_groups"}
+    assert set(fusestep.__all__) == classes | {"State", "rule", "ops", "functional", "hf", "muon_groups"}
     assert all(issubclass(getattr(fusestep, name), torch.optim.Optimizer) for name in classes)
 
 
@@ -292,3 +294,29 @@ def test_the_optimizer_cannot_be_copied_while_it_shows_its_averages():
 def test_another_algorithms_keyword_is_not_taken_for_a_misspelt_option(name, keyword, hint):
     with pytest.raises(TypeError, match=f"'{keyword}'.{hint}"):
         getattr(fusestep, name)(make_params(), **{keyword: 0.5})
+
+
+EDITS = [
+    lambda group: group.update(lr=group["lr"] * 0.5),
+    lambda group: group.update(lr=torch.tensor(float(group["lr"]), dtype=torch.float64)),
+    lambda group: group.update(lr=0.03),
+    lambda group: group.update(betas=[0.5, 0.6]),
+    lambda group: isinstance(group["betas"], list) and group["betas"].reverse(),
+    lambda group: group.update(betas=(0.7, 0.8)),
+    lambda group: group.update(weight_decay=group["weight_decay"] + 1),
+    lambda group: group.update(maximize=not group["maximize"]),
+    lambda group: group.update(eps=group.pop("eps") * 100),
+    lambda group: group.update(seen=object()),
+    lambda group: None,
+]
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from(EDITS)), min_size=8, max_size=20))
+def test_any_edit_of_a_group_reaches_the_next_step(edits):
+    params = make_params([(5,)] * 3)
+    ours = fusestep.AdamW([{"params": [param]} for param in params], lr=0.01)
+    theirs = torch.optim.AdamW([{"params": [param]} for param in twins(params, torch.float64)], lr=0.01)
+    for step, (index, edit) in enumerate(edits):
+        edit(ours.param_groups[index]), edit(theirs.param_groups[index])
+        train(ours, theirs, steps=2, start=2 * step)
+    assert_close(params, params_of(theirs), 1e-5)

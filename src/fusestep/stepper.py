@@ -11,13 +11,13 @@ from torch import Tensor
 
 from fusestep.backends.cpu.threads import safe_after_fork
 from fusestep.describe import Describer
+from fusestep.group_reader import GroupReader
 from fusestep.groups import check_ready
 from fusestep.language.rule import Group, Rule
-from fusestep.options import OPTIMIZER_OPTIONS, Config
+from fusestep.options import Config
 from fusestep.planner import Planner, Step, Warner, check_flat_shards, find_repeats, trained
 from fusestep.runtime.capture import check_capturable, is_capturing
 from fusestep.runtime.explain import explain
-from fusestep.runtime.hyperparameters import Hyperparameters, Settings, is_nonzero
 from fusestep.runtime.norms import TrackedNorms
 from fusestep.runtime.params import Tensors
 from fusestep.runtime.plan import Plan
@@ -33,6 +33,7 @@ class Stepper:
     def __init__(self, owner: str, config: Config) -> None:
         self.owner, self.config, self.resources = owner, config, Resources(config.backend)
         self.staging, self.warn_once = self.resources.staging, Warner()
+        self.reader = GroupReader(owner, config, self.warn_once)
         self.norms = TrackedNorms(self.resources.squares) if config.track_norms else None
         self._planner = self.planner()
         self.captured = self._planner.captured
@@ -51,20 +52,8 @@ class Stepper:
         if self.unfinished_load is not None:
             raise RuntimeError("load_state_dict() did not finish, so the state is part old and part new: load again")
 
-    def read(
-        self, groups: Sequence[Group], rules: Sequence[Rule], *scales: object
-    ) -> tuple[list[Settings], Hyperparameters]:
-        config = self.config
-        config.check_tensors()
-        has_shared = rules and rules[0].shared_states
-        numbers = Hyperparameters(
-            config.numbers | shared.as_numbers(rules[0], groups) if has_shared else config.numbers, *scales
-        )
-        common = (self.owner, config.transforms, config.weight_format, config.state_format, config.offload)
-        return [numbers.read_group(rule, group, *common) for rule, group in zip(rules, groups, strict=True)], numbers
-
     def describer(self, groups: Sequence[Group], rules: Sequence[Rule], tensors: Tensors) -> Describer:
-        return Describer(groups, self.read(groups, rules)[0], tensors)
+        return Describer(groups, self.reader.read(groups, rules)[0], tensors)
 
     def explain(self, groups: Sequence[Group], rules: Sequence[Rule], tensors: Tensors) -> str:
         params = map(self.describer(groups, rules, tensors).param, trained(tensors.keys))
@@ -104,14 +93,7 @@ class Stepper:
     def begin(self, groups: Sequence[Group], rules: Sequence[Rule], *scales: object) -> Step:
         """`scales` are `grad_scale`, and GradScaler's scale and `found_inf`."""
         self.check_loaded()
-        for group, rule in zip(groups, rules, strict=True):
-            if not OPTIMIZER_OPTIONS.isdisjoint(group):
-                self.config.check_copies(group, rule.keywords)
-            if "weight_decay" not in rule.keywords and is_nonzero(group.get("weight_decay")):
-                self.warn_once(
-                    f"a group sets weight_decay, but rule {rule.name} has no such keyword, so it is not used"
-                )
-        settings, hyperparameters = self.read(groups, rules, *scales)
+        settings, hyperparameters = self.reader.read_for_a_step(groups, rules, *scales)
         if capturing := is_capturing():
             check_capturable(groups, rules, {"grad_scale": scales[0], **self.config.numbers})
         return Step(groups, settings, hyperparameters, capturing)

@@ -14,7 +14,7 @@ from fusestep.language.bits import (
     smaller,
     to_bits,
 )
-from fusestep.language.expr import Expr, Per, select
+from fusestep.language.expr import Expr, Kind, Per, constant, select
 from fusestep.language.inputs import Buffer, Name, Storage
 
 _COARSE_SHIFT = FRACTION_BITS - 2
@@ -71,8 +71,8 @@ class Int8(Format):
         if self.nonnegative:
             # What is too small for the block rounds up, never to zero: this may be a denominator.
             # Nor is zero kept in an infinite block, where it would decode to NaN.
-            floor = select(largest < INFINITY, smaller(size, _LOWEST_NORMAL_CODE), _LOWEST_NORMAL_CODE)
-            return larger(code, floor), exponent
+            lift = select(largest < INFINITY, 0, constant(_LOWEST_NORMAL_CODE, Kind.INT))
+            return larger(code, smaller(size + lift, _LOWEST_NORMAL_CODE)), exponent
         return code | ((to_bits(x) >> 24) & 128), exponent
 
     def __str__(self) -> str:

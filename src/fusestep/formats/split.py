@@ -1,11 +1,12 @@
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from fusestep.formats.base import Format
 from fusestep.formats.halves import Half
 from fusestep.formats.rounded import Rounded
-from fusestep.language.bits import MAGNITUDE, larger, smaller, to_int, to_real
+from fusestep.language.bits import MAGNITUDE, from_bits, larger, smaller, to_int, to_real
 from fusestep.language.expr import Expr, select
 from fusestep.language.inputs import Buffer, Name, Storage
 
@@ -53,8 +54,11 @@ class Split(Format):
     def decode(self, *stored: Expr) -> Expr:
         visible = stored[0] << 16
         hidden = stored[1] << (16 - self.hidden_bits)
-        size = visible & MAGNITUDE
         # The weight may have been overwritten since: an old remainder must not turn a 0 or an inf into a NaN.
+        if self.half is Half.BF16:  # the same in fewer operations, since decoding it takes none
+            whole, rounded = from_bits(visible + hidden), from_bits(visible)
+            return select(abs(whole - rounded) < math.inf, whole, rounded)
+        size = visible & MAGNITUDE
         return self.half.decode(visible + select(size < self.half.infinity, larger(hidden, -size), 0))
 
     def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:

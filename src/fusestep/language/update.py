@@ -101,7 +101,7 @@ def trace(
         for state, before, value in zip(rule.states, old, new, strict=True)
         if value is not None and value is not before
     }
-    writes = {**states, Role.WEIGHT: weight, **({STEP: NEXT_STEP} if counted else {})}
+    writes = {Role.WEIGHT: weight, **states, **({STEP: NEXT_STEP} if counted else {})}
     writes_vectors = any(x is not None and x.per in VECTORS for x in old)
     needs_sparse = any(expr is LISTED for expr in walk(writes.values()))
     return Update(work, writes, ALWAYS, {}, context.asked_ndim, writes_vectors, needs_sparse)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping
+from array import array
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,9 +63,10 @@ class Hyperparameters:
         found_inf: object = None,
     ) -> None:
         self.option_names = ["grad_scale", "amp_scale", "found_inf", *options]
-        self.values = [1.0, 1.0, 0.0]
+        self.values = array("d", (1.0, 1.0, 0.0))
         self.on_device: dict[int, Tensor] = {}  # by their place in `values`
         self.group_starts: list[int] = []
+        self._rate_places: list[int] = []  # of each group's lr
         for name, value in options.items():
             self.add(name, value)
         self.may_overflow = found_inf is not None or isinstance(grad_scale, Tensor)
@@ -101,6 +103,8 @@ class Hyperparameters:
         values, constants, own, switches = self.values, rule.constants, rule.keywords, rule.switches
         for name in own:
             value = group[name] if name in group else rule.keyword(group, name)
+            if name == "lr":
+                self._rate_places.append(len(values))
             if name in constants:
                 keywords.append(Constant(constants[name](value)))
             elif type(value) is float and value == value and name not in switches:
@@ -126,6 +130,14 @@ class Hyperparameters:
             offload,
             owner,
         )
+
+    def take_groups(self, earlier: Hyperparameters, rates: Sequence[float]) -> None:
+        """In the place of `read_group`: the groups' numbers of an earlier step, with new learning rates."""
+        self.group_starts, self._rate_places = earlier.group_starts, earlier._rate_places
+        values = self.values
+        values += earlier.values[len(values) :]
+        for place, rate in zip(self._rate_places, rates, strict=True):
+            values[place] = rate
 
     def add(self, name: str, value: object) -> Any:
         """Appends the numbers in a keyword's value, and returns it with NUMBER in their place."""

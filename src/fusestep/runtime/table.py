@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from operator import itemgetter
 
 import numpy as np
 import torch
@@ -37,7 +36,7 @@ class Table:
         """`hyperparameters` are the places, among those of a step, of the ones that it holds."""
         self.device, self._on_gpu = device, device.type == "cuda"
         self.places = {place: own for own, place in enumerate(hyperparameters)}
-        self._pick = itemgetter(*hyperparameters)
+        self._wanted = np.array(hyperparameters)
         ends = list(accumulate([len(hyperparameters), rows, *(rows * width for width in widths)]))
         self.first_result = ends[-1]
         host = np.zeros(ends[-1] + results, dtype=np.int64)
@@ -60,7 +59,7 @@ class Table:
         return tensor.data_ptr()
 
     def send(self, hyperparameters: Hyperparameters, capturing: bool) -> None:
-        self._hyperparameters[:] = self._pick(hyperparameters.values)
+        self._hyperparameters[:] = np.frombuffer(hyperparameters.values)[self._wanted]
         if self._on_gpu:
             self._note_stream()
             # A graph's replays and ordinary steps each have their own scratch memory, and overwrite the other's rows.

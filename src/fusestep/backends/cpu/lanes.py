@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
 from fusestep.backends.llvm import F32, F64, I1, I8, I16, I32, I64, Function, Word
 from fusestep.language.expr import Kind
+from fusestep.language.inputs import BLOCK
 from fusestep.language.program import Graph, Node
 from fusestep.language.reductions import REDUCTIONS
 
@@ -54,9 +55,9 @@ class Lanes:
             change = "fpext" if to == F64 else "fptrunc"
         return getattr(self.builder, change)(value, self.vector(to))
 
-    def intrinsic(self, name: str, *args: ir.Value, returns: ir.Type | None = None) -> ir.Value:
-        full_name = f"llvm.{name}.v{self.count}{args[0].type.element.intrinsic_name}"
-        return self.builder.call(self.code.declare(full_name, returns or args[0].type, *(a.type for a in args)), args)
+    def intrinsic(self, name: str, *args: ir.Value) -> ir.Value:
+        full_name = f"llvm.{name}.v{args[0].type.count}{args[0].type.element.intrinsic_name}"
+        return self.builder.call(self.code.declare(full_name, args[0].type, *(a.type for a in args)), args)
 
     def neutral(self, op: str, element: ir.Type) -> ir.Value:
         return self.vector(element)([element(REDUCTIONS[op])] * self.count)
@@ -76,8 +77,7 @@ class Lanes:
     def fold(self, op: str, total: ir.Value) -> ir.Value:
         """The lanes' one result."""
         while (half := total.type.count // 2) > 0:
-            halves = (ir.VectorType(I32, half)([I32(start + lane) for lane in range(half)]) for start in (0, half))
-            total = self.combine(op, *(self.builder.shuffle_vector(total, total, mask) for mask in halves))
+            total = self.combine(op, *(self._pick(total, range(start, start + half)) for start in (0, half)))
         return self.builder.extract_element(total, I32(0))
 
     def numbered(self, first: Word, element: ir.Type = I32) -> ir.Value:
@@ -90,14 +90,30 @@ class Lanes:
         return self.builder.icmp_signed("<", self.numbered(count * 0), self.splat(self.builder.trunc(count.value, I32)))
 
     def block_max(self, value: ir.Value, is_valid: ir.Value | None) -> ir.Value:
-        masked = value if is_valid is None else self.builder.select(is_valid, value, value.type(None))
-        return self.splat(self.intrinsic("vector.reduce.smax", masked, returns=I32))
+        """With a lane for each block."""
+        value = value if is_valid is None else self.builder.select(is_valid, value, value.type(None))
+        half = BLOCK
+        while half := half // 2:
+            firsts = [lane for lane in range(value.type.count) if not lane & half]
+            halves = (self._pick(value, [lane + start for lane in firsts]) for start in (0, half))
+            value = self.intrinsic("smax", *halves)
+        return value
+
+    def _pick(self, value: ir.Value, lanes: Sequence[int]) -> ir.Value:
+        return self.builder.shuffle_vector(value, value, ir.VectorType(I32, len(lanes))(list(map(I32, lanes))))
+
+    def spread(self, value: ir.Value) -> ir.Value:
+        """To this width, from a lane for each block or back."""
+        have = value.type.count
+        return value if have == self.count else self._pick(value, [k * have // self.count for k in range(self.count)])
 
     def emit(self, graph: Graph, read: Callable[..., ir.Value]) -> list[ir.Value]:
+        """Each operation is as wide as its widest argument, so one on blocks' values is done once for each."""
         values: list[ir.Value] = []
         for node in graph.nodes:
             args = [values[arg] for arg in node.args]
-            values.append(self._operation(node, args) or read(node, *args))
+            lanes = Lanes(self.code, max((arg.type.count for arg in args), default=self.count), self.types[Kind.REAL])
+            values.append(lanes._operation(node, list(map(lanes.spread, args))) or read(node, *args))
         return [values[output.node] for output in graph.outputs]
 
     def _operation(self, node: Node, args: list[ir.Value]) -> ir.Value | None:
