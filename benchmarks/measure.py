@@ -85,6 +85,15 @@ def time_steps(
     return {"wall_ms": statistics.median(a.elapsed_time(b) for a, b in pairs), "alone_ms": whole, "host_ms": host}
 
 
+def kernel_time(step: Callable[[], object], steps: int = 5) -> float:
+    """Milliseconds for which a step keeps the GPU busy."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(steps):
+            step()
+        torch.cuda.synchronize()
+    return sum(event.self_device_time_total for event in profile.key_averages()) / (1e3 * steps)
+
+
 def bandwidth(device: torch.device) -> float:
     """Bytes a second: of a large copy on a GPU, and of a large in-place add on a CPU."""
     a, b = (torch.rand(2**29 if device.type == "cuda" else 2**27, device=device) for _ in range(2))

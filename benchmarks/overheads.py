@@ -121,6 +121,11 @@ def main() -> None:
         optimizer = optimizer_for([(64,)] * count, device)
         optimizer.step()
         print(f"host time for {count} tensors: {measure.time_steps(optimizer.step, device)['host_ms']:.3f} ms")
+    if device.type == "cuda":
+        muon = fusestep.Muon(params_for([shape for shape in WORKLOADS["gpt2"][2:] if len(shape) == 2], device))
+        muon.step()
+        times = measure.time_steps(muon.step, device) | {"kernels_ms": measure.kernel_time(muon.step)}
+        print("Muon on gpt2:", {name: round(value, 3) for name, value in times.items()})
     for count in (20, 2000):
         times = measure.time_steps(one_bucket(count, device), device)
         print(f"host time for one bucket among {count} tensors: {times['host_ms']:.4f} ms")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import statistics
 import warnings
 
 import torch
@@ -15,7 +14,7 @@ from benchmarks import measure
 WIDTH = 128
 
 
-def time_both(name: str, rows: int, look_ups: int, device: torch.device) -> list[float]:
+def time_both(name: str, rows: int, look_ups: int, device: torch.device) -> list[str]:
     """The rows are drawn uniformly, and not merged, as `nn.Embedding(sparse=True)` gives them."""
     table = torch.nn.Parameter(torch.zeros(rows, WIDTH, device=device))
     values = torch.randn(look_ups, WIDTH, device=device)
@@ -25,7 +24,7 @@ def time_both(name: str, rows: int, look_ups: int, device: torch.device) -> list
 
     optimizers = [getattr(package, name)([table], lr=1e-3) for package in (fusestep, torch.optim)]
     rounds = [[measure.time_steps(o.step, device, new_gradient, 0.03)["wall_ms"] for o in optimizers] for _ in range(3)]
-    return list(map(statistics.median, zip(*rounds, strict=True)))
+    return ["{1:.3f} ({0:.3f} to {2:.3f})".format(*sorted(times)) for times in zip(*rounds, strict=True)]
 
 
 def main() -> None:
@@ -39,7 +38,7 @@ def main() -> None:
     cases = itertools.product(("Adagrad", "SparseAdam", "SGD"), (args.rows, args.rows // 10), (8192, 262_144))
     for name, rows, look_ups in cases:
         ours, theirs = time_both(name, rows, look_ups, device)
-        print(f"{name:11}{rows:>11,} rows{look_ups:>9,} look-ups: ours {ours:7.3f} ms, torch {theirs:7.3f}", flush=True)
+        print(f"{name:11}{rows:>11,} rows{look_ups:>9,} look-ups: ours {ours} ms, torch {theirs}", flush=True)
 
 
 if __name__ == "__main__":

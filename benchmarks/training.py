@@ -1,4 +1,4 @@
-"""Tokens a second and peak memory of whole training steps on a GPU. It needs transformers and peft.
+"""Steps a second and peak memory of whole training steps on a GPU. It needs transformers and peft.
 
 The models have random weights, and on the small ones every set-up clips by the global norm unless it says not.
 """
@@ -6,7 +6,10 @@ The models have random weights, and on the small ones every set-up clips by the 
 from __future__ import annotations
 
 import argparse
+import collections
+import contextlib
 import gc
+import itertools
 import json
 import statistics
 import time
@@ -44,19 +47,28 @@ def build(task: str, dtype: torch.dtype) -> torch.nn.Module:
         return get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")) if task == "lora" else model
 
 
-SET_UPS = [
-    ("gpt2", "torch, fp32 weights with autocast", torch.float32, torch_clipped),
-    ("gpt2", "fusestep, fp32 weights with autocast", torch.float32, ours),
-    ("llama1b", "torch, fp32 weights with autocast", torch.float32, torch_clipped),
-    ("llama1b", "torch, bf16 with fp32 master copies", torch.bfloat16, torch_with_master_copies),
-    ("llama1b", "fusestep, bf16: master, fp32", torch.bfloat16, ours),
-    (
-        "llama1b",
-        "fusestep, bf16: master24, int8",
-        torch.bfloat16,
-        partial(ours, weight_format="master24", state_format="int8"),
-    ),
-]
+def clipped(contender: Contender) -> Callable[[list], Callable[[], object]]:
+    def make(params: list) -> Callable[[], object]:
+        step = contender.make(params)
+        return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), step())
+
+    return make
+
+
+_AUTOCAST = {
+    "torch, fp32 weights with autocast": (torch.float32, torch_clipped),
+    "fusestep, fp32 weights with autocast": (torch.float32, ours),
+}
+_BF16 = {
+    "torch, bf16, which loses small updates": torch_clipped,
+    "torch, bf16 with fp32 master copies": torch_with_master_copies,
+    "flashoptim": clipped(peer("", "flashoptim.FlashAdamW", lr=1e-5)),
+    "bitsandbytes 8-bit": clipped(peer("", "bitsandbytes.optim.AdamW8bit", lr=1e-5)),
+    "fusestep, bf16: master, fp32": ours,
+    "fusestep, bf16: master24, int8": partial(ours, weight_format="master24", state_format="int8"),
+    "fusestep, bf16: stochastic, int8": partial(ours, weight_format="stochastic", state_format="int8"),
+}
+SET_UPS = {"gpt2": _AUTOCAST, "llama1b": _AUTOCAST | {name: (torch.bfloat16, make) for name, make in _BF16.items()}}
 LORA_SET_UPS = [
     Contender("torch AdamW", torch_clipped),
     Contender("fusestep AdamW", ours),
@@ -71,7 +83,9 @@ LORA_SET_UPS = [
 BATCHES = {"gpt2": (16, 1024), "llama1b": (4, 1024), "lora": (4, 1024)}
 
 
-def run(task: str, dtype: torch.dtype, make_step: Callable[[list], Callable[[], object]]) -> dict[str, float]:
+def run(task: str, dtype: torch.dtype, make_step: Callable[[list], Callable[[], object]]) -> tuple[float, float]:
+    """Steps a second, and the peak in gigabytes."""
+    held_by_others = torch.cuda.memory_allocated()
     model = build(task, dtype).train()
     update = make_step([param for param in model.parameters() if param.requires_grad])
     tokens = torch.randint(50_000, BATCHES[task], device="cuda")
@@ -85,11 +99,27 @@ def run(task: str, dtype: torch.dtype, make_step: Callable[[list], Callable[[], 
 
     step(), step()
     torch.cuda.reset_peak_memory_stats()
-    milliseconds = measure.time_steps(step, tokens.device, seconds=0.6)["wall_ms"]
-    return {
-        "tokens_per_second": round(1e3 * tokens.numel() / milliseconds),
-        "peak_gb": round(torch.cuda.max_memory_allocated() / 1e9, 2),
-    }
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
+    for event in events:
+        step()
+        event.record()
+    torch.cuda.synchronize()
+    milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
+    return 1e3 / milliseconds, (torch.cuda.max_memory_allocated() - held_by_others) / 1e9
+
+
+def in_rounds(task: str, rounds: int = 3) -> Iterable[dict[str, object]]:
+    """Each set-up is built afresh in each round, so that its peak is its own."""
+    found: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
+    for name, set_up in [*SET_UPS[task].items()] * rounds:
+        gc.collect()
+        with contextlib.suppress(ModuleNotFoundError):
+            result = run(task, *set_up)
+            found[name].append(result)
+    for name, results in found.items():
+        rates, peaks = zip(*results, strict=True)
+        rates = sorted(round(rate, 3) for rate in rates)
+        yield {"task": task, "set_up": name, "steps_per_second": rates, "peak_gb": round(max(peaks), 2)}
 
 
 def in_turns(steps: dict[str, Callable[[], object]], task: str, rounds: int = 15) -> list[dict[str, object]]:
@@ -132,7 +162,7 @@ def run_task(task: str, only: str, resume: bool) -> Iterable[dict[str, object]]:
         return large.run(task, only, resume)
     if task in ("lora", "in_backward"):
         return run_lora() if task == "lora" else run_in_backward()
-    return ({"task": task, "set_up": name, **run(task, *rest)} for each, name, *rest in SET_UPS if each == task)
+    return in_rounds(task)
 
 
 def main() -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusestep.arguments import as_flag, check_choice, check_range, plain, suggest
@@ -52,6 +54,20 @@ def normalised(rule: Rule, group: Group, unchecked: Collection[str] = ()) -> dic
         elif name in rule.constants:
             rule.constants[name](group[name])
     return group
+
+
+def append_group(
+    groups: list[dict[str, Any]], new: dict[str, Any], defaults: Group, checked: Group, listed: set[int]
+) -> None:
+    """After torch's checks of its parameters. `listed` has the ids of the groups' parameters, and gets the new ones."""
+    # torch compares each new group with all the others, which is quadratic, so it sees only the first one's keys.
+    stand_in = SimpleNamespace(defaults=defaults, param_groups=[group | {"params": []} for group in groups[:1]])
+    torch.optim.Optimizer.add_param_group(stand_in, new)  # type: ignore[arg-type]
+    if not listed.isdisjoint(map(id, new["params"])):
+        raise ValueError("some parameters appear in more than one parameter group")
+    listed.update(map(id, new["params"]))
+    new.update(checked, params=new["params"])
+    groups.append(new)
 
 
 def check_forms(rule: Rule, group: Group, index: int) -> None:

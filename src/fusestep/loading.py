@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from fusestep import torch_compat
 from fusestep.backends.interface import Call, run_calls
 from fusestep.describe import Describer
-from fusestep.groups import positions
+from fusestep.groups import normalised, positions
 from fusestep.language.inputs import EMA, STEP, Role
 from fusestep.language.rule import ENCODED_KEY, Rule
 from fusestep.runtime.hyperparameters import is_nonzero
@@ -51,7 +51,29 @@ def check_outline(state_dict: Mapping[str, Any], groups: Sequence[Group]) -> Non
             )
 
 
-def merged_group(ours: Group, saved: Group, rule: Rule, not_loaded: Collection[str]) -> Group:
+def merged_groups(
+    state_dict: dict[str, Any],
+    groups: Sequence[Group],
+    rule_for: Callable[[Group], Rule],
+    options: Collection[str],
+    never_loaded: Collection[str],
+) -> tuple[dict[str, Any], list[Group]]:
+    """The state dict with its groups in our form, and our groups with their values. `options` stay ours."""
+    check_outline(state_dict, groups)
+    imported, merged = [], []
+    for ours, saved in zip(groups, state_dict["param_groups"], strict=True):
+        rule = rule_for(ours)
+        imported.append(rule.imports_group(saved))
+        group = _merged_group(ours, {**imported[-1]}, rule, {*options}.difference(rule.keywords).union(never_loaded))
+        # A schedule may have taken a number out of its range, and whatever a run can save must load.
+        try:
+            merged.append(normalised(rule_for(group), group, unchecked=group))
+        except TypeError as error:
+            raise refusal(str(error)) from None
+    return state_dict | {"param_groups": imported}, merged
+
+
+def _merged_group(ours: Group, saved: Group, rule: Rule, not_loaded: Collection[str]) -> Group:
     """Our group with the saved values, of which `not_loaded` stay ours."""
     if name := foreign.missing_keyword(rule, ours, saved, not_loaded):
         raise refusal(f"its groups have no {name!r}, so another algorithm saved it: load it into the class that did")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
@@ -15,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from fusestep import loading, masters, torch_compat
 from fusestep.backward import InBackward
 from fusestep.gradients import Gradients, HostGradients
-from fusestep.groups import check_keys, normalised, params_of
+from fusestep.groups import append_group, check_keys, normalised, params_of
 from fusestep.language.inputs import EMA
 from fusestep.language.rule import Group, Rule
 from fusestep.options import FLAGS, Config, Options, check_flags
@@ -131,17 +130,21 @@ class FusedOptimizer(torch.optim.Optimizer):
         checked = normalised(rule, defaults | param_group, unchecked=["lr"])  # torch lets a group's be negative
         rule.check(checked)
         checked |= shared.first_values(rule, checked, self.param_groups)
-        # torch compares each new group with all the others, which is quadratic, so it sees only the first one's keys.
-        first: list[Group] = [group | {"params": []} for group in self.param_groups[:1]]
-        torch.optim.Optimizer.add_param_group(SimpleNamespace(defaults=defaults, param_groups=first), param_group)  # type: ignore[arg-type]
         listed = self._listed if "_listed" in vars(self) else set(map(id, self._params()))
-        if not listed.isdisjoint(map(id, param_group["params"])):
-            raise ValueError("some parameters appear in more than one parameter group")
-        listed.update(map(id, param_group["params"]))
-        param_group.update(checked, params=param_group["params"])
-        self.param_groups.append(param_group)
+        append_group(self.param_groups, param_group, defaults, checked, listed)
+        self._finish_group(param_group)
+
+    def _finish_group(self, group: dict[str, Any]) -> None:
+        try:
+            self._check_new_group(group, len(self.param_groups) - 1)
+        except Exception:
+            self.param_groups.pop()
+            raise
         if "_listed" not in vars(self):
             self._follow()
+
+    def _check_new_group(self, group: dict[str, Any], index: int) -> None:
+        """For a subclass's own checks. The group is complete, and is taken out again if this raises."""
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -382,20 +385,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise RuntimeError(
                 "leaving ema_weights() would put the old weights back beside this state: load outside it"
             )
-        loading.check_outline(state_dict, self.param_groups)
         self._stepper.staging.wait()
-        imported = (
-            rule.imports_group(saved) for rule, saved in zip(self._rules(), state_dict["param_groups"], strict=True)
+        state_dict, merged = loading.merged_groups(
+            state_dict, self.param_groups, self._rule_for, {*FLAGS, *self._unsaved}, self._never_loaded
         )
-        merged, state_dict = [], state_dict | {"param_groups": list(imported)}
-        for ours, rule, saved in zip(self.param_groups, self._rules(), state_dict["param_groups"], strict=True):
-            not_loaded = {*FLAGS, *self._unsaved}.difference(rule.keywords).union(self._never_loaded)
-            group = loading.merged_group(ours, saved, rule, not_loaded)
-            # A schedule may have taken a number out of its range, and whatever a run can save must load.
-            try:
-                merged.append(normalised(self._rule_for(group), group, unchecked=group))
-            except TypeError as error:
-                raise loading.refusal(str(error)) from None
         rules, tensors = list(map(self._rule_for, merged)), self._tensors()
         describer = self._stepper.describer(merged, rules, tensors)
         loading.Loader(state_dict, self.param_groups, merged, describer, tensors).commit(rules, self._stepper)

@@ -32,12 +32,8 @@ class Fused(FusedOptimizer):
     def _other_arguments(self) -> dict[str, Any]:
         return super()._other_arguments() | {"rule": self._rule}
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        try:  # tracing now shows a rule's mistakes at the constructor, not at the first step
-            settings = Hyperparameters({}).read_group(self._rule, param_group, "Fused")
-            for shape in dict.fromkeys(tuple(param.shape) for param in param_group["params"]) or [(1, 1)]:
-                traced(settings, settings.states_for(shape), True, Storage.FLOAT32, (len(shape), len(shape) > 2))
-        except Exception:
-            self.param_groups.pop()
-            raise
+    def _check_new_group(self, group: dict[str, Any], index: int) -> None:
+        """Tracing now shows a rule's mistakes at the constructor, not at the first step."""
+        settings = Hyperparameters({}).read_group(self._rule, group, "Fused")
+        for shape in dict.fromkeys(tuple(param.shape) for param in group["params"]) or [(1, 1)]:
+            traced(settings, settings.states_for(shape), True, Storage.FLOAT32, (len(shape), len(shape) > 2))

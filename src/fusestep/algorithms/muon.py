@@ -212,14 +212,9 @@ class Muon(FusedOptimizer):
         inherited = {name: self.defaults[name] for name in ("lr", "weight_decay")}
         return inherited | {"betas": self._adamw_betas or (0.9, 0.999), "eps": 1e-8, "amsgrad": False}
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        try:
-            if not _is_adamw(param_group):
-                _check_new_muon_group(param_group, len(self.param_groups) - 1)
-        except Exception:
-            self.param_groups.pop()
-            raise
+    def _check_new_group(self, group: dict[str, Any], index: int) -> None:
+        if not _is_adamw(group):
+            _check_new_muon_group(group, index)
 
 
 def _check_new_muon_group(group: Group, index: int) -> None:
@@ -249,5 +244,5 @@ def _check_new_muon_group(group: Group, index: int) -> None:
         warnings.warn(
             "fusestep: these ns_coefficients leave no margin for rounding, so an update of low rank can blow up. "
             "Use (a / 1.01, b / 1.01**3, c / 1.01**5) in place of each (a, b, c)",
-            stacklevel=3,
+            stacklevel=5,
         )

@@ -66,14 +66,15 @@ class Int8(Format):
         roomy = (largest + ((1 << fine_shift) - 1)) >> FRACTION_BITS
         exponent = select(largest < INFINITY, larger(smaller(roomy, 254), 1), 255)
         bits = to_bits(abs(x) * from_bits(larger(255 - exponent, 1) << FRACTION_BITS) * (0.5 / gain))
-        steps = smaller(larger(bits >> (_COARSE_SHIFT - fine_shift), bits - offset), (codes - 1) << fine_shift)
-        code = (steps + (noise >> (32 - fine_shift))) >> fine_shift
+        # The code, with a fraction. GPUs have more units for products than for shifts to the right.
+        fine = (bits - offset) * (1 << (_COARSE_SHIFT - fine_shift))
+        code = smaller(larger(bits, fine), (codes - 1) << _COARSE_SHIFT) + (noise >> (32 - _COARSE_SHIFT))
         if self.nonnegative:
             # What is too small for the block rounds up, never to zero: this may be a denominator.
             # Nor is zero kept in an infinite block, where it would decode to NaN.
             lift = select(largest < INFINITY, 0, constant(_LOWEST_NORMAL_CODE, Kind.INT))
-            return larger(code, smaller(size + lift, _LOWEST_NORMAL_CODE)), exponent
-        return code | ((to_bits(x) >> 24) & 128), exponent
+            return larger(code >> _COARSE_SHIFT, smaller(size + lift, _LOWEST_NORMAL_CODE)), exponent
+        return (code << (24 - _COARSE_SHIFT) | (to_bits(x) & SIGN)) >> 24, exponent
 
     def __str__(self) -> str:
         return "int8"

@@ -125,14 +125,7 @@ class Zero(FusedOptimizer):
             self.param_groups.append(param_group)
         else:
             self._inner.add_param_group(param_group)
-        for place, param in enumerate(param_group["params"]):
-            if not torch_compat.is_plain(param):
-                self.param_groups.pop()
-                raise TypeError(
-                    f"Zero cannot shard {param_name(param_group, len(self.param_groups), place)}: it is no plain "
-                    "tensor. If FSDP2 or tensor parallelism has sharded it, the state is sharded already: use the "
-                    "optimizer class by itself"
-                )
+        self._finish_group(param_group)
         if self._reducer is not None:
             for param in param_group["params"]:
                 dense = param.detach().contiguous()
@@ -140,6 +133,14 @@ class Zero(FusedOptimizer):
                 param.detach().copy_(dense)
             if "_listed" not in vars(self):
                 self._update_hooks()
+
+    def _check_new_group(self, group: dict[str, Any], index: int) -> None:
+        for place, param in enumerate(group["params"]):
+            if not torch_compat.is_plain(param):
+                raise TypeError(
+                    f"Zero cannot shard {param_name(group, index, place)}: it is no plain tensor. If FSDP2 or tensor "
+                    "parallelism has sharded it, the state is sharded already: use the optimizer class by itself"
+                )
 
     def _update_hooks(self) -> None:
         """Follows the groups: parameters may have been added, swapped or unfrozen."""

@@ -6,9 +6,7 @@ from llvmlite import ir
 
 from fusestep.backends.cpu.items import find_item, load_uniforms
 from fusestep.backends.cpu.lanes import TYPES, Lanes
-from fusestep.backends.interface import (
-    Row,
-)
+from fusestep.backends.interface import Row
 from fusestep.backends.llvm import F64, I8, Function, Word
 from fusestep.language.expr import Per
 from fusestep.language.inputs import BLOCK, Storage

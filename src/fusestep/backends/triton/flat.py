@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from fusestep.backends.interface import (
-    Row,
-)
+from fusestep.backends.interface import Row
 from fusestep.backends.triton.statements import (
     Access,
     accumulate,
     arithmetic,
     branch,
     find_item,
+    fold,
     indent,
     lane_type,
     loads,
@@ -49,7 +49,7 @@ def tiling(program: Program) -> Tiling:
         return Tiling(256, 64, registers=80) if len(program.streamed) == 1 else Tiling(*plain, tiles=8)
     if program.blocked:
         # Bound by arithmetic, not memory. One warp needs no barriers, and several tiles share one look-up of the row.
-        return Tiling(32, 8, tiles=16, registers=72)
+        return Tiling(32, 8, tiles=16, registers=80)
     return Tiling(*plain)
 
 
@@ -145,38 +145,36 @@ def _with_sums(program: Program) -> list[str]:
     """Only the loads and stores depend on the alignment, so terms are added in one order wherever the tensors lie."""
     shape = tiling(program)
     aligned, masked = _aligned_access(program, shape.tile), _masked_access(program, shape.tile)
+    size = [shape.tile // BLOCK, BLOCK] if program.blocked else [shape.tile]
+
+    def by_alignment(statements: Callable[[Access], list[str]]) -> list[str]:
+        """Masks that are made before a branch stay in registers all through the aligned one."""
+        return branch("full_and_aligned", statements(aligned), [*masked.setup, *statements(masked)])
+
+    def load(access: Access) -> list[str]:
+        return [*loads(program, "e", access), f"position = {access.element}", f"counts = {access.valid}"]
+
+    def terms(access: Access) -> list[str]:
+        values = ((f"tl.broadcast_to(e{output.node}, {size})", neutral(output.op)) for output in program.sums)
+        return [f"term{k} = tl.where({access.valid}, {value}, {other})" for k, (value, other) in enumerate(values)]
+
     if not program.blocked:  # its mask keeps the accesses narrow, and its promise deals out the elements alike
         masked = masked._replace(pointers=aligned.pointers)
-    size = [shape.tile // BLOCK, BLOCK] if program.blocked else [shape.tile]
-    # Masks that are made before a branch stay in registers all through the aligned one.
-    once, in_each_branch = (masked.setup, []) if program.blocked else (masked.setup[:1], masked.setup[1:])
-
-    def by_alignment(fast: list[str], slow: list[str]) -> list[str]:
-        return branch("full_and_aligned", fast, [*in_each_branch, *slow])
-
-    terms = {column: f"tl.broadcast_to(e{output.node}, {size})" for column, output in enumerate(program.sums)}
     tile = [
         *aligned.setup,
-        *once,
-        *by_alignment(loads(program, "e", aligned), loads(program, "e", masked)),
-        *arithmetic(program, "e", masked),
-        *by_alignment(stores(program, "e", aligned), stores(program, "e", masked)),
-        *by_alignment(
-            [f"term{column} = {term}" for column, term in terms.items()],
-            [f"term{k} = tl.where(valid, {term}, {neutral(program.sums[k].op)})" for k, term in terms.items()],
-        ),
+        *by_alignment(load),
+        *arithmetic(program, "e", masked._replace(element="position", valid="counts")),
+        *by_alignment(lambda access: [*stores(program, "e", access), *terms(access)]),
     ]
-    ops = dict(enumerate(output.op for output in program.sums))
-    for k, op in ops.items():
-        tile.append(
-            f"lanes{k} = "
-            + accumulate(op, f"lanes{k}" if shape.tiles > 1 else None, f"term{k}.to({lane_type(program, op)})")
-        )
-    if shape.tiles == 1:
-        work = ["at = start", *tile]
-    else:
-        work = [f"lanes{k} = tl.full({size}, {neutral(op)}, {lane_type(program, op)})" for k, op in ops.items()]
-        work += _masked_loop(program, shape.tile, tile)
+    start = []
+    for k, (op, *_) in enumerate(program.sums):
+        term = accumulate(op, None, f"term{k}.to({lane_type(program, op)})")
+        if shape.tiles > 1:  # one total for each thread, which takes fewer registers than one for each element
+            start.append(f"lanes{k} = tl.full([{shape.threads}, 1], {neutral(op)}, {lane_type(program, op)})")
+            own = fold(op, f"tl.reshape({term}, [{shape.threads}, {shape.per_thread}])", 1)
+            term = accumulate(op.removesuffix("_squares"), f"lanes{k}", own)
+        tile.append(f"lanes{k} = {term}")
+    work = [*start, *_masked_loop(program, shape.tile, tile)] if start else ["at = start", *tile]
     return [*_find_item(program), *store_sums(program, work)]
 
 
