@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Packages are compiled to bytecode as they are imported, which is quicker than compiling them whole.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all benchmark
+.PHONY: demo test test-all test-arm benchmark
 
 # make demo ARGS="my.txt --steps 1000"
 demo: $(VENV)/ready-$(TORCH)
@@ -25,6 +25,10 @@ test: $(VENV)/ready-$(TORCH)-tests
 # The whole table of algorithms, back ends and formats.
 test-all: $(VENV)/ready-$(TORCH)-tests
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --all $(ARGS)
+
+# The CPU kernels under qemu-aarch64-static, beside this machine's.
+test-arm: $(VENV)/ready-$(TORCH)-tests
+	tests/arm/run.sh $(BIN)/python
 
 $(VENV)/ready-$(TORCH): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
