@@ -77,9 +77,9 @@ def resumes_exactly(folder, optimizer_class, options, make=make_trainer, **argum
     ("options", "arguments"),
     [
         ({}, {}),
-        ({}, {"library": "trl"}),
+        ({"zero": True}, {"library": "trl"}),
         ({"step_in_backward": True}, {"max_grad_norm": 0}),
-        ({"offload": "all", "zero": True}, {}),
+        ({"offload": "all"}, {}),
     ],
     ids=str,
 )
@@ -190,6 +190,8 @@ def test_a_value_that_means_something_else_to_the_class_is_pointed_out(tmp_path)
         ({"optimizer_cls_and_kwargs": (torch.optim.SGD, {})}, {}, "already has an optimizer"),
         ({"is_fsdp_enabled": True}, {"zero": True}, "leave out zero"),
         ({}, {"step_in_backward": True}, "max_grad_norm=0 in the training arguments"),
+        ({}, {"zero": True, "offload": "all"}, "leave one out"),
+        ({}, {"step_in_backward": True, "max_grad_norm": 0, "skip_nonfinite": True}, "need all gradients"),
         ({}, {"optimizer_class": torch.optim.AdamW}, "one of fusestep's"),
         ({}, {"optimizer_class": fusestep.Zero}, "zero=True"),
         ({}, {"state_fromat": "int8"}, "Did you mean 'state_format'"),

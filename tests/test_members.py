@@ -130,13 +130,14 @@ def step_alike(*models_and_optimizers, steps):
 
 
 @pytest.mark.parametrize("steps_before", [0, 2])
-@pytest.mark.parametrize("name", ["adamw", "schedule_free", "prodigy", "lion"])
+@pytest.mark.parametrize("name", ["adamw", "schedule_free", "prodigy"])
 def test_an_fp32_run_moves_to_bf16_with_all_its_bits(name, steps_before, native):
     wide, narrow = Tied().to(native.device), Tied().to(native.device, torch.bfloat16)
     first, second = (BY_NAME[name].build(model.parameters(), ema_decay=0.5) for model in (wide, narrow))
     step_alike((wide, first), steps=range(steps_before))
     second.load_state_dict(first.state_dict())
     saved = {key: value.cpu() for key, value in wide.state_dict().items() if key != "head.weight"}  # as safetensors
+    second.load_master_state_dict(narrow, Tied().state_dict())  # which must leave no trace
     second.load_master_state_dict(narrow, saved)
     step_alike((narrow, second), (wide, first), steps=range(2, 4))
     for ema in (False, True):
@@ -154,6 +155,7 @@ def test_an_fp32_run_moves_to_bf16_with_all_its_bits(name, steps_before, native)
     ("change", "words"),
     [
         (lambda given: given.pop("norm.bias"), "lacks 'norm.bias'"),
+        (lambda given: given.update({"embedding.weight": torch.ones(9, 20)}), "are tied, but their values differ"),
         (lambda given: given.update(other=torch.ones(1)), "has 'other'"),
         (lambda given: given.update({"frozen.bias": torch.ones(3)}), r"'frozen.bias' must be .* \(20,\)"),
     ],

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import pickle
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,15 +22,11 @@ def main(arguments: Sequence[str] = ()) -> int:
         return self_check()
     try:
         left_out = convert(args.source, args.target)
-    except (pickle.UnpicklingError, EOFError, KeyError, IndexError):  # torch.load's, for other files
-        problem = "torch.load(weights_only=True) cannot read it: give it a whole state dict that torch.save wrote"
     except (OSError, RuntimeError, ValueError) as error:
-        problem = str(error)
-    else:
-        print(f"wrote {args.target}" + f", without {', '.join(sorted(left_out))}" * bool(left_out))
-        return 0
-    print(f"cannot convert {args.source} to {args.target}: {problem}", file=sys.stderr)
-    return 1
+        print(f"cannot convert {args.source} to {args.target}: {error}", file=sys.stderr)
+        return 1
+    print(f"wrote {args.target}" + f", without {', '.join(sorted(left_out))}" * bool(left_out))
+    return 0
 
 
 if __name__ == "__main__":

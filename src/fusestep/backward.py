@@ -14,9 +14,9 @@ from torch import Tensor
 from fusestep import gradient_readers, torch_compat
 from fusestep.describe import Describer
 from fusestep.gradients import Gradients
-from fusestep.groups import check_ready
+from fusestep.groups import check_ready, find_repeats, trained
 from fusestep.language.rule import Group, Rule
-from fusestep.planner import Planner, Step, find_repeats, trained
+from fusestep.planner import Planner, Step
 from fusestep.runtime.aliasing import sharing_memory, spans_of
 from fusestep.runtime.params import Tensors
 from fusestep.stepper import Stepper
@@ -33,7 +33,7 @@ class _Chunk:
     members: list[int]
     planner: Planner
     hooked: list[int]  # the others are updated at the end
-    waiting: dict[int, Any] = field(default_factory=dict)  # those that have one, each with the stream it came on
+    waiting: dict[int, Any] = field(default_factory=dict)  # by index: the stream on which its gradient came
 
 
 def _stream_of(tensor: Tensor) -> Any:
@@ -101,7 +101,7 @@ class InBackward:
                 room = self._limit
             lists[-1].append(index)
             room -= size
-        # Backward may still read the memory of one that shares it, under the other's name.
+        # Parameters that share memory are updated at the end: backward may still read one after the other's hook.
         shards = ((index, torch_compat.local(tensors.weights[index])) for index in sizes)
         shared = sharing_memory(
             span for i, shard in shards if torch_compat.has_memory(shard) for span in spans_of(shard, i)
@@ -219,8 +219,8 @@ class _Running:
         plan = chunk.planner.plan_for(self._step, tensors)
         self._stepped.update(waiting)
         if plan.run(tensors, self._step.hyperparameters):
-            keeps = self._stepper.config.reports_norm  # from the chunk's next run
-            self._reports.append({name: value.clone() if keeps else value for name, value in plan.reports.items()})
+            copies = self._stepper.config.reports_norm  # the chunk's next run overwrites its reports
+            self._reports.append({name: value.clone() if copies else value for name, value in plan.reports.items()})
         self._drop(list(waiting))
 
     def _drop(self, indices: Sequence[int]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +29,7 @@ def _plain_entry(entry: Mapping[str, Any]) -> dict[str, Any]:
         for name in [key.removesuffix(suffix) for key in plain if str(key).endswith(suffix)]:
             if (keys := buffers_by_key(name, stored_as).keys()) <= plain.keys():
                 tensors = [plain.pop(key) for key in keys]
-                if name not in plain:  # as in a step, plain numbers that a user has assigned win
+                if plain.get(name) is None:  # as in a step, plain numbers that a user has assigned win
                     plain[name] = decode(stored_as, tensors)
     if unknown := [key for key in plain if ENCODED_KEY.search(str(key))]:
         raise ValueError(f"its state {unknown[0]!r} is incomplete, or in a format that needs a newer fusestep")
@@ -48,7 +49,11 @@ def convert(source: Path, target: Path) -> set[str]:
     """Returns the keys that were left out, because torch.optim has no use for them."""
     if target.exists() and target.samefile(source):
         raise ValueError("the output is the same file, which is never overwritten: give the output another name")
-    saved, left_out = torch.load(source, map_location="cpu", weights_only=True), set[str]()
+    try:
+        saved = torch.load(source, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, EOFError, LookupError) as error:
+        raise ValueError("torch.load(weights_only=True) cannot read it: give it a whole state dict") from error
+    left_out = set[str]()
     if not (state_dicts := _state_dicts_in(saved)):
         raise ValueError("it has no optimizer's state dict, with 'state' and 'param_groups': give it optimizer.pt")
     for state_dict in state_dicts:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import warnings
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from fusestep import torch_compat
 from fusestep.arguments import check_choice
 from fusestep.groups import check_forms, param_name
 from fusestep.language.inputs import EMA, Role, Storage
 from fusestep.language.rule import Group
 from fusestep.language.transforms import average
-from fusestep.options import GROUP_OPTIONS
+from fusestep.options import GROUP_OPTIONS, Config
 from fusestep.runtime.hyperparameters import Settings
 from fusestep.runtime.params import Param, Tensors, traced
+from fusestep.sharding.flat import flat_shard_problem, fsdp1_can_save, has_flat_shards
 from fusestep.state import host
 from fusestep.state.conversion import Converter
 from fusestep.state.layout import PLAIN_FORMATS, Layout
@@ -115,3 +117,17 @@ class Describer:
         if EMA in entry and EMA not in old:
             warnings.warn(f"fusestep: {param.name} was resized, so its average starts afresh", stacklevel=2)
         replace_entry(self._tensors.state, self._tensors.keys[param.index], new)
+
+
+def check_flat_shards(
+    params: Sequence[Param], tensors: Tensors, config: Config, warn_once: Callable[[str], None]
+) -> None:
+    flat = [p for p in params if torch_compat.is_sharded_by_fsdp1(tensors.weights[p.index]) is not None]
+    for param in flat if flat and has_flat_shards(tensors.weights) else ():
+        if problem := flat_shard_problem(param.schedule, param.sees_shape, config.norm_group is not None):
+            raise param.error(problem)
+    if any(not fsdp1_can_save(buffer) for param in flat for buffer in param.schema.buffers.values()):
+        warn_once(
+            "FSDP1's optim_state_dict() takes only floating-point state, so it cannot save or load the weights' "
+            "hidden bits. Use weight_format='stochastic', or FSDP2"
+        )

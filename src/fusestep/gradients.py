@@ -37,10 +37,10 @@ _MOST_BYTES_LEAVING = 2**29  # of gradients that are still on the GPU; then back
 class Gradients:
     """In `.grad`."""
 
-    def follow(self, params: Sequence[Tensor]) -> None:
+    def set_params(self, params: Sequence[Tensor]) -> None:
         """Is told the optimizer's parameters whenever they may have changed."""
         for older in (each for each in _with_hooks if each is not self):  # a scheduler may be keeping it alive
-            older.give_up(params)
+            older.remove_hooks_from(params)
 
     def is_asked_for_state(self, groups: Sequence[Group], params: list[Tensor]) -> bool:
         """See `only_asks_for_state`, which the step itself calls on the gradients that it is given."""
@@ -88,7 +88,7 @@ class HostGradients(Gradients):
         weakref.finalize(self, _remove_hooks, self._held.values())
         _with_hooks.add(self)
 
-    def give_up(self, params: Sequence[Tensor]) -> None:
+    def remove_hooks_from(self, params: Sequence[Tensor]) -> None:
         _remove_hooks(self._held[id(param)] for param in params if id(param) in self._held)
 
     def is_asked_for_state(self, groups: Sequence[Group], params: list[Tensor]) -> bool:
@@ -100,8 +100,8 @@ class HostGradients(Gradients):
             self.forget(params)
         self._was_asked_for_state = False
 
-    def follow(self, params: Sequence[Tensor]) -> None:
-        super().follow(params)
+    def set_params(self, params: Sequence[Tensor]) -> None:
+        super().set_params(params)
         indices = {id(param): index for index, param in reversed(list(enumerate(params)))}
         for key in self._held.keys() - indices.keys():
             _remove_hooks([self._held.pop(key)])
@@ -122,7 +122,7 @@ class HostGradients(Gradients):
     def of(self, params: list[Tensor]) -> list[Tensor | None]:
         for param in params:  # whose gradient no hook has seen
             self.take(param)
-        self.let_go(0)
+        self.free_copied_gradients(0)
         grads, held = super().of(params), (self._held[id(param)] for param in params)
         found = []
         for grad, each in zip(grads, held, strict=True):
@@ -132,7 +132,7 @@ class HostGradients(Gradients):
         return found
 
     def forget(self, params: Iterable[Tensor]) -> None:
-        self.let_go(0)
+        self.free_copied_gradients(0)
         run_calls([partial(setattr, self._held[id(p)], "gradient", None) for p in params if id(p) in self._held])
 
     @torch.inference_mode(False)
@@ -153,7 +153,7 @@ class HostGradients(Gradients):
                 total, copies = self._to_host(held, link)
                 calls = [*copies, *calls]
             run_calls([*calls, partial(setattr, held, "gradient", total)])
-            self.let_go(_MOST_BYTES_LEAVING)
+            self.free_copied_gradients(_MOST_BYTES_LEAVING)
 
     def _check_once(self) -> None:
         if self._checked:
@@ -218,8 +218,8 @@ class HostGradients(Gradients):
         squares = self._stepper.resources.squares.row(OFFLOADED_GRADIENT, grad.device, self._count)
         squares[held.index].copy_(plan.reports["squares"])
 
-    def let_go(self, most_bytes: int) -> None:
-        """The kernels that follow wait for the oldest copies, whose memory they may then be given."""
+    def free_copied_gradients(self, most_bytes: int) -> None:
+        """The kernels that set_params wait for the oldest copies, whose memory they may then be given."""
         with self._lock:
             while len(self._leaving) > bool(most_bytes) and sum(each[0].nbytes for each in self._leaving) > most_bytes:
                 _, arrived, stream = self._leaving[0]
@@ -228,7 +228,7 @@ class HostGradients(Gradients):
 
     def on_gradient(self, param: Tensor) -> None:
         if not self._leaving and host.link_to(param.device) is not None:
-            torch_compat.after_backward(partial(self.let_go, 0))
+            torch_compat.after_backward(partial(self.free_copied_gradients, 0))
         self.take(param)
 
 

@@ -36,7 +36,7 @@ def _rates(groups: Sequence[Group]) -> list[Any] | None:
 
 
 class _Reading(NamedTuple):
-    """It holds for as long as the groups have the same keys, and the same objects under those that were read."""
+    """A cached read of the groups. It is valid while their keys are unchanged and each value is the same object."""
 
     rules: list[Rule]
     keys: list[tuple[str, ...]]
@@ -81,7 +81,7 @@ class GroupReader:
         for group, rule in zip(groups, rules, strict=True):
             self._check(group, rule)
         settings, numbers = self.read(groups, rules, *scales)
-        # Remembering costs as much as reading, so it is tried ever more rarely while a schedule changes other values.
+        # Filling the cache costs as much as a read, so it is refilled only after 1, 2, 4, 8... misses in a row.
         self._misses += 1
         self._last = self._remember(groups, settings, numbers) if rates and self._misses.bit_count() == 1 else None
         return settings, numbers

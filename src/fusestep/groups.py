@@ -25,6 +25,19 @@ def params_of(groups: Sequence[Group]) -> list[Tensor]:
     return params
 
 
+def find_repeats(keys: Sequence[object]) -> dict[int, int]:
+    """The later listings of a parameter, each with the first."""
+    if len(set(map(id, keys))) == len(keys):
+        return {}
+    firsts: dict[int, int] = {}
+    return {index: first for index, key in enumerate(keys) if (first := firsts.setdefault(id(key), index)) != index}
+
+
+def trained(params: Sequence[Tensor]) -> list[int]:
+    repeats = find_repeats(params)
+    return [i for i, param in enumerate(params) if i not in repeats and (param.requires_grad or param.grad is not None)]
+
+
 def positions(groups: Sequence[Group]) -> Iterator[tuple[int, int]]:
     """For each parameter, its group and its place in that group."""
     return ((index, place) for index, group in enumerate(groups) for place in range(len(group["params"])))

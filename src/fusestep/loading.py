@@ -131,7 +131,7 @@ class Loader:
             param = describer.param(index)
             rule = param.settings.rule
             entry = foreign.imported(saved, rule, param.layout.shape)
-            entry = _without_unused_misfits(entry, param)
+            entry = _without_disabled_states_of_wrong_shape(entry, param)
             if not entry:
                 continue
             # Some packages keep these once for a group.
@@ -244,7 +244,7 @@ class Loader:
         return new, size
 
 
-def _without_unused_misfits(entry: Entry, param: Param) -> Entry:
+def _without_disabled_states_of_wrong_shape(entry: Entry, param: Param) -> Entry:
     """Code that resized a parameter had no reason to resize a state that is switched off."""
     off = {state.name for state in param.settings.rule.own_states if isinstance(state.when, str)} - {
         *param.schema.formats

@@ -11,20 +11,19 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.sharding.placements import Sharding
-from fusestep.state.averages import reshard
 
 
 def _live_tensors(model: torch.nn.Module, params: Iterable[Tensor]) -> tuple[dict[str, Any], dict[Tensor, str]]:
     """The state dict with the Parameters themselves in it, and a key for each of `params` that it has."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be the torch.nn.Module that has the parameters, not a {type(model).__name__}")
-    reshard(model.modules())
+    torch_compat.reshard(model.modules())
     live, ours = model.state_dict(keep_vars=True), set(map(id, params))
     keys = {value: key for key, value in live.items() if id(value) in ours}
     # FSDP1, and hooks that put copies in the state dict, would silently leave the visible weights there.
     hidden = [name for name, param in model.named_parameters() if id(param) in ours and param not in keys]
     if hidden or not keys:
-        cause = f"has a copy in the place of {hidden[0]!r}" if hidden else "has none of this optimizer's parameters"
+        cause = f"has a copy of {hidden[0]!r}, as under FSDP1" if hidden else "has none of this optimizer's parameters"
         raise ValueError(f"the model's state dict {cause}: pass the model that is trained, or use master_weight(p)")
     return live, keys
 
@@ -49,12 +48,16 @@ def checked_for(
         raise TypeError(f"state_dict must be a dict of the model's tensors, not a {type(given).__name__}")
     if unknown := [key for key in given if key not in live]:
         raise _refusal(f"it has {unknown[0]!r}, which the model lacks. The model's keys are like {[*live][:2]}")
-    tied = {id(live[key]): value for key, value in given.items()}  # safetensors keeps only one of their names
+    names = {id(live[key]): key for key in given}  # of tied tensors, safetensors keeps only one
     values = type(live)()
     for key, own in live.items():
-        if id(own) not in tied:
+        if (name := names.get(id(own))) is None:
             raise _refusal(f"it lacks {key!r}. To load a part, pass master_state_dict(model) | part")
-        values[key] = _like(own, tied[id(own)], key) if isinstance(own, Tensor) else given.get(key, tied[id(own)])
+        values[key] = given.get(key, given[name])
+        if isinstance(own, Tensor):
+            is_same, values[key] = values[key] is given[name], _like(own, values[key], key)
+            if not is_same and not torch.equal(values[key], _like(own, given[name], name).to(values[key].device)):
+                raise _refusal(f"{key!r} and {name!r} are tied, but their values differ: set both")
     if metadata := getattr(given, "_metadata", getattr(live, "_metadata", None)):  # the modules' versions
         values._metadata = metadata  # type: ignore[attr-defined]
     return values, {param: values[key] for param, key in keys.items()}

@@ -56,8 +56,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             and is_being_partitioned()
         ):
             raise ValueError(
-                "this wrapper gives each rank some of the parameters, so each would clip and skip by its own. Give it "
-                "functools.partial(the class, norm_group=its process group), or use fusestep.Zero"
+                "this wrapper gives each rank only some of the parameters, so gradient norms would differ between "
+                "ranks. Give it functools.partial(optimizer_class, norm_group=process_group), or use fusestep.Zero"
             )
         defaults = normalised(self._rule, defaults)
         self._rule.check(defaults)
@@ -82,11 +82,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         torch.optim.Optimizer.__init__(self, params, self.defaults)
         del self._listed
         self.state = StateStore()  # type: ignore[assignment]
-        self._follow()
+        self._refresh_offload()
 
-    def _follow(self) -> None:
+    def _refresh_offload(self) -> None:
         """For offloading: the parameters or the state's dict may have been replaced."""
-        self._gradients.follow(self._params())
+        self._gradients.set_params(self._params())
         if isinstance(self.state, StateStore):
             self.state.wait = self._stepper.staging.wait
 
@@ -113,7 +113,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if not isinstance(self.state, dict):
             self.state = StateStore(self.state)
         if self._config.offload:
-            self._follow()
+            self._refresh_offload()
         params = self._params()
         return Tensors(self._weights(params), [None] * len(params), self.state, params)
 
@@ -141,7 +141,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             raise
         if "_listed" not in vars(self):
-            self._follow()
+            self._refresh_offload()
 
     def _check_new_group(self, group: dict[str, Any], index: int) -> None:
         """For a subclass's own checks. The group is complete, and is taken out again if this raises."""
@@ -182,7 +182,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._averages.in_place:
             raise RuntimeError("a step inside ema_weights() would train the averages: leave the `with` block first")
         if self._in_backward.running is not None:
-            raise RuntimeError("the block of step_in_backward() is the whole step: take no other inside it")
+            raise RuntimeError("step_in_backward() takes the whole step itself: move this call out of its block")
 
     @torch_compat.opaque_to_compile
     def _update(self, *scales: object) -> None:
@@ -210,7 +210,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         if self._config.offload:
-            self._follow()
+            self._refresh_offload()
             self._gradients.zero(self._params())
 
     def init_state(self) -> None:
@@ -251,7 +251,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """The last step's L2 norms, as float64 vectors on the device in the order of the parameters.
 
         "grad" is unscaled and from before any clip. "update" and "weight" are of the master weights, the latter after
-        the step. None unless `track_norms` is set.
+        the step and before it is rounded to the weight format. None unless `track_norms` is set.
         """
         return self._stepper.norms.read(self._params()) if self._stepper.norms else None
 
@@ -291,7 +291,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def master_state_dict(self, model: torch.nn.Module, *, ema: bool = False) -> dict[str, Any]:
         """The model's state dict, with copies of the master weights, or of their averages, for these parameters.
 
-        With `offload`, the copies are on the host.
+        With `offload`, the copies are on the host. Frozen parameters and buffers are the model's own, not copies.
         """
         if ema and self._config.ema_decay is None:
             raise RuntimeError("ema=True needs an average: pass ema_decay to the optimizer's constructor")
@@ -307,7 +307,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         return masters.state_dict_with(model, params, value_of)
 
     def load_master_state_dict(self, model: torch.nn.Module, state_dict: Mapping[str, Any]) -> None:
-        """Loads the model, and keeps as hidden bits what its bf16 or fp16 weights cannot hold."""
+        """Loads the model, and keeps as hidden bits what its bf16 or fp16 weights cannot hold.
+
+        Call it after `load_state_dict()`, which replaces the hidden bits.
+        """
         whole, values = masters.checked_for(model, self._params(), state_dict)
 
         def load() -> None:
@@ -382,9 +385,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         if self._averages.in_place:
-            raise RuntimeError(
-                "leaving ema_weights() would put the old weights back beside this state: load outside it"
-            )
+            raise RuntimeError("ema_weights() restores the earlier weights when it ends: load outside it")
         self._stepper.staging.wait()
         state_dict, merged = loading.merged_groups(
             state_dict, self.param_groups, self._rule_for, {*FLAGS, *self._unsaved}, self._never_loaded
@@ -411,4 +412,4 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.state[key] = StoredEntry(entry) if isinstance(key, Tensor) and type(entry) is dict else entry
         self._start(defaults)
         self._stepper.skipped = None if skipped is None else skipped.to(torch.float64, copy=True)
-        self._follow()
+        self._refresh_offload()

@@ -8,31 +8,16 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from fusestep import torch_compat
-from fusestep.describe import Describer
+from fusestep.describe import Describer, check_flat_shards
+from fusestep.groups import find_repeats
 from fusestep.language.rule import Group
 from fusestep.options import Config
 from fusestep.runtime.hyperparameters import Hyperparameters, Settings
 from fusestep.runtime.params import Param, Tensors
 from fusestep.runtime.plan import Plan
 from fusestep.runtime.resources import Resources
-from fusestep.sharding.flat import flat_shard_problem, fsdp1_can_save, has_flat_shards
 from fusestep.state.validation import write_problem
-
-
-def find_repeats(keys: Sequence[object]) -> dict[int, int]:
-    """The later listings of a parameter, each with the first."""
-    if len(set(map(id, keys))) == len(keys):
-        return {}
-    firsts: dict[int, int] = {}
-    return {index: first for index, key in enumerate(keys) if (first := firsts.setdefault(id(key), index)) != index}
-
-
-def trained(params: Sequence[Tensor]) -> list[int]:
-    repeats = find_repeats(params)
-    return [i for i, param in enumerate(params) if i not in repeats and (param.requires_grad or param.grad is not None)]
 
 
 class Step(NamedTuple):
@@ -57,18 +42,6 @@ class Warner:
         if message not in self._given:
             self._given.add(message)
             warnings.warn(f"fusestep: {message}", stacklevel=3)
-
-
-def check_flat_shards(params: Sequence[Param], tensors: Tensors, config: Config, warn_once: Warner) -> None:
-    flat = [p for p in params if torch_compat.is_sharded_by_fsdp1(tensors.weights[p.index]) is not None]
-    for param in flat if flat and has_flat_shards(tensors.weights) else ():
-        if problem := flat_shard_problem(param.schedule, param.sees_shape, config.norm_group is not None):
-            raise param.error(problem)
-    if any(not fsdp1_can_save(buffer) for param in flat for buffer in param.schema.buffers.values()):
-        warn_once(
-            "FSDP1's optim_state_dict() takes only floating-point state, so it cannot save or load the weights' "
-            "hidden bits. Use weight_format='stochastic', or FSDP2"
-        )
 
 
 class Planner:

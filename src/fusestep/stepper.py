@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep import torch_compat
 from fusestep.backends.cpu.threads import safe_after_fork
-from fusestep.describe import Describer
+from fusestep.describe import Describer, check_flat_shards
 from fusestep.group_reader import GroupReader
-from fusestep.groups import check_ready
+from fusestep.groups import check_ready, find_repeats, trained
+from fusestep.language.inputs import EMA, STEP
 from fusestep.language.rule import Group, Rule
 from fusestep.options import Config
-from fusestep.planner import Planner, Step, Warner, check_flat_shards, find_repeats, trained
+from fusestep.planner import Planner, Step, Warner
 from fusestep.runtime.capture import check_capturable, is_capturing
 from fusestep.runtime.explain import explain
 from fusestep.runtime.norms import TrackedNorms
@@ -86,8 +88,12 @@ class Stepper:
         params = [describer.param(i) for i in sorted(firsts) if tensors.keys[i].requires_grad or tensors.entry(i)]
         added = list(map(describer.add_hidden_bits, params))
         for param in params:
-            set_master_weight(tensors.weights[param.index], tensors.entry(param.index), values[param.index])
-        if any(added):  # torch.distributed.checkpoint takes any state to be all. Copies of the weights are made last
+            entry, value = tensors.entry(param.index), values[param.index]
+            set_master_weight(tensors.weights[param.index], entry, value)
+            copies = {EMA, *(state.name for state in param.settings.rule.own_states if state.weights)} & entry.keys()
+            for key in copies if copies and entry.get(STEP) == 0 else ():  # they were made from the earlier weights
+                torch_compat.local(entry[key]).copy_(value)
+        if any(added):  # torch.distributed.checkpoint assumes that state which is not empty is complete
             self.init_state(groups, rules, tensors)
 
     def begin(self, groups: Sequence[Group], rules: Sequence[Rule], *scales: object) -> Step:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -160,6 +160,13 @@ def fsdp_modules_of(params: list[Tensor]) -> list[Any]:
     return [module for module in list(_module_state_mapping) if isinstance(module, FSDPModule) and holds_one(module)]
 
 
+def reshard(modules: Iterable[Any]) -> None:
+    """After a forward pass FSDP2 may still hold gathered weights, which it would go on using."""
+    for module in modules:
+        if hasattr(module, "reshard") and hasattr(module, "unshard"):
+            module.reshard()
+
+
 def _fsdp_params(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
@@ -205,8 +212,9 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def norm_of_each(alike: list[Tensor]) -> Tensor:
-    """In fp32 or wider."""
-    return torch.stack(torch._foreach_norm(alike, 2, dtype=torch.promote_types(alike[0].dtype, torch.float32)))
+    """A CPU's float32 sum of a large tensor comes out too low."""
+    least = torch.float64 if alike[0].is_cpu else torch.float32
+    return torch.stack(torch._foreach_norm(alike, 2, dtype=torch.promote_types(alike[0].dtype, least)))
 
 
 def all_gather_flat(output: Tensor, part: Tensor, group: Any) -> None:
@@ -241,7 +249,7 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(at_the_end)
 
 
-def gloo_twin(group: Any) -> Any:
+def gloo_group_like(group: Any) -> Any:
     """The same ranks over gloo. torch does not know of it, so the names of the user's later groups stay in step."""
     store = dist.PrefixStore("fusestep", group.get_group_store())
     return dist.ProcessGroupGloo(store, group.rank(), group.size(), dist.default_pg_timeout)

@@ -136,7 +136,7 @@ def zero_redundancy():
 
     params = make_params([(5,), (7,), (9,)])
     exact = twins(params)
-    with pytest.raises(ValueError, match=r"each would clip and skip by its own.*norm_group"):
+    with pytest.raises(ValueError, match=r"norms would differ between.*norm_group"):
         ZeroRedundancyOptimizer(params, fusestep.SGD, lr=1, max_grad_norm=1)
     ours = ZeroRedundancyOptimizer(params, partial(fusestep.SGD, norm_group=dist.group.WORLD), lr=1, max_grad_norm=1)
     train(ours, steps=1)

@@ -26,7 +26,7 @@ class Fused(FusedOptimizer):
         defaults = rule.defaults | {name: kwargs.pop(name) for name in (*rule.keywords, "maximize") if name in kwargs}
         Config.parse("Fused", kwargs, rule.keywords)  # first: a misspelt hyperparameter would also look missing
         if taken := {*rule.keywords} & {*FLAGS}:
-            raise TypeError(f"rule {rule.name} ({rule.place}): torch.optim gives {taken.pop()!r} a meaning: rename it")
+            raise TypeError(f"rule {rule.name} ({rule.place}): {taken.pop()!r} is reserved by torch.optim: rename it")
         super().__init__(params, defaults, kwargs)
 
     def _other_arguments(self) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from fusestep.language.expr import Expr
 from fusestep.language.rule import ANY, FRACTION, POSITIVE, Group, Range, State, algorithm
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options import Options
-from fusestep.state.averages import reshard
 from fusestep.state.decoding import master_weight, set_master_weight
 from fusestep.state.layout import Layout
 from fusestep.state.schema import without_outdated
@@ -85,7 +84,7 @@ def _move_weights(optimizer: FusedOptimizer, train: bool) -> None:
                 raise ValueError(f"{param_name(group, index, place)} cannot change its mode: {problem}")
             if "z" in entry and entry.get("step", 0) > 0:
                 moves[param] = entry, 1 - float(group["betas"][0]) ** (1 if train else -1)
-    reshard(torch_compat.fsdp_modules_of(params))
+    torch_compat.reshard(torch_compat.fsdp_modules_of(params))
     for param, (entry, share) in moves.items():
         values = torch_compat.local(master_weight(weights[param], entry))
         set_master_weight(weights[param], entry, values.lerp_(torch_compat.local(entry["z"]).to(values), share))

@@ -66,7 +66,7 @@ class Int8(Format):
         roomy = (largest + ((1 << fine_shift) - 1)) >> FRACTION_BITS
         exponent = select(largest < INFINITY, larger(smaller(roomy, 254), 1), 255)
         bits = to_bits(abs(x) * from_bits(larger(255 - exponent, 1) << FRACTION_BITS) * (0.5 / gain))
-        # The code, with a fraction. GPUs have more units for products than for shifts to the right.
+        # The code in fixed point, with _COARSE_SHIFT bits of fraction.
         fine = (bits - offset) * (1 << (_COARSE_SHIFT - fine_shift))
         code = smaller(larger(bits, fine), (codes - 1) << _COARSE_SHIFT) + (noise >> (32 - _COARSE_SHIFT))
         if self.nonnegative:

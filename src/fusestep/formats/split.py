@@ -55,7 +55,7 @@ class Split(Format):
         visible = stored[0] << 16
         hidden = stored[1] << (16 - self.hidden_bits)
         # The weight may have been overwritten since: an old remainder must not turn a 0 or an inf into a NaN.
-        if self.half is Half.BF16:  # the same in fewer operations, since decoding it takes none
+        if self.half is Half.BF16:  # it decodes by a bit cast, so comparing floats is the cheaper check
             whole, rounded = from_bits(visible + hidden), from_bits(visible)
             return select(abs(whole - rounded) < math.inf, whole, rounded)
         size = visible & MAGNITUDE

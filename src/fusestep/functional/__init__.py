@@ -20,7 +20,7 @@ from fusestep.algorithms import lion as _lion
 from fusestep.algorithms import rmsprop as _rmsprop
 from fusestep.algorithms import sgd as _sgd
 from fusestep.backends import Backend as _Backend
-from fusestep.functional.call import Call as _Call
+from fusestep.functional.call import FunctionalStep as _Call
 
 __all__ = ["adagrad", "adam", "adamw", "adamw_tf", "adan", "lion", "rmsprop", "sgd"]
 

@@ -46,7 +46,7 @@ _callers: OrderedDict[object, _Caller] = OrderedDict()
 
 
 @dataclass
-class Call:
+class FunctionalStep:
     rule: Rule
     values: dict[str, Any]
     maximize: bool

@@ -31,6 +31,7 @@ def configure(
         zero: shard the state among DDP's ranks, with `fusestep.Zero`. With one process there is nothing to shard.
         step_in_backward: update during each step's last backward pass. It cannot go with a global clip.
         kwargs: win over `trainer.args`. They go to the class or, where they are theirs, to `Zero` or `muon_groups`.
+            Muon's `eps` is its iteration's; that of its AdamW groups is `adam_epsilon`.
     """
     zero, step_in_backward = as_flag("zero", zero), as_flag("step_in_backward", step_in_backward)
     _check_trainer(trainer)

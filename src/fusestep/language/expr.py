@@ -227,8 +227,8 @@ def rewrite(
 def constant(value: object, kind: Kind) -> Expr:
     if value is None:
         raise RuleError(
-            "a value is None. A state is if its `when` switches it off, or if it is per row, column or matrix and the "
-            "parameter has under two dimensions; a keyword may be too. Guard it with `is not None`"
+            "a value is None. A state is None when its `when` is off, or when it is per row, column or matrix and the "
+            "parameter has fewer than two dimensions. A keyword may also be None. Guard it with `is not None`"
         )
     if isinstance(value, str):
         raise RuleError(f"expected a number, got the string {value!r}. YAML reads 1e-4 as one: write 1.0e-4 there")

@@ -37,7 +37,7 @@ class _Scheduler:
         self._large.get(Role.WEIGHT, []).extend(update.norms.values())
 
     def cheapest(self, placements: Iterable[Placement], merges_writes: bool) -> tuple[Placement, Schedule]:
-        """Of equals, the last."""
+        """The one that moves the fewest bytes, and then has the fewest stages. Ties go to the last."""
         found = []
         for placement in placements:
             with suppress(OverwrittenError):

@@ -79,7 +79,7 @@ class _Numbers:
         return any(term and term.over > Per.TENSOR for each in schedules for term in self._terms_of(each))
 
     def weigh(self, params: Collection[Param], ranks: int) -> None:
-        """A sum over the ranks meets each value several times. Unlike a mask, a weight keeps any replica's NaN."""
+        """Finds the factors that make a replicated value count once. Unlike a mask, they keep any replica's NaN."""
         weights = np.full((self.rows, self._count), 1 / ranks)
         for param in params:
             if (sharding := param.layout.sharding) is not None:

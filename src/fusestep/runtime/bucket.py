@@ -138,7 +138,7 @@ class Bucket:
         self._parts = self._split_at_barriers(use_triton=selector.backend in ("auto", "triton"))
 
         indices, schema = [param.index for param in params], first.schema
-        self._guard = guard.make_guard(indices, list(schema.buffers), schema.rival_keys, self._table.gradients)
+        self._guard = guard.make_guard(indices, list(schema.buffers), schema.other_format_keys, self._table.gradients)
         self._rows = {index: row for row, index in enumerate(indices)}
         for param in params:
             self.update(param)
@@ -202,7 +202,7 @@ class Bucket:
         return self.params[self._table.gradients.nonzero()[0][0]].index
 
     def publish_with_writes(self, publish: Publish, taken: set[str]) -> None:
-        """Those of the shared states that it writes and that no earlier parameter has."""
+        """Arranges to copy its new per="all" states into the groups, except those that are `taken`."""
         if names := {name: place for place, name in enumerate(self._shared_names) if name not in taken}:
             self._with_writes = publish(names, self._shared[:, self._rows[self.first_stepped()]])
             taken.update(names)

@@ -40,7 +40,7 @@ class Squares:
     def tracked(self, home: torch.device, count: int) -> list[Tensor]:
         """The rows of `TRACKED_NORMS` on each device, the home device's first."""
         others = [device for device, size in self._arrays if size == count and device != home]
-        return [self._array(device, count)[1:] for device in (home, *others)]
+        return [self._array(device, count)[-len(TRACKED_NORMS) :] for device in (home, *others)]
 
 
 class TrackedNorms:
@@ -72,7 +72,7 @@ class TrackedNorms:
         if left_out:
             self._measure(rows[TRACKED_NORMS.index("weight")], weights, left_out)
         if (shardings := torch_compat.sharding_specs(weights)) != self._shardings:
-            self._follow(weights, rows.device)
+            self._plan_all_reduce(weights, rows.device)
             self._shardings = shardings
         if self._shares is not None:
             rows *= self._shares
@@ -92,8 +92,8 @@ class TrackedNorms:
         norms = [torch_compat.norm_of_each(list(shards.values())).to(row.device) for shards in alike.values()]
         row.index_copy_(0, self._left_out[1], torch.cat(norms).double().square())
 
-    def _follow(self, weights: Sequence[Tensor], device: torch.device) -> None:
-        """A sum over the ranks meets a replicated value several times."""
+    def _plan_all_reduce(self, weights: Sequence[Tensor], device: torch.device) -> None:
+        """Finds the process groups, and the factors that make a replicated tensor count once."""
         self._groups = covering_groups(weights)
         ranks = math.prod(map(dist.get_world_size, self._groups)) if self._groups else 1
         shares = np.array([sharding.pieces() if sharding else 1 for sharding in map(Sharding.of, weights)]) / ranks

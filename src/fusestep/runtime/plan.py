@@ -175,7 +175,7 @@ class Plan:
     def _numbers(
         self, schedule: Schedule, group: int, hyperparameters: Hyperparameters, scope: Scope = Scope.REPORT
     ) -> dict[Any, Tensor]:
-        """What the last pass would write, for a rank that has no gradients. All that is of one tensor reads as 0."""
+        """What the last pass would write, for a rank that has no gradients. Inputs of one tensor read as 0."""
         program, sums = schedule.passes[-1], self._sums
         assert sums is not None
 

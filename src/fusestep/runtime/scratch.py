@@ -74,7 +74,7 @@ class Scratch:
         return tensor
 
     def acquire(self, zeroed: bool) -> None:
-        """With `zeroed`, the matrices are."""
+        """Allocates the memory. With `zeroed`, it fills the matrices with zeros."""
         if self._held:
             return
         self._held = True

@@ -15,7 +15,7 @@ from fusestep.runtime.hyperparameters import Hyperparameters
 
 
 def pinned(values: NDArray[np.generic], device: torch.device) -> Tensor:
-    """From which a copy to the device does not wait for it."""
+    """A host tensor that is pinned if the device is a GPU, so that copying it there does not wait."""
     tensor = torch.from_numpy(values)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 

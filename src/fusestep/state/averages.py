@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.backends.interface import Call, run_calls
-
-
-def reshard(modules: Iterable[Any]) -> None:
-    """After a forward pass FSDP2 may still hold gathered weights, which it would go on using."""
-    for module in modules:
-        if hasattr(module, "reshard") and hasattr(module, "unshard"):
-            module.reshard()
 
 
 def _copies(values: Mapping[Tensor, Tensor]) -> list[Call]:
@@ -46,7 +38,7 @@ class Averages:
         own = {weight: local(weight).detach().to(local(mean).device, copy=True) for weight, mean in averages.items()}
 
         def swap(values: Mapping[Tensor, Tensor]) -> None:
-            reshard(modules)
+            torch_compat.reshard(modules)
             run_calls([*_copies(values), partial(setattr, self, "in_place", values is averages)])
             after_each_swap()
 

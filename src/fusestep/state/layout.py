@@ -37,6 +37,12 @@ def first_block_dim(shape: Sequence[int]) -> int | None:
     return next((dim for dim in range(len(shape) - 1, 0, -1) if math.prod(shape[dim:]) >= BLOCK), None)
 
 
+def stored_shape(buffer: Buffer, shape: Shape) -> Shape:
+    """Of a buffer with a value for each element. If its dtype is narrower than a value, it has one more dimension."""
+    pieces = buffer.storage.size // getattr(torch, buffer.dtype).itemsize
+    return (*shape, pieces) if pieces > 1 else shape
+
+
 class Layout:
     """Describes a parameter without keeping it alive."""
 
@@ -145,8 +151,7 @@ class Layout:
         if buffer.per is Per.BLOCK:
             dim = first_block_dim(self.shape)
             return None if dim is None else (*shape[:dim], -(-math.prod(shape[dim:]) // BLOCK))
-        pieces = buffer.storage.size // getattr(torch, buffer.dtype).itemsize
-        return (*shape, pieces) if pieces > 1 else shape
+        return stored_shape(buffer, shape)
 
     def sharding_of(self, buffer: Buffer) -> Sharding | None:
         if buffer.per in VECTORS and self.sharding is not None:

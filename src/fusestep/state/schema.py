@@ -15,7 +15,7 @@ from fusestep.formats.rounded import Rounded
 from fusestep.language.expr import PER_WORDS, Per
 from fusestep.language.inputs import EMA, STEP, Buffer, Name, Role
 from fusestep.language.rule import Rule, State
-from fusestep.state.layout import PLAIN_FORMATS, Layout
+from fusestep.state.layout import PLAIN_FORMATS, Layout, stored_shape
 
 Entry = dict[str, Any]
 """One parameter's state: `optimizer.state[p]`."""
@@ -79,9 +79,7 @@ def without_outdated(entry: Mapping[str, Any], rule: Rule, shape: tuple[int, ...
         if (buffer := known_buffers(rule).get(key)) is None:
             return False
         if buffer.name in (Role.WEIGHT, EMA):
-            pieces = buffer.storage.size // getattr(torch, buffer.dtype).itemsize
-            wanted = (*shape, *[pieces] * (pieces > 1))
-            return isinstance(value, torch.Tensor) and value.shape != wanted and value.dim() > 0
+            return isinstance(value, torch.Tensor) and value.shape != stored_shape(buffer, shape) and value.dim() > 0
         return bool(buffer.suffix) and entry.get(str(buffer.name)) is not None
 
     return {key: value for key, value in entry.items() if not is_outdated(key, value)}
@@ -97,13 +95,13 @@ class Schema:
         self.buffers = {key: buffer for pair in formats for key, buffer in buffers_by_key(*pair).items()}
         # If the state has one of these too, the kernel's own buffers may be out of date.
         known = known_buffers(rule).items()
-        self.rival_keys = tuple(key for key, b in known if b.name in self.formats and key not in self.buffers)
+        self.other_format_keys = tuple(key for key, b in known if b.name in self.formats and key not in self.buffers)
 
     def describes(self, entry: Mapping[str, Any], layout: Layout) -> bool:
         """Whether kernels can use the entry as it is."""
         if not all(layout.holds(entry.get(key), buffer) for key, buffer in self.buffers.items()):
             return False
-        return len(entry) == len(self.buffers) or entry.keys().isdisjoint(self.rival_keys)
+        return len(entry) == len(self.buffers) or entry.keys().isdisjoint(self.other_format_keys)
 
 
 schema_of = lru_cache(maxsize=1024)(Schema)

@@ -101,7 +101,7 @@ def entry_problem(entry: Mapping[str, Any], rule: Rule, layout: Layout) -> str |
                 return f"its state must have both {' and '.join(map(repr, keys))}, but has only one"
     present = {name: bool(find_format(entry, rule, name)) for name in rule.always_needed(layout.shape)}
     if any(present.values()) and not all(present.values()):
-        return f"its state needs {min(present, key=present.__getitem__)!r}, without which the rest is wrong"
+        return f"its state needs {min(present, key=present.__getitem__)!r}, which is missing beside the rest"
     count = entry.get(STEP, 0)
     if isinstance(count, Tensor) and count.numel() == 1 and not count.is_complex():
         count = count.item() if count.is_cpu and torch_compat.is_plain(count) else 0
@@ -114,7 +114,7 @@ def _buffer_problem(tensor: object, buffer: Buffer, layout: Layout) -> str | Non
     if not isinstance(tensor, Tensor):
         return f"is a {type(tensor).__name__}, not a tensor"
     if buffer.suffix and tensor.dtype is not getattr(torch, buffer.dtype):
-        remedy = "it must never be cast, so give torch.optim torch_state_dict()"
+        remedy = "it was cast, as torch.optim does on loading. Load the original, and give torch torch_state_dict()"
         return f"is {tensor.dtype}, not torch.{buffer.dtype}: {remedy}"
     is_complex = layout.dtype.is_complex and buffer.per is Per.ELEMENT
     if not buffer.suffix and (tensor.dtype not in PLAIN_FORMATS or tensor.is_complex() != is_complex):

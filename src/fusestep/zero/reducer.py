@@ -59,7 +59,7 @@ class Reducer:
     def __init__(self, group: Any) -> None:
         self._group = group
         # Agreeing through a GPU would wait for it.
-        self._host_group = group if transport(group, "cpu") else torch_compat.gloo_twin(group)
+        self._host_group = group if transport(group, "cpu") else torch_compat.gloo_group_like(group)
         self._registered = 0
         self._gradients: dict[int, Gradient] = {}
         self._owners: dict[int, Gradient] = {}  # by the parameter's id

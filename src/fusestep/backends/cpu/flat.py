@@ -19,7 +19,7 @@ _BLOCKS_TOGETHER = 4  # their scales share a vector, and their long chains of op
 
 
 def _blocks(module: ir.Module, program: Program, together: int) -> Function:
-    """The inner loop, over runs of `together` blocks at consecutive addresses. Of a run of one, `valid` lanes count."""
+    """The inner loop, which takes `together` blocks at a time. With 1, only the first `valid` lanes are reduced."""
     code = Function(module, f"blocks{together}", 6, "noinline")
     pointers, uniforms, sums, first_index, count, valid = code.args
     real = TYPES[program.work.dtype]

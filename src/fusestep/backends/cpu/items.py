@@ -19,7 +19,7 @@ from fusestep.language.program import Program
 from fusestep.language.reductions import REDUCTIONS
 
 
-class Launch(IntEnum):
+class LaunchWord(IntEnum):
     """Each function takes the address of these words: the `Tables`, then what the threads share out the items with."""
 
     ROWS, GRADIENTS, ITEM_ROWS, UNIFORMS, PARTIALS, VECTOR_ITEMS, ROW_COUNT, ITEM_COUNT, VECTOR_ITEM_COUNT = range(9)
@@ -38,11 +38,11 @@ class Item(NamedTuple):
 def find_item(code: Function, program: Program) -> Item:
     """Starts a function of the launch and an item's number, and returns from it if the pass does not apply."""
     launch, item = code.args
-    index = Word(code, code.builder.sext(code.load(launch[Launch.ITEM_ROWS] + item * 4, I32), I64))
-    row = launch[Launch.ROWS] + index * (8 * row_width(program))
-    uniforms = launch[Launch.UNIFORMS] + index * (UNIFORM_BYTES * len(program.uniforms))
-    sums = launch[Launch.PARTIALS] + item * (8 * len(program.sums))
-    gradient = launch[Launch.GRADIENTS][index]
+    index = Word(code, code.builder.sext(code.load(launch[LaunchWord.ITEM_ROWS] + item * 4, I32), I64))
+    row = launch[LaunchWord.ROWS] + index * (8 * row_width(program))
+    uniforms = launch[LaunchWord.UNIFORMS] + index * (UNIFORM_BYTES * len(program.uniforms))
+    sums = launch[LaunchWord.PARTIALS] + item * (8 * len(program.sums))
+    gradient = launch[LaunchWord.GRADIENTS][index]
     code.return_if(gradient == 0)
     for slot, output in enumerate(program.sums):
         code.store(sums + slot * 8, F64(REDUCTIONS[output.op]))

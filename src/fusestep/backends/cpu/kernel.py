@@ -12,7 +12,7 @@ from fusestep.backends import cache as kernel_cache
 from fusestep.backends import llvm
 from fusestep.backends.cpu import tiled
 from fusestep.backends.cpu.flat import BLOCKS_PER_ITEM
-from fusestep.backends.cpu.items import Launch
+from fusestep.backends.cpu.items import LaunchWord
 from fusestep.backends.cpu.source import generate
 from fusestep.backends.cpu.threads import NATIVE, on_threads
 from fusestep.backends.interface import Call, TableKernel, Tables, View
@@ -45,6 +45,6 @@ class CpuKernel(TableKernel):
                 for name, function in self._functions.items()
                 if name in names
             )
-            return [partial(words.__setitem__, Launch.NEXT_ITEM, 0), *launches]
+            return [partial(words.__setitem__, LaunchWord.NEXT_ITEM, 0), *launches]
 
         return lambda: calls(1 if elements < _SERIAL_BELOW else torch.get_num_threads())

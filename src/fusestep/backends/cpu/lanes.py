@@ -90,7 +90,7 @@ class Lanes:
         return self.builder.icmp_signed("<", self.numbered(count * 0), self.splat(self.builder.trunc(count.value, I32)))
 
     def block_max(self, value: ir.Value, is_valid: ir.Value | None) -> ir.Value:
-        """With a lane for each block."""
+        """Each block's maximum, as a vector with a lane for each block."""
         value = value if is_valid is None else self.builder.select(is_valid, value, value.type(None))
         half = BLOCK
         while half := half // 2:
@@ -103,7 +103,7 @@ class Lanes:
         return self.builder.shuffle_vector(value, value, ir.VectorType(I32, len(lanes))(list(map(I32, lanes))))
 
     def spread(self, value: ir.Value) -> ir.Value:
-        """To this width, from a lane for each block or back."""
+        """Resizes it to this width: repeats each block's lane, or keeps each block's first."""
         have = value.type.count
         return value if have == self.count else self._pick(value, [k * have // self.count for k in range(self.count)])
 

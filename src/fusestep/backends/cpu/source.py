@@ -5,7 +5,7 @@ from __future__ import annotations
 from llvmlite import ir
 
 from fusestep.backends.cpu import flat, tiled
-from fusestep.backends.cpu.items import Launch
+from fusestep.backends.cpu.items import LaunchWord
 from fusestep.backends.cpu.lanes import TYPES, Lanes
 from fusestep.backends.interface import (
     UNIFORM_BYTES,
@@ -28,9 +28,9 @@ def _scalars(module: ir.Module, program: Program) -> None:
     code = Function(module, "scalars", 1, exported=True)
     (launch,) = code.args
     lanes = Lanes(code, 1, F64)
-    with code.loop(0, launch[Launch.ROW_COUNT]) as index, code.when(launch[Launch.GRADIENTS][index]):
-        row = launch[Launch.ROWS] + index * (8 * row_width(program))
-        uniforms = launch[Launch.UNIFORMS] + index * (UNIFORM_BYTES * len(program.uniforms))
+    with code.loop(0, launch[LaunchWord.ROW_COUNT]) as index, code.when(launch[LaunchWord.GRADIENTS][index]):
+        row = launch[LaunchWord.ROWS] + index * (8 * row_width(program))
+        uniforms = launch[LaunchWord.UNIFORMS] + index * (UNIFORM_BYTES * len(program.uniforms))
 
         def place(op: str, which: int) -> tuple[Word, ir.Type]:
             if op == "uniform":
@@ -61,11 +61,11 @@ def _elements(module: ir.Module, program: Program) -> None:
     code = Function(module, "elements", 1, exported=True)
     (launch,) = code.args
     with code.forever():
-        claim = launch[Launch.ITEMS_PER_CLAIM]
-        counter = code.builder.inttoptr((launch + 8 * Launch.NEXT_ITEM).value, I64.as_pointer())
+        claim = launch[LaunchWord.ITEMS_PER_CLAIM]
+        counter = code.builder.inttoptr((launch + 8 * LaunchWord.NEXT_ITEM).value, I64.as_pointer())
         first = Word(code, code.builder.atomic_rmw("add", counter, claim.value, "monotonic"))
-        code.return_if(first >= launch[Launch.ITEM_COUNT])
-        with code.loop(first, code.minimum(first + claim, launch[Launch.ITEM_COUNT])) as index:
+        code.return_if(first >= launch[LaunchWord.ITEM_COUNT])
+        with code.loop(first, code.minimum(first + claim, launch[LaunchWord.ITEM_COUNT])) as index:
             code.call(item, launch, index)
 
 
@@ -73,12 +73,12 @@ def _sums(module: ir.Module, program: Program) -> None:
     """Adds each row's partial sums in order, so that the result does not depend on the threads."""
     code = Function(module, "sums", 1, exported=True)
     (launch,), lanes = code.args, Lanes(code, 1, F64)
-    with code.loop(0, launch[Launch.ROW_COUNT]) as index, code.when(launch[Launch.GRADIENTS][index]):
-        row = launch[Launch.ROWS] + index * (8 * row_width(program))
+    with code.loop(0, launch[LaunchWord.ROW_COUNT]) as index, code.when(launch[LaunchWord.GRADIENTS][index]):
+        row = launch[LaunchWord.ROWS] + index * (8 * row_width(program))
         for column, output in enumerate(program.sums):
             total = code.variable(F64(REDUCTIONS[output.op]))
             with code.loop(row[Row.FIRST_ITEM], row[Row.FIRST_ITEM] + row[Row.ITEMS]) as item:
-                partial = code.load(launch[Launch.PARTIALS] + (item * len(program.sums) + column) * 8, F64)
+                partial = code.load(launch[LaunchWord.PARTIALS] + (item * len(program.sums) + column) * 8, F64)
                 code.builder.store(lanes.combine(output.op, code.builder.load(total), partial), total)
             code.store(row[number_word(program, output.target)], code.builder.load(total))
     code.return_()
@@ -88,8 +88,8 @@ def _vector_sums(module: ir.Module, program: Program) -> None:
     code = Function(module, "vector_sums", 1, exported=True)
     (launch,), real, size = code.args, TYPES[program.work.dtype], program.work.size
     builder, lanes = code.builder, Lanes(code, BLOCK, real)
-    with code.loop(0, launch[Launch.VECTOR_ITEM_COUNT]) as index:
-        record = launch[Launch.VECTOR_ITEMS] + index * (8 * len(VectorItem))
+    with code.loop(0, launch[LaunchWord.VECTOR_ITEM_COUNT]) as index:
+        record = launch[LaunchWord.VECTOR_ITEMS] + index * (8 * len(VectorItem))
         source, target, length, partials, start, is_max = (record[word] for word in VectorItem)
         with code.loop(0, (code.minimum(length - start, VECTOR_ITEM) + (BLOCK - 1)) // BLOCK) as block:
             first = start + block * BLOCK

@@ -19,7 +19,7 @@ _Arguments = ParamSpec("_Arguments")
 
 @cache
 def _openmp() -> Callable[..., None] | None:
-    """The team that torch already has is warm, and is not fighting ours for the cores."""
+    """torch's GOMP_parallel, if it has one. A second pool of threads would compete with its own for the cores."""
     start = getattr(torch_compat.torch_library(), "GOMP_parallel", None)
     if start is not None:
         start.argtypes = [NATIVE, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

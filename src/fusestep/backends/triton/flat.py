@@ -158,7 +158,8 @@ def _with_sums(program: Program) -> list[str]:
         values = ((f"tl.broadcast_to(e{output.node}, {size})", neutral(output.op)) for output in program.sums)
         return [f"term{k} = tl.where({access.valid}, {value}, {other})" for k, (value, other) in enumerate(values)]
 
-    if not program.blocked:  # its mask keeps the accesses narrow, and its promise deals out the elements alike
+    # With one alignment hint, both branches map elements to threads alike. The mask prevents wide accesses.
+    if not program.blocked:
         masked = masked._replace(pointers=aligned.pointers)
     tile = [
         *aligned.setup,

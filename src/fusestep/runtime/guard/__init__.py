@@ -29,8 +29,10 @@ def record(weight: Tensor, entry: Mapping[str, Any], keys: Iterable[str], grad_d
     return (functions and in_a_dict and native.record(functions, tensors, grad_dtype)) or Record.of(tensors, grad_dtype)
 
 
-def make_guard(indices: Sequence[int], keys: Sequence[str], rival_keys: Sequence[str], addresses: Addresses) -> Guard:
+def make_guard(
+    indices: Sequence[int], keys: Sequence[str], other_format_keys: Sequence[str], addresses: Addresses
+) -> Guard:
     """See `Guard`."""
     if functions := native.functions():
-        return native.NativeGuard(functions, indices, keys, rival_keys, addresses)
-    return Guard(indices, keys, rival_keys, addresses)
+        return native.NativeGuard(functions, indices, keys, other_format_keys, addresses)
+    return Guard(indices, keys, other_format_keys, addresses)

@@ -78,16 +78,16 @@ class NativeGuard(Guard):
         functions: Functions,
         indices: Sequence[int],
         keys: Sequence[str],
-        rival_keys: Sequence[str],
+        other_format_keys: Sequence[str],
         addresses: Addresses,
     ) -> None:
-        super().__init__(indices, keys, rival_keys, addresses)
+        super().__init__(indices, keys, other_format_keys, addresses)
         self._functions = functions
         self._arrays = {
             Context.INDICES: np.array(indices, dtype=np.int64),
             Context.RECORDS: np.zeros(len(indices), dtype=np.int64),
             Context.ADDRESSES: addresses,
-            Context.KEYS: np.array(list(map(id, (*keys, *rival_keys))), dtype=np.int64),
+            Context.KEYS: np.array(list(map(id, (*keys, *other_format_keys))), dtype=np.int64),
             Context.QUEUED_ROWS: np.zeros(len(indices), dtype=np.int64),
             Context.QUEUE: np.zeros((len(indices), len(keys) + 2), dtype=np.int64),
             Context.TYPES: functions.types,
@@ -96,7 +96,7 @@ class NativeGuard(Guard):
         for word, array in self._arrays.items():
             context[word] = array.ctypes.data
         context[Context.ROWS], context[Context.KEY_COUNT] = len(indices), len(keys)
-        context[Context.ALL_KEY_COUNT] = len(keys) + len(rival_keys)
+        context[Context.ALL_KEY_COUNT] = len(keys) + len(other_format_keys)
         self._address = ctypes.addressof(context)
 
     def watch(self, row: int, record: Record | None) -> None:

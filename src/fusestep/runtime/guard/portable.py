@@ -86,9 +86,11 @@ class Guard:
     Its methods take the fields of a `Tensors`.
     """
 
-    def __init__(self, indices: Sequence[int], keys: Sequence[str], rival_keys: Sequence[str], addresses: Addresses):
-        """Each row's state must have `keys`, and none of `rival_keys`. Its gradient's address goes in `addresses`."""
-        self._indices, self._keys, self._rival_keys, self._addresses = indices, keys, rival_keys, addresses
+    def __init__(
+        self, indices: Sequence[int], keys: Sequence[str], other_format_keys: Sequence[str], addresses: Addresses
+    ):
+        """Each row's state must have `keys`, and none of `other_format_keys`. Its gradient's address goes in `addresses`."""
+        self._indices, self._keys, self._rival_keys, self._addresses = indices, keys, other_format_keys, addresses
         self._records: list[Record | None] = [None] * len(indices)
         self._in_python: list[int] = []  # the rows that the last check looked at here
 
