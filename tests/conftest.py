@@ -28,20 +28,26 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without --all, a test of algorithms by back ends or formats runs on a sample that has each of their values.
+    """Without --all, the tests that are marked every_pair together keep every pair of algorithm, back end and format.
 
-    The tests that are marked every_pair together keep every pair of them.
+    Each other test of the table takes AdamW, its own quarter of the other algorithms, and each of its other values.
     """
     if config.getoption("--all"):
         return
     tables, kept = defaultdict(list), []
-    for item in (item for item in items if not item.get_closest_marker("whole_table")):
+    for item in (item for item in items if not item.get_closest_marker("only_with_all")):
         places = dict(getattr(getattr(item, "callspec", None), "params", {}))
-        is_table = "algorithm" in places and len(places) > 1
-        (tables[item.function] if is_table else kept).append(item)
+        if "algorithm" not in places:
+            kept.append(item)
+        elif item.get_closest_marker("every_pair") or _is_sampled(item, str(places["algorithm"])):
+            tables[item.function].append(item)
     for table in tables.values():
         kept += _covering(table, 2 if table[0].get_closest_marker("every_pair") else 1)
     items[:] = filter(set(kept).__contains__, items)
+
+
+def _is_sampled(item, algorithm):
+    return algorithm == "adamw" or zlib.crc32(f"{algorithm} {item.originalname}".encode()) % 4 == 0
 
 
 def _covering(items, width):

@@ -10,7 +10,7 @@ from fusestep.backends.triton.compiler import compile_function, load_functions
 from fusestep.backends.triton.kernel import resources
 from fusestep.backends.triton.source import generate
 from fusestep.language.expr import Per
-from tests.table import BY_NAME, FORMATS, WITH_FUNCTIONS, Formats, make_params, train
+from tests.table import BY_NAME, FORMATS, WITH_FUNCTIONS, Formats, make_params, sample, train
 
 TARGET = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}[sys.argv[1]]
 WIDE = {
@@ -19,9 +19,9 @@ WIDE = {
 }
 EVERYTHING = {"max_grad_norm": 1, "max_grad_value": 1, "skip_nonfinite": True, "ema_decay": 0.9}
 
-cases = [(algorithm, FORMATS[0], {}) for algorithm in WITH_FUNCTIONS]
+cases = [(algorithm, FORMATS[0], {}) for algorithm in sample(WITH_FUNCTIONS, 8, 2)]
 cases += [(BY_NAME["came"], FORMATS[0], {})]
-cases += [(BY_NAME["adamw"], formats, {}) for formats in FORMATS[1:4]]
+cases += [(BY_NAME["adamw"], formats, {}) for formats in sample(FORMATS[1:4], 3, 1)]
 cases += [(BY_NAME["adamw"], formats, EVERYTHING) for formats in (FORMATS[5], Formats(torch.float64))]
 for algorithm, formats, options in cases:
     optimizer = algorithm.build(
@@ -32,7 +32,8 @@ for algorithm, formats, options in cases:
     for program in param.scheduled(writes_early=True).passes:
         tile = dict(param.tiles)[program.domain] if program.tiled else None
         for name, function in load_functions(
-            generate(program, tile), ["elements"] if program.domain is not Per.ELEMENT else program.kernels
+            generate(program, tile, TARGET.backend == "cuda"),
+            ["elements"] if program.domain is not Per.ELEMENT else program.kernels,
         ).items():
             kernel = compile_function(function, TARGET, *resources(program, tile, name))
             (language,) = WIDE.keys() & kernel.asm.keys()

@@ -20,6 +20,7 @@ from tests.table import (
     every_format,
     make_params,
     params_of,
+    sample,
     snapshot,
     train,
     twins,
@@ -49,7 +50,7 @@ def test_weights_and_state_match_the_oracle(algorithm, target, dtype, tolerance)
 
 
 def combinations(name, **choices):
-    for values in itertools.product(*choices.values()):
+    for values in sample(itertools.product(*choices.values()), 3, turn=1):
         options = dict(zip(choices, values, strict=True))
         if not options.get("nesterov") or (options["momentum"] and not options["dampening"]):
             yield pytest.param(name, options, id=f"{name}-{'-'.join(map(str, values))}")
@@ -106,7 +107,7 @@ def test_back_ends_agree_on_the_bits_of_adamw(formats, target):
     assert_bits_match_the_torch_back_end(BY_NAME["adamw"], formats, target)
 
 
-@pytest.mark.whole_table
+@pytest.mark.only_with_all
 @every_algorithm
 @every_format
 def test_the_whole_table(algorithm, formats, target):

@@ -42,6 +42,7 @@ def finish(process):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.only_with_all
 def test_processes_share_a_cache_and_survive_its_damage(device, tmp_path):
     environment = {"HOME": tmp_path, "PATH": "" if device == "cpu" else os.environ["PATH"]}  # a CPU needs no compiler
     folders = set(map(finish, [start(device, **environment) for _ in range(3)]))

@@ -218,7 +218,7 @@ def test_a_count_as_a_number_or_once_for_a_group(name, where):
     ("damage", "message"),
     [
         (lambda s: s["state"][2].update(exp_avg_int8_v1=torch.zeros(3, dtype=torch.uint8)), r"'c'.*shape \(3,\)"),
-        (lambda s: s["state"][2].update(weight_master_v1=s["state"][2]["weight_master_v1"].float()), "'c'.*be cast"),
+        (lambda s: s["state"][2].update(weight_master_v1=s["state"][2]["weight_master_v1"].float()), "'c'.*was cast"),
         (lambda s: s["state"][2].pop("exp_avg_int8_scale_v1"), "'c'.*must have both"),
         (lambda s: s["state"][2].update(exp_avg_int8_v2=torch.zeros(1)), "'c'.*upgrade fusestep"),
         (lambda s: s["state"][0].pop("exp_avg_sq"), "'a'.*needs 'exp_avg_sq'"),

@@ -40,6 +40,7 @@ def test_a_new_run_a_checkpoint_and_a_pickle_all_end_with_the_same_bits(name, fo
     assert_ends_as_recorded(pickle.loads(RECORDED[name, str(formats)]["pickle"]), name, formats)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="it holds a DeviceMesh that torch 2.13 pickled")
 def test_a_pickled_zero_loads_before_fusestep_is_imported(tmp_path):
     (tmp_path / "zero").write_bytes(RECORDED["zero"]["pickle"])
     code = f"""

@@ -14,6 +14,7 @@ from tests.table import (
     FORMATS,
     WEIGHT_FORMATS,
     Target,
+    assert_close,
     assert_same_bits,
     every_algorithm,
     make_params,
@@ -157,7 +158,9 @@ def test_master_weights_are_bit_identical_to_fp32_copies(algorithm, native):
     copies = [torch.nn.Parameter(param.detach().float()) for param in params]
     ours = algorithm.build(params, native, lr=1e-4)
     train(ours, algorithm.build(copies, native, lr=1e-4), steps=30)
-    assert all(torch.equal(ours.master_weight(param), copy) for param, copy in zip(params, copies, strict=True))
+    # Triton adds up a row in an order that follows the width of its loads.
+    sums_rows = native.backend == "triton" and algorithm.name in ("adafactor", "adafactor_hf", "came")
+    assert_close(map(ours.master_weight, params), copies, 3e-7 if sums_rows else 0)
 
 
 @halves

@@ -125,7 +125,9 @@ def assert_survives(build, prepare=lambda optimizer: None, steps_before=1, savin
 @pytest.mark.parametrize("saving", [False, True], ids=["exception", "saving"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_step(name, saving, native):
-    assert_survives(lambda: OPTIMIZERS[name](mixed(native.device)), saving=saving, one_in=1 if name == "adamw" else 5)
+    assert_survives(
+        lambda: OPTIMIZERS[name](mixed(native.device)), saving=saving, one_in=1 if name == "adamw" and not saving else 7
+    )
 
 
 def test_the_first_step():

@@ -120,7 +120,7 @@ def test_state_that_is_written_before_the_last_pass(name, link):
     assert_same_bits(snapshot(offloaded), snapshot(plain))
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.only_with_all)])
 def test_other_back_ends(backend, link):
     offloaded, plain = pair(
         BY_NAME["adafactor_hf"], "all", shapes=[(70, 272), (1100,)], backend=backend, max_grad_norm=1

@@ -10,6 +10,7 @@ import warnings
 import weakref
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -128,6 +129,7 @@ TestRun = Run.TestCase
 TestRun.settings = settings(max_examples=80, stateful_step_count=25)
 
 
+@pytest.mark.only_with_all
 def test_ten_thousand_steps_leave_memory_and_the_cache_flat(native, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "directory", lambda: tmp_path)
     params = make_params([(133,), (8, 32), (5,)], native.device, torch.bfloat16)

@@ -23,6 +23,7 @@ def test_accelerate_with_fsdp2(on_ranks, tmp_path):
     on_ranks(2, under_accelerate, tmp_path)
 
 
+@pytest.mark.only_with_all
 def test_the_fsdp_example_is_killed_and_resumes_on_other_ranks(tmp_path):
     def losses(ranks, *more):
         torchrun = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

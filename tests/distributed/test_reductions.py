@@ -37,7 +37,7 @@ def assert_alike(ours, single, tolerance=2e-5):
 
 
 def algorithms_match(layout, turn):
-    for algorithm in sample(WITH_REDUCTIONS, 3, turn):
+    for algorithm in sample(WITH_REDUCTIONS, 7, turn):
         options = algorithm.options | {"max_grad_norm": 5.0}
         _, optimizers = pair(layout, algorithm.ours, **options)
         step_together(*optimizers)

@@ -28,7 +28,7 @@ def check_counts(counts: Iterable[object]) -> None:
         if count.is_inference() and not torch.is_inference_mode_enabled():
             raise TypeError(f"step[{index}] must be a tensor that can be advanced: clone it out of inference mode")
         if count.dtype not in (torch.float32, torch.float64, torch.int32, torch.int64):
-            raise TypeError(f"step[{index}] must be a tensor of 32 or 64 bits, not {count.dtype}, which stops counting")
+            raise TypeError(f"step[{index}] would stop counting or wrap round in {count.dtype}: use 32 or 64 bits")
 
 
 def advance(counts: Iterable[Tensor], skipped: Tensor | None) -> None:

@@ -25,6 +25,8 @@ from fusestep.language.expr import Per
 from fusestep.language.inputs import BLOCK
 from fusestep.language.program import Program
 
+_PREFETCH = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+
 
 class Tiling(NamedTuple):
     threads: int
@@ -44,13 +46,15 @@ class Tiling(NamedTuple):
 def tiling(program: Program) -> Tiling:
     if program.domain is not Per.ELEMENT:
         return Tiling(128, 4)
-    plain = (256, 4) if min(program.buffers[which].storage.size for which in program.streamed) >= 4 else (128, 8)
+    if program.sums and program.blocked:
+        return Tiling(32, 8, tiles=32, registers=128)
     if program.sums:
-        return Tiling(256, 64, registers=80) if len(program.streamed) == 1 else Tiling(*plain, tiles=8)
+        return Tiling(256, 64, registers=80) if len(program.streamed) == 1 else Tiling(256, 4, tiles=8)
     if program.blocked:
-        # Bound by arithmetic, not memory. One warp needs no barriers, and several tiles share one look-up of the row.
-        return Tiling(32, 8, tiles=16, registers=80)
-    return Tiling(*plain)
+        # Much arithmetic for each byte. One warp needs no barriers, and several tiles share one look-up of the row.
+        return Tiling(32, 8, tiles=8, registers=96)
+    is_wide = all(program.buffers[which].storage.size >= 4 for which in program.streamed)
+    return Tiling(256, 4) if is_wide else Tiling(128, 8)
 
 
 def _find_item(program: Program) -> list[str]:
@@ -123,7 +127,18 @@ def _masked_loop(program: Program, step: int, body: list[str]) -> list[str]:
     return [*head, *indent([*body, f"at += {step}"])]
 
 
-def _without_sums(program: Program) -> list[str]:
+def _prefetch(program: Program) -> list[str]:
+    """Asks for the work item's next tile. Such a kernel has too few warps to hide the memory's latency by itself."""
+    shape = tiling(program)
+    lines = [f"ahead = start + tl.minimum(tile + 1, {shape.tiles - 1}) * {shape.tile}"]
+    for which in (which for which in program.elements.reads("load") if program.pers[which] is Per.ELEMENT):
+        size = program.buffers[which].storage.size
+        address = f"address{which} + ahead * {size} + tl.arange(0, {shape.threads}) * {shape.per_thread * size}"
+        lines.append(f'tl.inline_asm_elementwise("{_PREFETCH}", "=r,l", [{address}], tl.int32, False, 1)')
+    return lines
+
+
+def _without_sums(program: Program, is_nvidia: bool) -> list[str]:
     """The masked branch takes one element for each thread at a time, so that it needs few registers."""
     shape = tiling(program)
 
@@ -134,6 +149,7 @@ def _without_sums(program: Program) -> list[str]:
     fast = [
         *aligned.setup,
         f"for tile in tl.range({shape.tiles}, num_stages=1, loop_unroll_factor=1):",
+        *indent(_prefetch(program) if is_nvidia and shape.tiles > 1 else []),
         *indent([f"at = start + tile * {shape.tile}", *body("a", aligned)]),
     ]
     slow = _masked_loop(program, shape.threads, [*masked.setup, *body("m", masked)])
@@ -179,5 +195,5 @@ def _with_sums(program: Program) -> list[str]:
     return [*_find_item(program), *store_sums(program, work)]
 
 
-def elements(program: Program) -> list[str]:
-    return _with_sums(program) if program.sums else _without_sums(program)
+def elements(program: Program, is_nvidia: bool) -> list[str]:
+    return _with_sums(program) if program.sums else _without_sums(program, is_nvidia)

@@ -39,7 +39,7 @@ class TritonKernel(TableKernel):
                 if interpreting()
                 else "it needs a CUDA or ROCm device (or TRITON_INTERPRET=1, to debug on a CPU)"
             )
-        source = generate(program, tile)
+        source = generate(program, tile, is_nvidia=device.type == "cuda" and not torch.version.hip)
         if tile:
             self._item_shape = tiled.tiling(program, tile).item_shape
         else:

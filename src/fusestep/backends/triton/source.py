@@ -123,9 +123,9 @@ def _vector_sums(program: Program) -> list[str]:
     ]
 
 
-def generate(program: Program, tile: Tile | None) -> str:
+def generate(program: Program, tile: Tile | None, is_nvidia: bool) -> str:
     """Defines the functions that `program.kernels` names."""
-    elements = partial(tiled.elements, tile=tile) if tile else flat.elements
+    elements = partial(tiled.elements, tile=tile) if tile else partial(flat.elements, is_nvidia=is_nvidia)
     writers = {"scalars": _scalars, "elements": elements, "sums": _sums, "vector_sums": _vector_sums}
     lines = ["import triton.language as tl", "", ""]
     for name in program.kernels:
