@@ -174,6 +174,18 @@ def test_schedule_free_saves_and_ends_with_its_average(tmp_path):
     assert_close(type(theirs.model).from_pretrained(tmp_path / "checkpoint-6").parameters(), weights(theirs), 2e-5)
 
 
+def test_schedule_free_goes_on_from_the_best_model(tmp_path):
+    best = dict(load_best_model_at_end=True, greater_is_better=True, eval_strategy="steps", eval_steps=2)
+    trainer = make_trainer(tmp_path, save_strategy="steps", save_steps=2, **best)
+    fusestep.hf.configure(trainer, fusestep.AdamWScheduleFree)
+    trainer.train()
+    trainer.optimizer.train()
+    assert trainer.state.best_global_step < 6
+    assert_close(
+        weights(trainer), type(trainer.model).from_pretrained(trainer.state.best_model_checkpoint).parameters(), 0
+    )
+
+
 def test_a_value_that_means_something_else_to_the_class_is_pointed_out(tmp_path):
     for name, words in {"Prodigy": "it is 1 and not learning_rate=0.003", "AdamWTF": "30.00% off"}.items():
         with pytest.warns(UserWarning, match=words):

@@ -49,6 +49,8 @@ def convert(source: Path, target: Path) -> set[str]:
     """Returns the keys that were left out, because torch.optim has no use for them."""
     if target.exists() and target.samefile(source):
         raise ValueError("the output is the same file, which is never overwritten: give the output another name")
+    if not target.parent.is_dir():
+        raise ValueError(f"there is no folder {target.parent}: create it first")
     try:
         saved = torch.load(source, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, EOFError, LookupError) as error:

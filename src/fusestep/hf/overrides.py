@@ -72,6 +72,8 @@ class TrainerOverrides(_Trainer):  # type: ignore[misc,valid-type]
     def _load_best_model(self) -> None:
         self._set_mode("eval")
         super()._load_best_model()
+        if hasattr(optimizer := self._unwrapped_optimizer(), "eval"):
+            optimizer.state.clear()  # or train mode would move the best weights towards the last step's
 
     def _save_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
         """All ranks call this, and those that `should_save` write the file."""

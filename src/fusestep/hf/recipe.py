@@ -112,10 +112,12 @@ class Recipe:
         if not isinstance(given, type) or not issubclass(given, FusedOptimizer) or issubclass(given, Zero):
             raise TypeError(
                 f"optimizer_class must be one of fusestep's algorithms, such as fusestep.AdamW, not {given!r}. "
-                "Pass its arguments as keywords, and zero=True for Zero"
+                "Pass its arguments as keywords, zero=True for Zero, and fusestep.Fused with rule=... for a rule"
             )
         arguments = self._arguments()
         example = given([torch.nn.Parameter(torch.zeros(2, 2, device="cpu"))], **arguments)  # type: ignore[call-arg]
+        if self._for_muon_groups.get("head") and self.trainer.model_init:
+            raise ValueError("model_init makes a new model, so head= cannot name its layer: use assign={name: 'adamw'}")
         if self._is(Muon):
             self._groups(self.trainer.model, has_decay=True)
         if self.zero and self.trainer.is_fsdp_enabled:

@@ -81,19 +81,15 @@ def _sums(program: Program) -> list[str]:
         f"first = tl.load(row + {Row.FIRST_ITEM})",
         f"items = tl.load(row + {Row.ITEMS})",
     ]
-    for column, output in enumerate(program.sums):
+    loop, after = [f"item = done + tl.arange(0, {_PARTIALS_AT_A_TIME})"], []
+    for column, (op, _, target, _) in enumerate(program.sums):  # in one loop, so that their loads overlap
         source = f"{pointer('partials', 'float64')} + (first + item) * {len(program.sums)} + {column}"
-        lines += [
-            f"total = tl.full([{_PARTIALS_AT_A_TIME}], {neutral(output.op)}, tl.float64)",
-            "done = items * 0",
-            "while done < items:",
-            f"    item = done + tl.arange(0, {_PARTIALS_AT_A_TIME})",
-            f"    term = tl.load({source}, mask=item < items, other={neutral(output.op)})",
-            f"    total = {accumulate(output.op.removesuffix('_squares'), 'total', 'term')}",
-            f"    done += {_PARTIALS_AT_A_TIME}",
-            f"tl.store({number(program, output.target)}, {fold(output.op, 'total')}, mask=address0 != 0)",
-        ]
-    return lines
+        term = f"tl.load({source}, mask=item < items, other={neutral(op)})"
+        lines.append(f"total{column} = tl.full([{_PARTIALS_AT_A_TIME}], {neutral(op)}, tl.float64)")
+        loop.append(f"total{column} = {accumulate(op.removesuffix('_squares'), f'total{column}', term)}")
+        after.append(f"tl.store({number(program, target)}, {fold(op, f'total{column}')}, mask=address0 != 0)")
+    loop.append(f"done += {_PARTIALS_AT_A_TIME}")
+    return [*lines, "done = items * 0", "while done < items:", *indent(loop), *after]
 
 
 def _vector_sums(program: Program) -> list[str]:
