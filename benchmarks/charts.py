@@ -8,8 +8,6 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.workloads import WORKLOADS
-
 RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parent.parent / "docs"
 
 
@@ -21,33 +19,23 @@ def save(figure: plt.Figure, name: str) -> None:
     figure.savefig(DOCS / f"{name}.svg", metadata={"Date": None, "Creator": None})
 
 
-def speed() -> None:
-    figure, axes = plt.subplots(1, 3, figsize=(12, 3.6), layout="constrained", sharey=True)
-    report = read("gpu")
-    titles = {"adamw": "AdamW, fp32", "clipped": "Clip and AdamW, fp32", "bf16": "AdamW, bf16 weights"}
-    for axis, (race, title) in zip(axes, titles.items(), strict=True):
-        times = {
-            (r["contender"], r["workload"]): r["wall_ms"]
-            for r in report["results"]
-            if r["race"] == race and "wall_ms" in r
-        }
-        names = list(dict.fromkeys(name for name, _ in times))
-        base = next(name for name in names if name.startswith("torch") and "fused" in name)
-        for index, name in enumerate(names):
-            places = [(at, work) for at, work in enumerate(WORKLOADS) if (name, work) in times]
-            speeds = [times[base, work] / times[name, work] for _, work in places]
-            axis.bar(
-                [at + (index + 0.5) / (len(names) + 1) - 0.45 for at, _ in places],
-                speeds,
-                1 / (len(names) + 1),
-                label=name,
-            )
-        axis.axhline(1, color="black", linewidth=0.5)
-        axis.set(title=title, yscale="log", xticks=range(len(WORKLOADS)), xticklabels=list(WORKLOADS))
-        axis.legend(fontsize=7, loc="upper left", ncols=1 + (len(names) > 4))
-    axes[0].set(ylabel="speed, relative to torch's fused step", ylim=(0.003, 300))
-    figure.suptitle(report["machine"]["device"])
-    save(figure, "speed")
+def training() -> None:
+    report = read("training")
+    rows = [row for row in report["results"] if row["task"] == "llama1b"]
+    rows.sort(key=lambda row: statistics.median(row["steps_per_second"]))
+    names = [row["set_up"] for row in rows]
+    colours = ["tab:blue" if name.startswith("fusestep") else "tab:gray" for name in names]
+    figure, (speed, memory) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained", sharey=True)
+    bars = {
+        speed: ("steps a second", [statistics.median(row["steps_per_second"]) for row in rows]),
+        memory: ("peak GB", [row["peak_gb"] for row in rows]),
+    }
+    for axis, (label, values) in bars.items():
+        axis.bar_label(axis.barh(names, values, color=colours), fmt="%.1f", padding=2)
+        axis.set_xlabel(label)
+        axis.margins(x=0.12)
+    figure.suptitle(f"Whole training steps of Llama 1B with clipped AdamW, {report['machine']['device']}")
+    save(figure, "training")
 
 
 def convergence() -> None:
@@ -66,5 +54,5 @@ def convergence() -> None:
 
 if __name__ == "__main__":
     plt.rcParams["svg.fonttype"] = "none"
-    speed()
+    training()
     convergence()
