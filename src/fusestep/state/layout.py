@@ -205,4 +205,4 @@ class Layout:
         if self.link is not None and self.is_on_host(buffer) and not self.link.is_pinned(shard):
             return False
         aligned = shard.storage_offset() * shard.itemsize % buffer.storage.size == 0
-        return aligned and same_strides(shard, strides) and is_backed(shard)
+        return bool(aligned) and same_strides(shard, strides) and is_backed(shard)
