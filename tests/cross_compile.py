@@ -22,7 +22,7 @@ EVERYTHING = {"max_grad_norm": 1, "max_grad_value": 1, "skip_nonfinite": True, "
 cases = [(algorithm, FORMATS[0], {}) for algorithm in sample(WITH_FUNCTIONS, 8, 2)]
 cases += [(BY_NAME["came"], FORMATS[0], {})]
 cases += [(BY_NAME["adamw"], formats, {}) for formats in sample(FORMATS[1:4], 3, 1)]
-cases += [(BY_NAME["adamw"], formats, EVERYTHING) for formats in (FORMATS[5], Formats(torch.float64))]
+cases += [(BY_NAME["adamw"], formats, EVERYTHING) for formats in sample((Formats(torch.float64), FORMATS[5]), 2)]
 for algorithm, formats, options in cases:
     optimizer = algorithm.build(
         make_params([(4, 256)], dtype=formats.dtype), backend="torch", **formats.options, **options

@@ -124,6 +124,7 @@ def test_the_whole_table(algorithm, formats, target):
     assert_moved_alike(map(ours.master_weight, params), [reference.master_weight(p).double() for p in both], start, 0.1)
 
 
+@pytest.mark.only_with_all
 @every_elementwise
 def test_back_ends_agree_on_the_bits_in_the_narrowest_formats(algorithm, target):
     assert_bits_match_the_torch_back_end(algorithm, FORMATS[2], target)

@@ -53,7 +53,7 @@ def test_every_algorithm_and_format_has_the_bits_of_one_process(size, layout, on
     ]
     if layout.startswith("zero"):  # it may cut another dimension, which in int8 is compared under checkpoints
         cases = [(algorithm, formats._replace(state_format="bf16")) for algorithm, formats in cases]
-    on_ranks(size, same_bits, layout, list(sample(cases, 3, LAYOUTS.index((size, layout)))))
+    on_ranks(size, same_bits, layout, list(sample(cases, 6, LAYOUTS.index((size, layout)))))
 
 
 def trains(layout, device="cpu"):
