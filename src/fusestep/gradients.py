@@ -219,7 +219,7 @@ class HostGradients(Gradients):
         squares[held.index].copy_(plan.reports["squares"])
 
     def free_copied_gradients(self, most_bytes: int) -> None:
-        """The kernels that set_params wait for the oldest copies, whose memory they may then be given."""
+        """The kernels that follow wait for the oldest copies, whose memory they may then be given."""
         with self._lock:
             while len(self._leaving) > bool(most_bytes) and sum(each[0].nbytes for each in self._leaving) > most_bytes:
                 _, arrived, stream = self._leaving[0]

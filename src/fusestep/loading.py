@@ -64,7 +64,7 @@ def merged_groups(
     for ours, saved in zip(groups, state_dict["param_groups"], strict=True):
         rule = rule_for(ours)
         imported.append(rule.imports_group(saved))
-        group = _merged_group(ours, {**imported[-1]}, rule, {*options}.difference(rule.keywords).union(never_loaded))
+        group = _merged_group(ours, imported[-1], rule, {*options}.difference(rule.keywords).union(never_loaded))
         # A schedule may have taken a number out of its range, and whatever a run can save must load.
         try:
             merged.append(normalised(rule_for(group), group, unchecked=group))
@@ -73,7 +73,7 @@ def merged_groups(
     return state_dict | {"param_groups": imported}, merged
 
 
-def _merged_group(ours: Group, saved: Group, rule: Rule, not_loaded: Collection[str]) -> Group:
+def _merged_group(ours: Group, saved: Mapping[str, Any], rule: Rule, not_loaded: Collection[str]) -> Group:
     """Our group with the saved values, of which `not_loaded` stay ours."""
     if name := foreign.missing_keyword(rule, ours, saved, not_loaded):
         raise refusal(f"its groups have no {name!r}, so another algorithm saved it: load it into the class that did")

@@ -20,7 +20,7 @@ from fusestep.algorithms import lion as _lion
 from fusestep.algorithms import rmsprop as _rmsprop
 from fusestep.algorithms import sgd as _sgd
 from fusestep.backends import Backend as _Backend
-from fusestep.functional.call import FunctionalStep as _Call
+from fusestep.functional.call import FunctionalStep as _FunctionalStep
 
 __all__ = ["adagrad", "adam", "adamw", "adamw_tf", "adan", "lion", "rmsprop", "sgd"]
 
@@ -47,7 +47,7 @@ def sgd(
 ) -> None:
     """See `fusestep.SGD`. A momentum buffer that is None is created in fp32 and written into the list."""
     values = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, dampening=dampening, nesterov=nesterov)
-    call = _Call(_sgd.sgd, values, maximize, grad_scale, found_inf, backend)
+    call = _FunctionalStep(_sgd.sgd, values, maximize, grad_scale, found_inf, backend)
     call.run_creating(params, grads, "momentum_buffer_list", momentum_buffer_list)
 
 
@@ -72,7 +72,9 @@ def adam(
 ) -> None:
     """See `fusestep.Adam`."""
     values = dict(lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
-    call = _Call(_adam.adam, values | dict(decoupled_weight_decay=False), maximize, grad_scale, found_inf, backend)
+    call = _FunctionalStep(
+        _adam.adam, values | dict(decoupled_weight_decay=False), maximize, grad_scale, found_inf, backend
+    )
     call.run(params, grads, dict(exp_avgs=exp_avgs, exp_avg_sqs=exp_avg_sqs, max_exp_avg_sqs=max_exp_avg_sqs), step)
 
 
@@ -98,7 +100,7 @@ def adamw(
 ) -> None:
     """See `fusestep.AdamW`."""
     values = dict(lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
-    call = _Call(
+    call = _FunctionalStep(
         _adam.adam, values | dict(cautious_weight_decay=cautious_weight_decay), maximize, grad_scale, found_inf, backend
     )
     call.run(params, grads, dict(exp_avgs=exp_avgs, exp_avg_sqs=exp_avg_sqs, max_exp_avg_sqs=max_exp_avg_sqs), step)
@@ -124,7 +126,7 @@ def adamw_tf(
 ) -> None:
     """See `fusestep.AdamWTF`."""
     values = dict(lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=weight_decay, use_nesterov=use_nesterov)
-    call = _Call(_adamw_tf.adamw_tf, values, maximize, grad_scale, found_inf, backend)
+    call = _FunctionalStep(_adamw_tf.adamw_tf, values, maximize, grad_scale, found_inf, backend)
     call.run(params, grads, dict(exp_avgs=exp_avgs, exp_avg_sqs=exp_avg_sqs), step)
 
 
@@ -145,7 +147,7 @@ def adagrad(
 ) -> None:
     """See `fusestep.Adagrad`."""
     values = dict(lr=lr, lr_decay=lr_decay, eps=eps, weight_decay=weight_decay)
-    call = _Call(_adagrad.adagrad, values, maximize, grad_scale, found_inf, backend)
+    call = _FunctionalStep(_adagrad.adagrad, values, maximize, grad_scale, found_inf, backend)
     call.run(params, grads, dict(state_sums=state_sums), step)
 
 
@@ -170,7 +172,7 @@ def rmsprop(
 ) -> None:
     """See `fusestep.RMSprop`."""
     values = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, centered=centered)
-    call = _Call(_rmsprop.rmsprop, values, maximize, grad_scale, found_inf, backend)
+    call = _FunctionalStep(_rmsprop.rmsprop, values, maximize, grad_scale, found_inf, backend)
     call.run(
         params,
         grads,
@@ -202,7 +204,7 @@ def adan(
 ) -> None:
     """See `fusestep.Adan`."""
     values = dict(lr=lr, betas=(beta1, beta2, beta3), eps=eps, weight_decay=weight_decay, no_prox=no_prox)
-    call = _Call(_adan.adan, values, maximize, grad_scale, found_inf, backend)
+    call = _FunctionalStep(_adan.adan, values, maximize, grad_scale, found_inf, backend)
     call.run(
         params,
         grads,
@@ -227,5 +229,5 @@ def lion(
 ) -> None:
     """See `fusestep.Lion`."""
     values = dict(lr=lr, betas=(beta1, beta2), weight_decay=weight_decay)
-    call = _Call(_lion.lion, values, maximize, grad_scale, found_inf, backend)
+    call = _FunctionalStep(_lion.lion, values, maximize, grad_scale, found_inf, backend)
     call.run(params, grads, dict(exp_avgs=exp_avgs))

@@ -39,7 +39,8 @@ def _blocks(module: ir.Module, program: Program, together: int) -> Function:
         def read(node: Node, *args: ir.Value) -> ir.Value:
             if node.op == "load":
                 storage, address, own = program.buffers[node.value].storage, addresses[node.value], lanes_of[node.value]
-                code.prefetch(*(address + ahead + line for line in range(0, sizes[node.value] * (own is lanes), 64)))
+                if own is lanes:
+                    code.prefetch(*(address + ahead + line for line in range(0, sizes[node.value], 64)))
                 value = code.load(address, own.vector(TYPES[storage.dtype]))
                 return own.convert(value, own.types[node.kind], signed=storage is not Storage.UINT8)
             if node.op == "index":

@@ -173,11 +173,9 @@ class _Writer:
                 return lanes.convert(value, lanes.types[node.kind], signed)
             if node.op == "index":
                 return lanes.numbered(index)
-            return (
-                lanes.spread(lanes.block_max(args[0], run.is_valid))
-                if node.op == "block_max"
-                else self._uniforms[node.value]
-            )
+            if node.op == "block_max":
+                return lanes.spread(lanes.block_max(args[0], run.is_valid))
+            return self._uniforms[node.value]
 
         for output, result in zip(program.elements.outputs, lanes.emit(program.elements, read), strict=True):
             if output in self._totals:

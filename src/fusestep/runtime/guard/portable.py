@@ -90,12 +90,8 @@ class Guard:
         self, indices: Sequence[int], keys: Sequence[str], other_format_keys: Sequence[str], addresses: Addresses
     ):
         """Each row's state must have `keys`, and no `other_format_keys`. `addresses` gets its gradient's address."""
-        self._indices, self._keys, self._other_format_keys, self._addresses = (
-            indices,
-            keys,
-            other_format_keys,
-            addresses,
-        )
+        self._indices, self._addresses = indices, addresses
+        self._keys, self._other_format_keys = keys, other_format_keys
         self._records: list[Record | None] = [None] * len(indices)
         self._in_python: list[int] = []  # the rows that the last check looked at here
 
@@ -122,8 +118,8 @@ class Guard:
         facts, addresses = fingerprints(watched), []
         for place, (row, index, entry) in enumerate(zip(self._in_python, indices, entries, strict=True)):
             record = self._records[row]
-            has_rivals = len(entry) > len(self._keys) and not entry.keys().isdisjoint(self._other_format_keys)
-            if record is None or has_rivals or facts[place :: len(indices)] != record.facts:
+            has_others = len(entry) > len(self._keys) and not entry.keys().isdisjoint(self._other_format_keys)
+            if record is None or has_others or facts[place :: len(indices)] != record.facts:
                 addresses.append(CHANGED)
             else:
                 addresses.append(gradient_address(weights[index], grads[index], record.grad_dtype))
