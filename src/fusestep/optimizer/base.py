@@ -1,4 +1,4 @@
-"""The `torch.optim.Optimizer` that every class is. It hands each job to the module that does it."""
+"""An optimizer's groups, its step, and what a step reports."""
 
 from __future__ import annotations
 
@@ -11,22 +11,18 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep import loading, masters, torch_compat
+from fusestep import torch_compat
 from fusestep.backward import InBackward
 from fusestep.gradients import Gradients, HostGradients
 from fusestep.groups import append_group, check_keys, normalised, params_of
-from fusestep.language.inputs import EMA
 from fusestep.language.rule import Group, Rule
 from fusestep.options import FLAGS, Config, Options, check_flags
 from fusestep.runtime.params import Tensors
 from fusestep.sharding.flat import is_being_partitioned
-from fusestep.signals import with_signals_deferred
-from fusestep.state import checkpoints, host, shared
+from fusestep.state import host, shared
 from fusestep.state.averages import Averages
-from fusestep.state.decoding import decoded_entry, master_weight
 from fusestep.state.layout import home_device
-from fusestep.state.schema import without_outdated
-from fusestep.state.store import StateStore, StoredEntry
+from fusestep.state.store import StateStore
 from fusestep.stepper import Stepper
 
 _Loss = TypeVar("_Loss")
@@ -37,12 +33,9 @@ def _with_gradients(closure: Callable[[], _Loss]) -> _Loss:
     return closure()
 
 
-class FusedOptimizer(torch.optim.Optimizer):
-    """A subclass names its rule and passes its defaults."""
-
+class BaseOptimizer(torch.optim.Optimizer):
     _rule: Rule
     _other_keys: ClassVar[tuple[str, ...]] = ()  # that a group may have, beyond its rule's keywords
-    _never_loaded: ClassVar[tuple[str, ...]] = ()  # keywords that are what the class is
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
         self._config = Config.parse(type(self).__name__, options, defaults)
@@ -76,6 +69,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _other_arguments(self) -> dict[str, Any]:
         """What the constructor was given beside hyperparameters."""
         return self._config.given | ({"fused": True} if hasattr(self, "_step_supports_amp_scaling") else {})
+
+    @property
+    def _unsaved(self) -> set[str]:
+        """The keys that belong to the constructor call, even where a group has them."""
+        return {*Options.__annotations__, *self._arguments} - {*FLAGS}
 
     def _construct(self, params: ParamsT) -> None:
         self._listed: set[int] = set()  # so that adding each group need not look through all the earlier ones
@@ -149,7 +147,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
         return torch_compat.unless_unobserved(
-            torch.optim.Optimizer.profile_hook_step(func), func, FusedOptimizer._is_done
+            torch.optim.Optimizer.profile_hook_step(func), func, BaseOptimizer._is_done
         )
 
     def _is_done(self, closure: object = None, **_: object) -> bool:
@@ -255,95 +253,6 @@ class FusedOptimizer(torch.optim.Optimizer):
         """
         return self._stepper.norms.read(self._params()) if self._stepper.norms else None
 
-    def _rule_of(self, p: Tensor) -> Rule:
-        for group in (group for group in self.param_groups if id(p) in map(id, group["params"])):
-            return self._rule_for(group)
-        raise ValueError("p must be one of this optimizer's parameters: pass the Parameter itself")
-
-    def _entry_of(self, p: Tensor, rule: Rule) -> dict[str, Any]:
-        self._stepper.staging.wait()
-        return without_outdated(self.state.get(p) or {}, rule, tuple(p.shape))
-
-    def _like_the_parameter(self, value: Any) -> Any:
-        """`Zero`, whose parameters are whole, gathers its shards."""
-        return value
-
-    @torch.no_grad()
-    def decoded_state(self, p: Tensor) -> dict[str, Any]:
-        """A copy of the state of `p` under the plain keys, in fp32 or wider, whatever its format."""
-        self._stepper.check_loaded()
-        rule = self._rule_of(p)
-        entry = decoded_entry(self._entry_of(p, rule), rule)
-        return {key: self._like_the_parameter(value) for key, value in entry.items()}
-
-    def master_weight(self, p: Tensor) -> Tensor:
-        """A copy of the value that the optimizer holds for `p`, with any hidden bits, in fp32 or wider."""
-        if p not in self.state:
-            self._rule_of(p)
-        return self._master_weight(p, self._weights([p])[0], self._averages.in_place)
-
-    @torch.no_grad()
-    def _master_weight(self, p: Tensor, weight: Tensor, averaged: bool) -> Tensor:
-        entry = self._entry_of(p, self._rule_for(self.param_groups[0]))  # all rules keep the weights' part alike
-        stored = (entry[EMA], {}) if averaged and EMA in entry else (weight, entry)
-        return self._like_the_parameter(master_weight(*stored))
-
-    def master_state_dict(self, model: torch.nn.Module, *, ema: bool = False) -> dict[str, Any]:
-        """The model's state dict, with copies of the master weights, or of their averages, for these parameters.
-
-        With `offload`, the copies are on the host. Frozen parameters and buffers are the model's own, not copies.
-        """
-        if ema and self._config.ema_decay is None:
-            raise RuntimeError("ema=True needs an average: pass ema_decay to the optimizer's constructor")
-        params = self._params()
-        weights = dict(zip(params, self._weights(params), strict=True))
-
-        def value_of(p: Tensor) -> Tensor:
-            if not (p.is_floating_point() or p.is_complex()) or not (p.requires_grad or p in self.state):
-                return p.detach()
-            value = self._master_weight(p, weights[p], ema or self._averages.in_place)
-            return value.cpu() if self._config.offload else value
-
-        return masters.state_dict_with(model, params, value_of)
-
-    def load_master_state_dict(self, model: torch.nn.Module, state_dict: Mapping[str, Any]) -> None:
-        """Loads the model, and keeps as hidden bits what its bf16 or fp16 weights cannot hold.
-
-        Call it after `load_state_dict()`, which replaces the hidden bits.
-        """
-        whole, values = masters.checked_for(model, self._params(), state_dict)
-
-        def load() -> None:
-            tensors = self._tensors()
-            pairs = enumerate(zip(tensors.keys, tensors.weights, strict=True))
-            shards = {index: masters.local_part(values[p], weight) for index, (p, weight) in pairs if p in values}
-            model.load_state_dict(whole)
-            self._stepper.set_master_weights(self.param_groups, self._rules(), tensors, shards)
-
-        self._change_weights(load)
-
-    @contextmanager
-    def ema_weights(self, model: torch.nn.Module | None = None) -> Iterator[None]:
-        """Inside, the parameters hold their averages; afterwards, their own values again, bit for bit.
-
-        FSDP2 modules are resharded on the way in and out: those of `model`, or else those that hold the parameters.
-        """
-        yield from self._averages.swapped_in(self._averages_by_weight(), model, lambda: None)
-
-    def _averages_by_weight(self) -> dict[Tensor, Tensor]:
-        if self._config.ema_decay is None:
-            raise RuntimeError("ema_weights() needs an average: pass ema_decay to the optimizer's constructor")
-        averages = {p: entry[EMA] for p, entry in self.state.items() if isinstance(p, Tensor) and EMA in entry}
-        params = [param for param, average in averages.items() if average.shape == param.shape]
-        return dict(zip(self._weights(params), map(averages.__getitem__, params), strict=True))
-
-    @torch.no_grad()
-    def _change_weights(self, change: Callable[[], None]) -> None:
-        """For a change to `_weights` outside a step, which a signal handler must not see half made."""
-        self._check_it_may_step()
-        self._stepper.staging.wait()
-        with_signals_deferred(change)
-
     def explain(self) -> str:
         """The buckets, their stages and back ends, the bytes held and moved, and the generated kernels."""
         tensors = self._tensors()
@@ -351,65 +260,3 @@ class FusedOptimizer(torch.optim.Optimizer):
             grad if grad is not None and grad.is_sparse else None for grad in torch_compat.gradients_of(tensors.weights)
         ]
         return self._stepper.explain(self.param_groups, self._rules(), tensors)
-
-    @torch_compat.opaque_to_compile
-    def state_dict(self) -> dict[str, Any]:
-        """The state as it is stored. As in torch, the tensors are the live ones, not copies."""
-        return checkpoints.save_with_hooks(self, self._save)
-
-    def _save(self) -> dict[str, Any]:
-        self._stepper.staging.wait()
-        if (loading := self._stepper.unfinished_load) is not None:  # the state is partly this checkpoint's
-            return {"state": dict(loading["state"]), "param_groups": list(loading["param_groups"])}
-        return checkpoints.pack(self.param_groups, self._rules(), self.state, checkpoints.stored_entry, self._unsaved)
-
-    @property
-    def _unsaved(self) -> set[str]:
-        """They belong to the constructor call, even where a group has them."""
-        return {*Options.__annotations__, *self._arguments} - {*FLAGS}
-
-    @torch.no_grad()
-    def torch_state_dict(self) -> dict[str, Any]:
-        """Decoded state under the plain keys, which the `torch.optim` class of the same name loads.
-
-        What needs no decoding is shared, as in `state_dict()`.
-        """
-        self._stepper.check_loaded()
-        self._stepper.staging.wait()
-        return checkpoints.pack(self.param_groups, self._rules(), self.state, checkpoints.plain_entry, self._unsaved)
-
-    @torch_compat.opaque_to_compile
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies a checkpoint of this algorithm, in any format or from torch.optim, into this optimizer's formats."""
-        checkpoints.load_with_hooks(self, self._load, state_dict)
-
-    def _load(self, state_dict: dict[str, Any]) -> None:
-        if self._averages.in_place:
-            raise RuntimeError("ema_weights() restores the earlier weights when it ends: load outside it")
-        self._stepper.staging.wait()
-        state_dict, merged = loading.merged_groups(
-            state_dict, self.param_groups, self._rule_for, {*FLAGS, *self._unsaved}, self._never_loaded
-        )
-        rules, tensors = list(map(self._rule_for, merged)), self._tensors()
-        describer = self._stepper.describer(merged, rules, tensors)
-        loading.Loader(state_dict, self.param_groups, merged, describer, tensors).commit(rules, self._stepper)
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._stepper.check_loaded()
-        if self._averages.in_place:
-            raise RuntimeError("a copy made inside ema_weights() would train the averages: make it outside")
-        names = ("state", "param_groups", "_config", "_rule", "_step_supports_amp_scaling")
-        own = {name: self.__dict__[name] for name in names if name in self.__dict__}
-        defaults = {key: value for key, value in self.defaults.items() if key not in self._arguments}
-        return own | {"defaults": defaults, "skipped": self._stepper.skipped}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        skipped = state.pop("skipped", None)
-        defaults = state.get("defaults") or {k: v for k, v in self.defaults.items() if k not in self._arguments}
-        super().__setstate__(state | {"defaults": dict(defaults)})  # torch adds a flag of its own to them
-        for key, entry in self.state.items():
-            self.state[key] = StoredEntry(entry) if isinstance(key, Tensor) and type(entry) is dict else entry
-        self._start(defaults)
-        self._stepper.skipped = None if skipped is None else skipped.to(torch.float64, copy=True)
-        self._refresh_offload()

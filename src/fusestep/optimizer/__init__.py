@@ -1,0 +1,8 @@
+"""The `torch.optim.Optimizer` that every class is."""
+
+from fusestep.optimizer.saving import Saving
+from fusestep.optimizer.weights import MasterWeights
+
+
+class FusedOptimizer(MasterWeights, Saving):
+    """A subclass names its rule and passes its defaults."""
