@@ -307,6 +307,7 @@ EDITS = [
     lambda group: group.update(maximize=not group["maximize"]),
     lambda group: group.update(eps=group.pop("eps") * 100),
     lambda group: group.update(seen=object()),
+    lambda group: group | {"lr": 0.02, "weight_decay": 0.5},
     lambda group: None,
 ]
 
@@ -317,6 +318,8 @@ def test_any_edit_of_a_group_reaches_the_next_step(edits):
     ours = fusestep.AdamW([{"params": [param]} for param in params], lr=0.01)
     theirs = torch.optim.AdamW([{"params": [param]} for param in twins(params, torch.float64)], lr=0.01)
     for step, (index, edit) in enumerate(edits):
-        edit(ours.param_groups[index]), edit(theirs.param_groups[index])
+        for groups in (ours.param_groups, theirs.param_groups):
+            if isinstance(replacement := edit(groups[index]), dict):
+                groups[index] = replacement
         train(ours, theirs, steps=2, start=2 * step)
     assert_close(params, params_of(theirs), 1e-5)

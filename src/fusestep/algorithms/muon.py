@@ -134,6 +134,10 @@ def cycled_adamw(
     return adam.function(p, g, m, v, v_max, **numbers, **decay, amsgrad=amsgrad)
 
 
+def _adamw_rule(group: Group) -> Rule:
+    return cycled_adamw if "max_momentum" in group and "momentum" in group else adam
+
+
 def _is_adamw(group: Group) -> bool:
     return check_choice("algorithm", group.get("algorithm", "muon"), ("muon", "adamw")) == "adamw"
 
@@ -201,10 +205,8 @@ class Muon(FusedOptimizer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_adamw_betas": self._adamw_betas}
 
-    def _rule_for(self, group: Group) -> Rule:
-        if not _is_adamw(group):
-            return self._rule
-        return cycled_adamw if "max_momentum" in group and "momentum" in group else adam
+    def _rules_for(self, groups: Sequence[Group]) -> list[Rule]:
+        return [_adamw_rule(group) if _is_adamw(group) else self._rule for group in groups]
 
     def _defaults_for(self, group: Group) -> dict[str, Any]:
         if not _is_adamw(group):

@@ -88,6 +88,6 @@ class NorMuon(Muon):
         defaults |= dict(ns_coefficients=ns_coefficients, eps=eps, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
         self._init_with(params, defaults | {"beta2": beta2}, betas, dict(options))
 
-    def _rule_for(self, group: Group) -> Rule:
-        rule = super()._rule_for(group)
-        return _BY_COLUMN if rule is _BY_ROW and group.get("transposed") else rule
+    def _rules_for(self, groups: Sequence[Group]) -> list[Rule]:
+        pairs = zip(super()._rules_for(groups), groups, strict=True)
+        return [_BY_COLUMN if rule is _BY_ROW and group.get("transposed") else rule for rule, group in pairs]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar, TypeVar, overload
@@ -90,8 +90,8 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     # Muon, which has two kinds of group, overrides these two.
 
-    def _rule_for(self, group: Group) -> Rule:
-        return self._rule
+    def _rules_for(self, groups: Sequence[Group]) -> list[Rule]:
+        return [self._rule] * len(groups)
 
     def _defaults_for(self, group: Group) -> dict[str, Any]:
         return self.defaults
@@ -101,7 +101,10 @@ class BaseOptimizer(torch.optim.Optimizer):
         return params
 
     def _rules(self) -> list[Rule]:
-        return list(map(self._rule_for, self.param_groups))
+        return self._rules_for(self.param_groups)
+
+    def _rule_for(self, group: Group) -> Rule:
+        return self._rules_for([group])[0]
 
     def _params(self) -> list[Tensor]:
         return params_of(self.param_groups)

@@ -50,7 +50,7 @@ class Saving(BaseOptimizer):
         state_dict, merged = loading.merged_groups(
             state_dict, self.param_groups, self._rule_for, {*FLAGS, *self._unsaved}, self._never_loaded
         )
-        rules, tensors = list(map(self._rule_for, merged)), self._tensors()
+        rules, tensors = self._rules_for(merged), self._tensors()
         describer = self._stepper.describer(merged, rules, tensors)
         loading.Loader(state_dict, self.param_groups, merged, describer, tensors).commit(rules, self._stepper)
 

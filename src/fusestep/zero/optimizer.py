@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -112,8 +112,8 @@ class Zero(FusedOptimizer):
         if self._stage == 1 and getattr(self._inner, "_step_supports_amp_scaling", False):
             self._step_supports_amp_scaling = True
 
-    def _rule_for(self, group: Group) -> Rule:
-        return self._inner._rule_for(group)
+    def _rules_for(self, groups: Sequence[Group]) -> list[Rule]:
+        return self._inner._rules_for(groups)
 
     def _weights(self, params: list[Tensor]) -> list[Tensor]:
         by_id = {id(shard.param): shard.weights for shard in self._shards.of_groups(self.param_groups)}
