@@ -1,5 +1,6 @@
 """Everything around the optimizer keeps working when the class name is swapped."""
 
+import collections
 import copy
 import pickle
 import subprocess
@@ -15,6 +16,7 @@ from torch.optim import lr_scheduler, swa_utils
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fusestep
+from fusestep.runtime.guard import DictsGuard
 from tests.table import (
     BY_NAME,
     assert_close,
@@ -312,6 +314,28 @@ EDITS = [
 ]
 
 
+@pytest.mark.parametrize(
+    ("edit", "is_unchanged"),
+    [
+        (lambda dicts: dicts[1].update(lr=0.2), True),
+        (lambda dicts: dicts.append(dict(dicts.pop())), True),
+        (lambda dicts: dicts[1].update(eps=float("1e-8")), False),
+        (lambda dicts: dicts[0].update(eps=torch.ones(2)), False),
+        (lambda dicts: dicts[1].update(decay=dicts[1].pop("eps")), False),
+        (lambda dicts: dicts[1].update(maximize=True), False),
+        (lambda dicts: dicts[0].pop("lr"), False),
+        (lambda dicts: dicts.pop(), False),
+        (lambda dicts: dicts.append(collections.UserDict(dicts.pop())), False),
+    ],
+)
+def test_only_an_edit_of_an_unwatched_value_spares_a_new_read_of_the_groups(edit, is_unchanged):
+    dicts = [{"lr": 0.1, "eps": 1e-8} for _ in range(2)]
+    guard = DictsGuard(dicts, [{"eps"}] * 2)
+    edit(dicts)
+    assert guard.is_unchanged(dicts) is is_unchanged
+
+
+@pytest.mark.usefixtures("either_guard")
 @given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from(EDITS)), min_size=8, max_size=20))
 def test_any_edit_of_a_group_reaches_the_next_step(edits):
     params = make_params([(5,)] * 3)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import chain
-from operator import getitem, is_not
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusestep.language.rule import Group, Rule
 from fusestep.options import GROUP_OPTIONS, OPTIMIZER_OPTIONS, Config
+from fusestep.runtime.guard import DictsGuard
 from fusestep.runtime.hyperparameters import Hyperparameters, Settings, is_nonzero
 from fusestep.state import shared
 
@@ -25,15 +25,6 @@ def _is_immutable(value: object) -> bool:
     return type(value) in (*_NUMBERS, bool, str, type(None))
 
 
-def _keys(groups: Sequence[Group]) -> list[object]:
-    """Each group's keys, and then its id. One flat list is three times as quick to make and compare as nested ones."""
-    keys: list[object] = []
-    for group in groups:
-        keys += group
-        keys.append(id(group))
-    return keys
-
-
 def _rates(groups: Sequence[Group]) -> list[Any] | None:
     """None unless all are plain numbers."""
     rates: list[Any] = [group.get("lr") for group in groups]
@@ -44,16 +35,9 @@ class _Reading(NamedTuple):
     """A cached read of the groups. It is valid while they have the same keys, and the same objects as values."""
 
     rules: list[Rule]
-    keys: list[object]
-    holders: list[Group]  # these three have an item for each value that was read
-    names: list[str]
-    values: list[Any]
+    guard: DictsGuard
     settings: list[Settings]
     numbers: Hyperparameters
-
-    def holds_for(self, groups: Sequence[Group], rules: Sequence[Rule]) -> bool:
-        has_same_keys = rules == self.rules and _keys(groups) == self.keys
-        return has_same_keys and not any(map(is_not, map(getitem, self.holders, self.names), self.values))
 
 
 class GroupReader:
@@ -79,7 +63,7 @@ class GroupReader:
         self, groups: Sequence[Group], rules: Sequence[Rule], *scales: object
     ) -> tuple[list[Settings], Hyperparameters]:
         last, rates = self._last, _rates(groups)
-        if rates and last and last.holds_for(groups, rules):
+        if rates and last and rules == last.rules and last.guard.is_unchanged(groups):
             numbers = self._options(groups, rules, *scales)
             numbers.take_groups(last.numbers, rates)
             self._misses = 0
@@ -102,11 +86,10 @@ class GroupReader:
     def _remember(groups: Sequence[Group], settings: list[Settings], numbers: Hyperparameters) -> _Reading | None:
         rules = [each.rule for each in settings]
         read = {rule: {*rule.keywords, *_ALWAYS_READ} - {"lr"} for rule in set(rules)}
-        places = [(group, key) for group, rule in zip(groups, rules, strict=True) for key in group if key in read[rule]]
-        holders, names = [group for group, _ in places], [name for _, name in places]
-        values = list(map(getitem, holders, names))
+        watched = [read[rule] for rule in rules]
+        values = (group[key] for group, keys in zip(groups, watched, strict=True) for key in group if key in keys)
         defaults = (value for rule in read for value in rule.defaults.values())
         rate_shapes_kernel = any(state.when == "lr" for rule in read for state in rule.states)
         if rate_shapes_kernel or not all(map(_is_immutable, chain(values, defaults))):
             return None
-        return _Reading(rules, _keys(groups), holders, names, values, settings, numbers)
+        return _Reading(rules, DictsGuard(groups, watched), settings, numbers)

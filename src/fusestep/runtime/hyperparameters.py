@@ -66,7 +66,7 @@ class Hyperparameters:
         self.values = array("d", (1.0, 1.0, 0.0))
         self.on_device: dict[int, Tensor] = {}  # by their place in `values`
         self.group_starts: list[int] = []
-        self._rate_places: list[int] = []  # of each group's lr
+        self._rate_places = array("q")  # of each group's lr
         for name, value in options.items():
             self.add(name, value)
         self.may_overflow = found_inf is not None or isinstance(grad_scale, Tensor)
@@ -134,10 +134,8 @@ class Hyperparameters:
     def take_groups(self, earlier: Hyperparameters, rates: Sequence[float]) -> None:
         """In the place of `read_group`: the groups' numbers of an earlier step, with new learning rates."""
         self.group_starts, self._rate_places = earlier.group_starts, earlier._rate_places
-        values = self.values
-        values += earlier.values[len(values) :]
-        for place, rate in zip(self._rate_places, rates, strict=True):
-            values[place] = rate
+        self.values += earlier.values[len(self.values) :]
+        np.frombuffer(self.values)[np.frombuffer(self._rate_places, np.int64)] = rates
 
     def add(self, name: str, value: object) -> Any:
         """Appends the numbers in a keyword's value, and returns it with NUMBER in their place."""

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from fusestep.runtime.guard import native
+from fusestep.runtime.guard.dicts import DictsGuard
 from fusestep.runtime.guard.portable import NO_ADDRESS, Addresses, Guard, Record
 
-__all__ = ["NO_ADDRESS", "Guard", "Record", "is_native", "make_guard", "record"]
+__all__ = ["NO_ADDRESS", "DictsGuard", "Guard", "Record", "is_native", "make_guard", "record"]
 
 
 def is_native() -> bool:

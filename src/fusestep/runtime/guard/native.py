@@ -24,6 +24,7 @@ class Functions(NamedTuple):
     record: Any
     check: Any
     bump: Any
+    same_items: Any
     offsets: Offsets
     types: Addresses  # see `Types`
 
@@ -39,10 +40,13 @@ def _load() -> Functions | None:
     engine = llvm.build(source.generate(offsets), symbols)
     word, item = ctypes.c_int64, ctypes.py_object
     signatures = {"record": (word, item, word), "check": (word, item, item, item, item), "bump": (word,)}
-    entries = [ctypes.PYFUNCTYPE(word, *takes)(engine.get_function_address(name)) for name, takes in signatures.items()]
+    signatures["same_items"] = item, word
+    entries = {
+        name: ctypes.PYFUNCTYPE(word, *takes)(engine.get_function_address(name)) for name, takes in signatures.items()
+    }
     types = np.zeros(len(Types), dtype=np.int64)
     types[: Types.DTENSOR] = id(None), id(Tensor), id(torch.nn.Parameter)
-    return Functions(entries[0], entries[1], entries[2], offsets, types)
+    return Functions(**entries, offsets=offsets, types=types)
 
 
 @cache

@@ -14,6 +14,7 @@ from fusestep.runtime.guard.portable import ABSENT, CHANGED, IRREGULAR, NO_ADDRE
 
 PYTHON_FUNCTIONS = (
     "PyDict_GetItemWithError",
+    "PyDict_Next",
     "PyDict_Size",
     "PyList_GetItem",
     "PyList_Size",
@@ -57,6 +58,7 @@ class _Generator:
         self._define_record(self._define_facts(compares=False))
         self._define_check(self._define_enqueue(), self._define_facts(compares=True), self._define_gradient())
         self._define_bump()
+        self._define_same_items()
 
     @staticmethod
     def _is_plain_type(types: Word, item: Word) -> Word:
@@ -246,6 +248,27 @@ class _Generator:
             with code.when(queue[index][TYPE_WORD] == types[Types.DTENSOR]):
                 bump(self._local(code, types, queue[index]))
         code.return_()
+
+    def _define_same_items(self) -> None:
+        """Compares a list of dicts with a record: their number, then each one's size, and its keys and values in turn.
+
+        A value of 0 in the record stands for any.
+        """
+        code = Function(self.module, "same_items", 2, exported=True)
+        dicts, record = code.args
+        cursor, position, key, value = (code.stack(1) for _ in range(4))
+        code.return_if(code.call("PyList_Size", dicts) != record[0])
+        cursor[0] = record + 8
+        with code.loop(0, record[0]) as index:
+            each, size, items = code.call("PyList_GetItem", dicts, index), cursor[0][0], cursor[0] + 8
+            code.return_if((code.call("PyType_GetFlags", each[TYPE_WORD]) & _DICT_FLAG) == 0)
+            code.return_if(code.call("PyDict_Size", each) != size)
+            position[0], cursor[0] = 0, items + size * 16
+            with code.loop(0, size) as place:
+                code.call("PyDict_Next", each, position, key, value)
+                wanted = items + place * 16
+                code.return_if((key[0] != wanted[0]) | ((wanted[1] != 0) & (value[0] != wanted[1])))
+        code.return_(1)
 
 
 def generate(offsets: Offsets) -> str:
