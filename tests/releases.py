@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import fusestep
-from tests.table import FORMATS, params_of, snapshot
+from tests.table import ALGORITHMS, FORMATS, params_of, snapshot
 
 FOLDER = Path(__file__).parent / "checkpoints"
 SHAPES = [(3, 19), (2, 16), (21,)]
@@ -47,7 +47,9 @@ CASES = {
     "decorated": ("Fused", {"rule": decorated}),
     "undecorated": ("Fused", {"rule": fusestep.rule(["exp_avg"])(undecorated)}),
     "muon": ("Muon", {}),
+    "normuon": ("NorMuon", {}),
 }
+CASES |= {each.name: (each.ours.__name__, each.options) for each in ALGORITHMS if each.name not in CASES}
 
 
 def values(shape, seed, dtype):
@@ -59,11 +61,13 @@ def values(shape, seed, dtype):
 def build(name, formats, zero=False, **options):
     class_name, own = CASES[name]
     params = [torch.nn.Parameter(values(shape, 0, formats.dtype)) for shape in SHAPES]
-    if name == "muon":
+    if name.endswith("muon"):
         params = [{"params": params[:2]}, {"params": params[2:], "algorithm": "adamw"}]
     options = OPTIONS | own | formats.options | options
     optimizer_class = getattr(fusestep, class_name)
-    return fusestep.Zero(params, optimizer_class, **options) if zero else optimizer_class(params, **options)
+    optimizer = fusestep.Zero(params, optimizer_class, **options) if zero else optimizer_class(params, **options)
+    getattr(optimizer, "train", lambda: None)()
+    return optimizer
 
 
 def run(optimizer, steps):

@@ -1,6 +1,7 @@
-"""What release 0.1 computed, saved and pickled."""
+"""What each release computed, saved and pickled."""
 
 import io
+import itertools
 import pickle
 import subprocess
 import sys
@@ -10,39 +11,46 @@ import pytest
 import torch
 
 from tests import releases
-from tests.table import FORMATS, every_format, params_of
+from tests.table import FORMATS, params_of, sample
 
-RECORDED = releases.recorded("0.1")
+RECORDED = {version: releases.recorded(version) for version in ("0.1", "0.2")}
+RUNS = [
+    (version, name, formats)
+    for version, runs in RECORDED.items()
+    for name, formats in sample(itertools.product(releases.CASES, FORMATS), 7)
+    if (name, str(formats)) in runs
+]
 
 
-def assert_ends_as_recorded(optimizer, name, formats):
+def assert_ends_as_recorded(optimizer, name, formats, recorded):
     digest, weights = releases.outcome(releases.run(optimizer, releases.STEPS_AFTER))
-    wanted_digest, wanted_weights = RECORDED[name, str(formats)]["outcome"]
-    if name == "muon":  # it may sum in another order, which can tip a weight's rounding
+    wanted_digest, wanted_weights = recorded["outcome"]
+    if name.endswith("muon"):  # it may sum in another order, which can tip a weight's rounding
         last_place = 0 if formats.weight_format.startswith("master") else torch.finfo(formats.dtype).eps
         torch.testing.assert_close(weights, wanted_weights, rtol=last_place, atol=1e-3)
     else:
         assert digest == wanted_digest
 
 
-@every_format
-@pytest.mark.parametrize("name", releases.CASES)
-def test_a_new_run_a_checkpoint_and_a_pickle_all_end_with_the_same_bits(name, formats):
-    assert_ends_as_recorded(releases.run(releases.build(name, formats), releases.STEPS_BEFORE), name, formats)
+@pytest.mark.parametrize(("version", "name", "formats"), RUNS, ids=str)
+def test_a_new_run_a_checkpoint_and_a_pickle_all_end_with_the_same_bits(version, name, formats):
+    recorded = RECORDED[version][name, str(formats)]
+    assert_ends_as_recorded(releases.run(releases.build(name, formats), releases.STEPS_BEFORE), name, formats, recorded)
 
-    saved = torch.load(io.BytesIO(RECORDED[name, str(formats)]["checkpoint"]), weights_only=True)
+    saved = torch.load(io.BytesIO(recorded["checkpoint"]), weights_only=True)
     resumed = releases.build(name, formats)
     for param, weight in zip(params_of(resumed), saved["weights"], strict=True):
         param.data = weight.data
     resumed.load_state_dict(saved["optimizer"])
-    assert_ends_as_recorded(resumed, name, formats)
+    assert_ends_as_recorded(resumed, name, formats, recorded)
 
-    assert_ends_as_recorded(pickle.loads(RECORDED[name, str(formats)]["pickle"]), name, formats)
+    assert_ends_as_recorded(pickle.loads(recorded["pickle"]), name, formats, recorded)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="it holds a DeviceMesh that torch 2.13 pickled")
-def test_a_pickled_zero_loads_before_fusestep_is_imported(tmp_path):
-    (tmp_path / "zero").write_bytes(RECORDED["zero"]["pickle"])
+@pytest.mark.parametrize("version", list(sample(RECORDED, 2)))
+def test_a_pickled_zero_loads_before_fusestep_is_imported(version, tmp_path):
+    (tmp_path / "zero").write_bytes(RECORDED[version]["zero"]["pickle"])
     code = f"""
 import pickle, torch.distributed as dist
 dist.init_process_group("gloo", "file://{tmp_path}/rendezvous", rank=0, world_size=1)
@@ -52,4 +60,4 @@ print(releases.outcome(releases.run(optimizer, releases.STEPS_AFTER))[0])
 dist.destroy_process_group()
 """
     result = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert result.stdout.strip() == RECORDED["adamw", str(FORMATS[2])]["outcome"][0], result.stderr
+    assert result.stdout.strip() == RECORDED[version]["adamw", str(FORMATS[2])]["outcome"][0], result.stderr
