@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Packages are compiled to bytecode as they are imported, which is quicker than compiling them whole.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-arm benchmark
+.PHONY: demo lint pytest test test-all test-arm benchmark
 
 # make demo ARGS="my.txt --steps 1000"
 demo: $(VENV)/ready-$(TORCH)
@@ -16,10 +16,15 @@ benchmark: $(VENV)/ready-$(TORCH)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test: $(VENV)/ready-$(TORCH)-tests
+	$(MAKE) -j 2 lint pytest
+
+lint: $(VENV)/ready-$(TORCH)-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
+
+pytest: $(VENV)/ready-$(TORCH)-tests
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 # The whole table of algorithms, back ends and formats.
@@ -36,6 +41,7 @@ $(VENV)/ready-$(TORCH): pyproject.toml
 	rm -f $(VENV)/ready-* && touch $@
 
 $(VENV)/ready-$(TORCH)-tests: $(VENV)/ready-$(TORCH)
-	$(BIN)/pip install --no-compile -q torch==$(TORCH) -e '.[test]'
-	$(BIN)/pip install --no-compile -q --no-deps timm  # its optimizers need no torchvision, which would replace torch
+	$(BIN)/pip install -q uv  # it installs the many test packages in a tenth of pip's time
+	$(BIN)/uv pip install -q -p $(VENV) torch==$(TORCH) -e '.[test]'
+	$(BIN)/uv pip install -q -p $(VENV) --no-deps timm  # its optimizers need no torchvision, which would replace torch
 	touch $@

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import os
 import shutil
@@ -15,7 +16,7 @@ from hypothesis import HealthCheck, settings
 
 from fusestep.runtime.guard import native as native_guard
 from tests import metal_shim
-from tests.table import NATIVE, TARGETS
+from tests.table import INTERPRETED, NATIVE, TARGETS, collect_garbage_less
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -31,18 +32,20 @@ def pytest_collection_modifyitems(config, items):
     """Without --all, the tests that are marked every_pair together keep every pair of algorithm, back end and format.
 
     Each other test of the table takes AdamW, its own quarter of the other algorithms, and each of its other values.
+    Outside the table, Triton's slow interpreter takes every other case of a test.
     """
     if config.getoption("--all"):
         return
-    tables, kept = defaultdict(list), []
+    tables, interpreted, kept = defaultdict(list), defaultdict(list), []
     for item in (item for item in items if not item.get_closest_marker("only_with_all")):
         places = dict(getattr(getattr(item, "callspec", None), "params", {}))
         if "algorithm" not in places:
-            kept.append(item)
+            (interpreted[item.function] if places.get("target") == INTERPRETED else kept).append(item)
         elif item.get_closest_marker("every_pair") or _is_sampled(item, str(places["algorithm"])):
             tables[item.function].append(item)
     for table in tables.values():
         kept += _covering(table, 2 if table[0].get_closest_marker("every_pair") else 1)
+    kept += [item for cases in interpreted.values() for item in cases[::2]]
     items[:] = filter(set(kept).__contains__, items)
 
 
@@ -69,6 +72,14 @@ def pytest_configure(config):
     if not torch.backends.mps.is_available():
         torch.mps.compile_shader = metal_shim.Library
     torch.set_num_threads(1)  # workers would spin against each other; the tests of threads ask for more
+
+
+def pytest_collection_finish():
+    collect_garbage_less()
+    if INTERPRETED in TARGETS:  # the kernels' integers wrap round on purpose
+        from triton.runtime.interpreter import interpreter_builder
+
+        interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """The one table of algorithms, back ends and formats that drives the tests, and the helpers around it."""
 
+import gc
 import importlib.util
 import itertools
 import os
@@ -25,13 +26,13 @@ class Target(NamedTuple):
             pytest.skip("Metal has no float64")
 
 
-NATIVE = [Target("cpu", "cpu")]
+NATIVE, INTERPRETED = [Target("cpu", "cpu")], Target("triton", "cpu")
 if torch.cuda.is_available():
     NATIVE.append(Target("triton", "cuda"))
     TARGETS = [*NATIVE, Target("torch", "cuda")]
 else:
     TARGETS = [*NATIVE, Target("torch", "cpu")]
-    TARGETS += [Target("triton", "cpu")] if importlib.util.find_spec("triton") else []
+    TARGETS += [INTERPRETED] if importlib.util.find_spec("triton") else []
 if torch.backends.mps.is_available():
     TARGETS.append(Target("metal", "mps"))
 elif shutil.which("c++") and not torch.cuda.is_available():
@@ -132,6 +133,12 @@ every_format = pytest.mark.parametrize("formats", FORMATS, ids=str)
 
 # Past the vector width, with a full GPU tile, ragged blocks, whole blocks, a scalar and nothing.
 SHAPES = [(133,), (7, 37), (35, 32), (), (0, 3)]
+
+
+def collect_garbage_less():
+    """Generating kernels makes many objects, and each full collection would look through all of torch's."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def sample(items, one_in, turn=0):

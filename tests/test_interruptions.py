@@ -19,7 +19,7 @@ from tests.test_stages import stores_and_sums
 SOURCE = str(Path(fusestep.__file__).parent)
 
 
-def at_each_line(action, work, one_in=5):
+def at_each_line(action, work, one_in=11):
     """Yields a function for each line of ours that `work` runs, and for each return. It runs `action` there.
 
     Without --all, it takes one line in so many.
@@ -85,7 +85,7 @@ OPTIMIZERS = {
 }
 
 
-def assert_survives(build, prepare=lambda optimizer: None, steps_before=1, saving=False, one_in=5):
+def assert_survives(build, prepare=lambda optimizer: None, steps_before=1, saving=False, one_in=11):
     def started():
         optimizer = build()
         train(optimizer, steps=steps_before)
@@ -126,7 +126,9 @@ def assert_survives(build, prepare=lambda optimizer: None, steps_before=1, savin
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_step(name, saving, native):
     assert_survives(
-        lambda: OPTIMIZERS[name](mixed(native.device)), saving=saving, one_in=1 if name == "adamw" and not saving else 7
+        lambda: OPTIMIZERS[name](mixed(native.device)),
+        saving=saving,
+        one_in=1 if name == "adamw" and not saving else 11,
     )
 
 

@@ -11,6 +11,10 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from filelock import FileLock
+
+from fusestep.backends import llvm
+from tests.table import collect_garbage_less
 
 _PATIENCE = 120
 
@@ -20,6 +24,8 @@ def _serve(rank, size, backend, rendezvous, pipe):
     faulthandler.enable()
     torch.set_num_threads(1)
     warnings.filterwarnings("error", "fusestep")
+    collect_garbage_less()
+    llvm.build = FileLock(f"{rendezvous}.lock")(llvm.build)  # so that one rank compiles, and the others load its code
     dist.init_process_group(backend, f"file://{rendezvous}", timedelta(seconds=_PATIENCE), size, rank)
     while True:
         function, args = pipe.recv()
