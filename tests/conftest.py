@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import itertools
 import os
 import shutil
@@ -53,9 +54,15 @@ def _is_sampled(item, algorithm):
     return algorithm == "adamw" or zlib.crc32(f"{algorithm} {item.originalname}".encode()) % 4 == 0
 
 
+def _values(item):
+    """The dtype, the weight format and the state format each count as a value."""
+    values = dict(item.callspec.params)
+    return values.pop("formats")._asdict() | values if "formats" in values else values
+
+
 def _covering(items, width):
     """Few items among which each value, or each pair of values, occurs."""
-    left = {item: set(itertools.combinations(map(repr, item.callspec.params.items()), width)) for item in items}
+    left = {item: set(itertools.combinations(map(repr, _values(item).items()), width)) for item in items}
     order = sorted(items, key=lambda item: zlib.crc32(item.name.encode()))
     while left[best := max(order, key=lambda item: len(left[item]))]:
         yield best
@@ -80,6 +87,10 @@ def pytest_collection_finish():
         from triton.runtime.interpreter import interpreter_builder
 
         interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks
 
 
 @pytest.fixture(autouse=True)

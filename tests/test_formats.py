@@ -304,7 +304,7 @@ def largest_step(name, formats, gradients):
 @pytest.mark.parametrize("gradients", [steady, rare, spiking])
 def test_the_largest_single_step_stays_near_that_of_fp32(algorithm, gradients):
     exact = largest_step(algorithm.name, FORMATS[0], gradients)
-    ratios = {str(each): largest_step(algorithm.name, each, gradients) / exact for each in sample(FORMATS[1:], 3, 1)}
+    ratios = {str(each): largest_step(algorithm.name, each, gradients) / exact for each in sample(FORMATS[1:], 4, 1)}
     # Between rare gradients, AdEMAMix's v fades before its slow average and its steps blow up. int8 has a floor.
     least = 0 if (algorithm.name, gradients) == ("ademamix", rare) else 0.6
     assert {name: ratio for name, ratio in ratios.items() if not least < ratio < 1.6} == {}

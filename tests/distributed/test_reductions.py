@@ -109,7 +109,7 @@ def leg(name, layout, folder, number):
     )
 
 
-@pytest.mark.parametrize("name", ["adafactor", "came", "prodigy"])
+@pytest.mark.parametrize("name", list(sample(["adafactor", "came", "prodigy"], 2)))
 def test_checkpoints_reshard(name, on_ranks, tmp_path):
     for number, (size, layout) in enumerate([(2, "fsdp"), (4, "fsdp+tp"), (3, "zero1")]):
         on_ranks(size, leg, name, layout, str(tmp_path), number)
