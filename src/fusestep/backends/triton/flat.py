@@ -25,7 +25,8 @@ from fusestep.language.expr import Per
 from fusestep.language.inputs import BLOCK
 from fusestep.language.program import Program
 
-_PREFETCH = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+_PREFETCH = 'tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [{}], tl.int32, False, 1)'
+_CACHE_LINE = 128
 
 
 class Tiling(NamedTuple):
@@ -127,15 +128,26 @@ def _masked_loop(program: Program, step: int, body: list[str]) -> list[str]:
     return [*head, *indent([*body, f"at += {step}"])]
 
 
-def _prefetch(program: Program) -> list[str]:
-    """Asks for the work item's next tile. Such a kernel has too few warps to hide the memory's latency by itself."""
-    shape = tiling(program)
-    lines = [f"ahead = start + tl.minimum(tile + 1, {shape.tiles - 1}) * {shape.tile}"]
-    for which in (which for which in program.elements.reads("load") if program.pers[which] is Per.ELEMENT):
-        size = program.buffers[which].storage.size
-        address = f"address{which} + ahead * {size} + tl.arange(0, {shape.threads}) * {shape.per_thread * size}"
-        lines.append(f'tl.inline_asm_elementwise("{_PREFETCH}", "=r,l", [{address}], tl.int32, False, 1)')
-    return lines
+def _prefetch(program: Program) -> tuple[list[str], list[str]]:
+    """Statements for before the loop over tiles and for inside it, which ask for the next tile's memory.
+
+    Such a kernel has too few warps to hide the memory's latency by itself, and is short of instructions: so one
+    instruction does it, with a thread for each cache line of each buffer.
+    """
+    shape, setup, count = tiling(program), [], 0
+    for which in program.elements.reads("load"):
+        size = program.buffers[which].storage.size * shape.tile // (BLOCK if program.pers[which] is Per.BLOCK else 1)
+        last = (size - 1) // _CACHE_LINE
+        address = (
+            f"address{which} + start // {shape.tile} * {size} + tl.minimum(line - {count}, {last}) * {_CACHE_LINE}"
+        )
+        setup.append(f"first_line = tl.where(line >= {count}, {address}, first_line)")
+        setup.append(f"tile_bytes = tl.where(line >= {count}, {size}, tile_bytes)")
+        count += last + 1
+    lanes = max(shape.threads, 1 << (count - 1).bit_length())
+    before = [f"line = tl.arange(0, {lanes})", "first_line, tile_bytes = line.to(tl.int64), line", *setup]
+    ahead = f"first_line + tile_bytes * tl.minimum(tile + 1, {shape.tiles - 1})"
+    return [*before, _PREFETCH.format("first_line")], [_PREFETCH.format(ahead)]
 
 
 def _without_sums(program: Program, is_nvidia: bool) -> list[str]:
@@ -146,11 +158,12 @@ def _without_sums(program: Program, is_nvidia: bool) -> list[str]:
         return [line for part in (loads, arithmetic, stores) for line in part(program, prefix, access)]
 
     aligned, masked = _aligned_access(program, shape.tile), _masked_access(program, shape.threads)
+    before, ahead = _prefetch(program) if is_nvidia and shape.tiles > 1 else ([], [])
     fast = [
+        *before,
         *aligned.setup,
         f"for tile in tl.range({shape.tiles}, num_stages=1, loop_unroll_factor=1):",
-        *indent(_prefetch(program) if is_nvidia and shape.tiles > 1 else []),
-        *indent([f"at = start + tile * {shape.tile}", *body("a", aligned)]),
+        *indent([*ahead, f"at = start + tile * {shape.tile}", *body("a", aligned)]),
     ]
     slow = _masked_loop(program, shape.threads, [*masked.setup, *body("m", masked)])
     branches = branch("full_and_aligned", fast, slow)
