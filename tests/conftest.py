@@ -30,7 +30,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without --all, the tests that are marked every_pair together keep every pair of algorithm, back end and format.
+    """Without --all, the tests that are marked every_pair together keep every pair of their values.
 
     Each other test of the table takes AdamW, its own quarter of the other algorithms, and each of its other values.
     Outside the table, Triton's slow interpreter takes every other case of a test.
