@@ -48,7 +48,7 @@ def test_a_new_run_a_checkpoint_and_a_pickle_all_end_with_the_same_bits(version,
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="it holds a DeviceMesh that torch 2.13 pickled")
-@pytest.mark.parametrize("version", list(sample(RECORDED, 2)))
+@pytest.mark.parametrize("version", RECORDED)
 def test_a_pickled_zero_loads_before_fusestep_is_imported(version, tmp_path):
     (tmp_path / "zero").write_bytes(RECORDED[version]["zero"]["pickle"])
     code = f"""

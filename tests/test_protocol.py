@@ -335,6 +335,21 @@ def test_only_an_edit_of_an_unwatched_value_spares_a_new_read_of_the_groups(edit
     assert guard.is_unchanged(dicts) is is_unchanged
 
 
+def test_a_group_that_computes_its_values_is_read_on_every_step():
+    decay = [0.0]
+
+    class Computed(dict):
+        def __getitem__(self, key):
+            return decay[0] if key == "weight_decay" else super().__getitem__(key)
+
+    params = make_params([(5,)])
+    ours, theirs = fusestep.AdamW([Computed(params=params)]), torch.optim.AdamW([Computed(params=twins(params))])
+    train(ours, theirs)
+    decay[0] = 100.0
+    train(ours, theirs)
+    assert_close(params, params_of(theirs))
+
+
 @pytest.mark.usefixtures("either_guard")
 @given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from(EDITS)), min_size=8, max_size=20))
 def test_any_edit_of_a_group_reaches_the_next_step(edits):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, ClassVar, TypeVar, overload
+from typing import Any, ClassVar, TypeVar, final, overload
 
 import torch
 from torch import Tensor
@@ -103,6 +103,7 @@ class BaseOptimizer(torch.optim.Optimizer):
     def _rules(self) -> list[Rule]:
         return self._rules_for(self.param_groups)
 
+    @final
     def _rule_for(self, group: Group) -> Rule:
         return self._rules_for([group])[0]
 

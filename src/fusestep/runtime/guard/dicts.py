@@ -14,7 +14,7 @@ class DictsGuard:
     def __init__(self, dicts: Sequence[Mapping[str, Any]], watched: Sequence[Container[str]]) -> None:
         """Records each dict's keys, and which objects it has under its `watched` ones."""
         self._held: list[list[tuple[str, Any]]] = []  # so that their addresses cannot be reused
-        words = [len(dicts)]
+        words = [len(dicts), id(dict)]
         for each, keys in zip(dicts, watched, strict=True):
             self._held.append([(key, value if key in keys else None) for key, value in each.items()])
             words.append(len(each))
@@ -23,6 +23,6 @@ class DictsGuard:
         self._words = np.array(words, dtype=np.int64)
 
     def is_unchanged(self, dicts: Sequence[Mapping[str, Any]]) -> bool:
-        """Always false without the native check."""
+        """Always false without the native check, and for a subclass of dict, which may compute its values."""
         functions = native.functions()
         return functions is not None and bool(functions.same_items(list(dicts), self._words.ctypes.data))

@@ -250,7 +250,7 @@ class _Generator:
         code.return_()
 
     def _define_same_items(self) -> None:
-        """Compares a list of dicts with a record: their number, then each one's size, and its keys and values in turn.
+        """Compares a list of dicts with a record: their number and type, then each one's size, keys and values.
 
         A value of 0 in the record stands for any.
         """
@@ -258,10 +258,10 @@ class _Generator:
         dicts, record = code.args
         cursor, position, key, value = (code.stack(1) for _ in range(4))
         code.return_if(code.call("PyList_Size", dicts) != record[0])
-        cursor[0] = record + 8
+        cursor[0] = record + 16
         with code.loop(0, record[0]) as index:
             each, size, items = code.call("PyList_GetItem", dicts, index), cursor[0][0], cursor[0] + 8
-            code.return_if((code.call("PyType_GetFlags", each[TYPE_WORD]) & _DICT_FLAG) == 0)
+            code.return_if(each[TYPE_WORD] != record[1])
             code.return_if(code.call("PyDict_Size", each) != size)
             position[0], cursor[0] = 0, items + size * 16
             with code.loop(0, size) as place:
