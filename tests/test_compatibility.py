@@ -17,7 +17,7 @@ RECORDED = {version: releases.recorded(version) for version in ("0.1", "0.2")}
 RUNS = [
     (version, name, formats)
     for version, runs in RECORDED.items()
-    for name, formats in sample(itertools.product(releases.CASES, FORMATS), 7)
+    for name, formats in sample(itertools.product(releases.CASES, FORMATS), 8)
     if (name, str(formats)) in runs
 ]
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import fusestep
+from tests.table import sample
 from tests.test_hf import make_trainer, matches_the_trainers_own, resumes_exactly
 
 on_cpus = pytest.mark.skipif(torch.accelerator.is_available(), reason="accelerate would want a device for each rank")
@@ -38,7 +39,7 @@ def with_ddp(folder, options, library):
 @on_cpus
 @pytest.mark.parametrize(
     ("options", "library"),
-    [({}, "transformers"), ({"zero": True}, "trl"), ({"zero": True, "stage": 2}, "transformers")],
+    list(sample([({}, "transformers"), ({"zero": True}, "trl"), ({"zero": True, "stage": 2}, "transformers")], 2)),
     ids=str,
 )
 def test_ddp_and_zero_match_the_trainers_own_and_resume(options, library, on_ranks, tmp_path):

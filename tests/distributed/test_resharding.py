@@ -36,7 +36,7 @@ def leg(layout, formats, folder, number):
     assert_same_bits(snapshot(ours), snapshot(steady))
 
 
-@pytest.mark.parametrize("formats", list(sample(FORMATS, 4, turn=2)), ids=str)
+@pytest.mark.parametrize("formats", list(sample(FORMATS, 9, turn=2)), ids=str)
 def test_a_run_moves_between_ranks_and_layouts_bit_for_bit(formats, on_ranks, tmp_path):
     for number, (size, layout) in enumerate(
         [(2, "fsdp"), (3, "fsdp"), (1, "single"), (3, "zero1"), (4, "fsdp+tp"), (2, "zero2")]
