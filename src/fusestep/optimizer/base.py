@@ -70,6 +70,9 @@ class BaseOptimizer(torch.optim.Optimizer):
         """What the constructor was given beside hyperparameters."""
         return self._config.given | ({"fused": True} if hasattr(self, "_step_supports_amp_scaling") else {})
 
+    def _hyperparameters_in(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in defaults.items() if key not in self._arguments}
+
     @property
     def _unsaved(self) -> set[str]:
         """The keys that belong to the constructor call, even where a group has them."""
@@ -125,7 +128,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         for key in [key for key in self._unsaved if type(param_group.get(key)) is dict and not param_group[key]]:
             del param_group[key]  # a saved group has this in the place of an option
         rule = self._rule_for(param_group)
-        defaults = {key: value for key, value in self._defaults_for(param_group).items() if key not in self._arguments}
+        defaults = self._hyperparameters_in(self._defaults_for(param_group))
         shared_names = (state.name for state in rule.shared_states)
         check_keys(param_group, {*self.defaults, *defaults, *self._other_keys, *rule.keywords, *shared_names})
         self._config.check_copies(param_group, rule.keywords)

@@ -60,13 +60,12 @@ class Saving(BaseOptimizer):
             raise RuntimeError("a copy made inside ema_weights() would train the averages: make it outside")
         names = ("state", "param_groups", "_config", "_rule", "_step_supports_amp_scaling")
         own = {name: self.__dict__[name] for name in names if name in self.__dict__}
-        defaults = {key: value for key, value in self.defaults.items() if key not in self._arguments}
-        return own | {"defaults": defaults, "skipped": self._stepper.skipped}
+        return own | {"defaults": self._hyperparameters_in(self.defaults), "skipped": self._stepper.skipped}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         skipped = state.pop("skipped", None)
-        defaults = state.get("defaults") or {k: v for k, v in self.defaults.items() if k not in self._arguments}
+        defaults = state.get("defaults") or self._hyperparameters_in(self.defaults)
         super().__setstate__(state | {"defaults": dict(defaults)})  # torch adds a flag of its own to them
         for key, entry in self.state.items():
             self.state[key] = StoredEntry(entry) if isinstance(key, Tensor) and type(entry) is dict else entry

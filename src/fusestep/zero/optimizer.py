@@ -88,7 +88,7 @@ class Zero(FusedOptimizer):
         self._inner: FusedOptimizer = optimizer_class(params, **kwargs)  # type: ignore[call-arg]
         self._stage, self._ranks, self._reduce_dtype = stage, _Ranks(process_group), reduce_dtype
         groups, self._inner.param_groups = self._inner.param_groups, []
-        self._start({key: value for key, value in self._inner.defaults.items() if key not in self._inner._arguments})
+        self._start(self._inner._hyperparameters_in(self._inner.defaults))
         self._construct(groups)
         self._update_hooks()
 

@@ -1,4 +1,4 @@
-"""Generates the native check: what `portable.py` does, on the Python objects' own memory."""
+"""Generates the native checks: what `portable.py` does, on the Python objects' own memory, and `dicts.py`'s."""
 
 from __future__ import annotations
 
