@@ -95,7 +95,7 @@ def test_one_norm_and_one_skip_for_muon_and_adamw_in_bounded_batches(native, mon
         ((2, 3), {"ns_steps": 100}, "ns_steps"),
         ((2, 3), {"use_muon": False}, "use_muon=False, but would run Muon: set algorithm='adamw'"),
         ((2, 3), {"betas": (0.9, 0.95)}, "would run Muon"),
-        ((2, 3), {"cautious_weight_decay": True}, "would run Muon"),
+        ((2, 3), {"amsgrad": True}, "would run Muon"),
         ((2, 3), {"algorithm": "adamw", "betas": (0.9,)}, "tuple of 2"),
     ],
 )
@@ -170,5 +170,25 @@ def test_muon_gives_its_betas_to_the_adamw_groups_wherever_it_goes(optimizer_cla
         assert [group.get("betas") for group in optimizer.param_groups] == [None, (0.8, 0.95), (0.8, 0.95)]
     with pytest.raises(ValueError, match=r"betas\[1\]"):
         optimizer_class(fusestep.muon_groups(model), betas=(0.9, 1))
-    with pytest.raises(ValueError, match=r"muon_groups\(model\).*configure_optimizers"):
+    with pytest.raises(ValueError, match=r"assign='auto'.*muon_groups\(model\)"):
         optimizer_class(model.parameters())
+
+
+@pytest.mark.parametrize("name", ["Muon", "NorMuon"])
+def test_cautious_decay_follows_its_equation(name, target):
+    params = make_params([(24, 48), (70, 32)], target.device)
+    start, exact = twins(params), twins(params, torch.float64)
+    options = {"lr": 0.02, "weight_decay": 2.0}
+    groups = [{"params": params[:1], "cautious_weight_decay": True}, {"params": params[1:]}]
+    train(getattr(fusestep, name)(groups, backend=target.backend, **options))
+    groups = [{"params": exact[:1], "cautious_weight_decay": True}, {"params": exact[1:]}]
+    train(getattr(oracles, name)(groups, **options))
+    # In half precision, a few updates near zero get the other sign, and with it a whole decay.
+    limit = tolerance(target.device)
+    assert_moved_alike(params, exact, start, limit if limit < 1e-3 else 0.15)
+
+
+@pytest.mark.parametrize("optimizer_class", [fusestep.Muon, fusestep.NorMuon])
+def test_the_constructors_cautious_decay_reaches_both_algorithms(optimizer_class):
+    optimizer = optimizer_class(make_params([(4, 4), (4,)]), assign="auto", cautious_weight_decay=True)
+    assert [group["cautious_weight_decay"] for group in optimizer.param_groups] == [True, True]

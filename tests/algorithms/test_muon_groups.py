@@ -129,3 +129,46 @@ def test_muon_groups_knows_adapters_on_embeddings_and_a_second_head():
     )
     hidden = {id(param) for param in fusestep.muon_groups(model)[0]["params"]}
     assert hidden == {id(param) for name, param in model.named_parameters() if "q_proj.lora" in name}
+
+
+def with_two_adapters(model, active, **options):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2, **options), adapter_name="first")
+    model.add_adapter("second", peft.LoraConfig(r=2, **options))
+    model.set_adapter(active)
+    return model
+
+
+@pytest.mark.xdist_group("trainers")
+@pytest.mark.parametrize("active", ["first", "second"])
+def test_muon_groups_finds_the_head_of_whichever_adapter_is_active(active):
+    transformers = pytest.importorskip("transformers")
+    classifier = transformers.LlamaForSequenceClassification(llama(transformers).config)
+    found = split(with_two_adapters(classifier, active, task_type="SEQ_CLS"))
+    assert found["adamw"] == {f"base_model.model.score.modules_to_save.{active}.weight"}
+
+
+@pytest.mark.xdist_group("trainers")
+@pytest.mark.parametrize("active", ["first", "second"])
+@pytest.mark.parametrize(
+    ("name", "head", "copied", "wanted"),
+    [
+        ("fc", linear, True, {"fc.modules_to_save.{}"}),
+        ("last", linear, True, {"last.modules_to_save.{}"}),  # told by the vocabulary
+        ("head", lambda: nn.Sequential(linear(), linear()), True, {"head.modules_to_save.{}.1"}),
+        (
+            "heads",
+            lambda: nn.Sequential(linear(), linear()),
+            False,
+            {"heads.1.lora_A.{}", "heads.1.lora_B.{}"},
+        ),
+        ("score", linear, False, {"score.lora_A.{}", "score.lora_B.{}"}),
+        ("last", linear, False, {"last.lora_A.{}", "last.lora_B.{}"}),
+    ],
+)
+def test_a_heads_copies_and_adapters_count_as_the_head(name, head, copied, wanted, active):
+    model = layers(table=nn.Embedding(4, 4), body=linear(), **{name: head()})
+    everything = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
+    options = dict(target_modules=["body"], modules_to_save=[name]) if copied else dict(target_modules=everything)
+    found = split(with_two_adapters(model, active, **options))
+    assert found["adamw"] == {f"base_model.model.{each.format(active)}.weight" for each in wanted}

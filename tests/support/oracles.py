@@ -125,7 +125,9 @@ class Muon(Transcription):
         rows, columns = p.shape
         gain = 0.2 * max(p.shape) ** 0.5 if adjust_lr_fn == "match_rms_adamw" else max(1, rows / columns) ** 0.5
         gain = (rows / columns) ** 0.5 if adjust_lr_fn == "spectral_unclamped" else gain
-        return p * (1 - lr * weight_decay) - lr * gain * self.evened_out(newton_schulz(direction), average, **_)
+        update = self.evened_out(newton_schulz(direction), average, **_)
+        decays = p * update >= 0 if _.get("cautious_weight_decay") else 1
+        return p - lr * (weight_decay * decays * p + gain * update)
 
     def evened_out(self, update, average, **_):
         return update

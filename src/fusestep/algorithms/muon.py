@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, Literal, Unpack
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep.algorithms.adam import adam
+from fusestep.algorithms.adamw_groups import WithAdamWGroups, adamw_for_the_rest, check_matrix_group
 from fusestep.algorithms.muon_groups import muon_groups
 from fusestep.algorithms.parts import Parts, checked_split
 from fusestep.language import ops
@@ -19,15 +20,13 @@ from fusestep.language.expr import Expr, Per
 from fusestep.language.ops import MUON_COEFFICIENTS, Coefficients, Iteration
 from fusestep.language.rule import Group, algorithm
 from fusestep.linalg.newton_schulz import diverges_when_rounded, split_problem
-from fusestep.optimizer import FusedOptimizer
 from fusestep.optimizer.trainers import InPlaceOfAdamW
 from fusestep.options import OptionsAndFlags
-from fusestep.options.arguments import check_choice, check_range, plain
+from fusestep.options.arguments import as_flag, check_choice, check_range, plain
 from fusestep.state.layout import Layout
 from fusestep.step.groups import param_name
 
-_BETAS_IN_DEFAULTS = "adamw_betas"  # under "betas", OneCycleLR would look for them in Muon's groups too
-_ONLY_ADAMWS = ("betas", "amsgrad", "cautious_weight_decay", "decoupled_weight_decay")
+_EPS = 1e-7
 LR_ADJUSTMENTS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "original": lambda rows, columns: ops.sqrt(ops.maximum(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * ops.sqrt(ops.maximum(rows, columns)),
@@ -89,19 +88,15 @@ def orthogonalized(
     return ops.newton_schulz(ops.lerp(g, buffer, momentum) if nesterov else buffer, iteration), buffer
 
 
+def decayed(p: Expr, update: Expr, rate: Expr, cautious: bool) -> Expr:
+    """Returns the weights after decay. If it is `cautious`, those that the update moves away from zero have none."""
+    shrunk = p * (1 - rate)
+    return ops.where(p * update >= 0, shrunk, p) if cautious else shrunk
+
+
 def _check_new_group(group: Group, index: int) -> None:
-    for key in ("use_muon", *_ONLY_ADAMWS):
-        if key in group and (key != "use_muon" or not group[key]):
-            raise ValueError(
-                f"group {index} has {key}={group[key]!r}, but would run Muon: set algorithm='adamw', or drop {key}"
-            )
+    check_matrix_group("Muon", group, index)
     for place, param in enumerate(group["params"]):
-        if param.dim() < 2:
-            raise ValueError(
-                f"Muon only supports 2D parameters, and {param_name(group, index, place)} is no matrix. In the "
-                "place of model.parameters(), pass fusestep.muon_groups(model), which puts such parameters in a group "
-                "with algorithm='adamw'. With LightningCLI or Hydra, do that in configure_optimizers()"
-            )
         if param.dim() == 3 and group.get("matrices") is None:
             raise ValueError(
                 f"Muon only supports 2D parameters unless it is told what others are, and "
@@ -142,11 +137,12 @@ def muon(
     matrices: str | None = None,
     split: int | tuple[int, ...] = 1,
     transposed: bool = False,
+    cautious_weight_decay: bool = False,
 ) -> tuple[Expr, Expr]:
     parts = Parts(split, transposed)
     update, buffer = orthogonalized(g, buffer, momentum, nesterov, ns_coefficients, ns_steps, eps, parts)
     scale = LR_ADJUSTMENTS[adjust_lr_fn](parts.outputs, parts.inputs)
-    return p * (1 - lr * weight_decay) - lr * scale * update, buffer
+    return decayed(p, update, lr * weight_decay, cautious_weight_decay) - lr * scale * update, buffer
 
 
 @algorithm(adam.states, ranges=adam.ranges)
@@ -173,19 +169,13 @@ def cycled_adamw(
     return adam.function(p, g, m, v, v_max, **numbers, **decay, amsgrad=amsgrad)
 
 
-def _adamw_defaults(muons: Group) -> dict[str, Any]:
-    betas = muons.get(_BETAS_IN_DEFAULTS, (0.9, 0.999))
-    return dict(lr=muons["lr"], weight_decay=muons["weight_decay"], betas=betas, eps=1e-8, amsgrad=False)
-
-
 adamw_beside_muon = replace(
-    adam,
-    inherits=_adamw_defaults,
+    adamw_for_the_rest,
     variant=lambda group: cycled_adamw if "max_momentum" in group and "momentum" in group else None,
 )
 
 
-class Muon(FusedOptimizer):
+class Muon(WithAdamWGroups):
     """`torch.optim.Muon`, batched, right under any sharding, and with AdamW for the rest of the model.
 
         b ← μ·b + (1 − μ)·g
@@ -195,9 +185,12 @@ class Muon(FusedOptimizer):
     `adjust_lr_fn` picks s: √max(1, rows / columns) by default, 0.2·√max(rows, columns) with "match_rms_adamw", and
     √(rows / columns) with "spectral_unclamped".
     `ns_coefficients` is one triple, or one for each iteration, of which the last repeats.
+    `cautious_weight_decay` decays only the elements where p·O ≥ 0.
 
-    A group with `algorithm="adamw"` runs AdamW. It inherits `lr`, `weight_decay` and `betas`, which is only
-    for such groups, and has AdamW's other keys.
+    A group with `algorithm="adamw"` runs AdamW. It has AdamW's keys, and inherits `adamw_lr` (or else `lr`),
+    `weight_decay`, `cautious_weight_decay` and `betas`, which is only for such groups.
+    `assign="auto"` makes such groups for the vectors, embeddings and heads, which it tells by their names or shapes.
+    An `eps` other than the default is then AdamW's too.
     A group's `matrices` says what parameters of more than two dimensions are: "flatten" (convolution kernels: one
     matrix of the first dimension by the rest) or "stack" (experts: a matrix in each last two dimensions).
     Its `split`, a count or a tuple of sizes, trains parts of the rows as if they were separate parameters, and
@@ -210,8 +203,6 @@ class Muon(FusedOptimizer):
     _rule = muon
     _algorithms: ClassVar = {"muon": muon, "adamw": adamw_beside_muon}
     _in_trainers = InPlaceOfAdamW(ignores=("eps",), groups=muon_groups)
-    _other_keys = ("algorithm", *_ONLY_ADAMWS)
-    _adamw_betas: Any = None
 
     def __init__(
         self,
@@ -221,31 +212,24 @@ class Muon(FusedOptimizer):
         momentum: float = 0.95,
         nesterov: bool = True,
         ns_coefficients: Coefficients | Sequence[Coefficients] = MUON_COEFFICIENTS,
-        eps: float = 1e-7,
+        eps: float = _EPS,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
         betas: tuple[float, float] | None = None,
+        adamw_lr: float | Tensor | None = None,
+        assign: Literal["auto"] | None = None,
+        cautious_weight_decay: bool = False,
         **options: Unpack[OptionsAndFlags],
     ) -> None:
         defaults: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
         defaults |= dict(ns_coefficients=ns_coefficients, eps=eps, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
-        self._init_with(params, defaults, betas, dict(options))
+        if as_flag("cautious_weight_decay", cautious_weight_decay):  # otherwise the keys are exactly torch's
+            defaults["cautious_weight_decay"] = True
+        self._init_with(params, defaults, options, betas=betas, adamw_lr=adamw_lr, assign=assign)
 
-    def _init_with(self, params: ParamsT, defaults: dict[str, Any], betas: Any, options: dict[str, Any]) -> None:
-        from_defaults = options.pop(_BETAS_IN_DEFAULTS, None)
-        self._adamw_betas = plain(from_defaults if betas is None else betas)
-        if self._adamw_betas is not None:
-            check_range("betas", self._adamw_betas, adam.ranges["betas"])
-        if misplaced := [key for key in _ONLY_ADAMWS if key in options]:
-            raise TypeError(
-                f"{self._algorithm_name}() does not take {misplaced[0]}, which is AdamW's: set it in the group with "
-                "algorithm='adamw'"
-            )
-        super().__init__(params, defaults, options)
-
-    def _other_arguments(self) -> dict[str, Any]:
-        return super()._other_arguments() | ({_BETAS_IN_DEFAULTS: self._adamw_betas} if self._adamw_betas else {})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_adamw_betas": self._adamw_betas}
+    def _defaults_for(self, group: Group) -> dict[str, Any]:
+        defaults = super()._defaults_for(group)
+        if self._assign and group.get("algorithm") == "adamw" and self.defaults["eps"] != _EPS:
+            defaults["eps"] = self.defaults["eps"]  # a framework that passes one means AdamW's
+        return defaults

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 
+from fusestep.algorithms.treatments import (
+    DOUBTFUL_NAME,
+    HEAD_NAME,
+    NOT_A_MATRIX_NAME,
+    Treatment,
+    is_matrix,
+    without_wrappers,
+)
 from fusestep.options.arguments import check_choice
 
-Treatment = Literal["adamw", "flatten", "stack"]
-
-_HEAD_NAME = re.compile(
-    r"(\w+_)?heads?|classifier|fc|output|out|score|logits|unembed|embed_out|seq_relationship|qa_outputs"
-)
-_DOUBTFUL_NAME = re.compile(r"(^|\.)(fc|out|output)$")  # hidden layers have these too
-_NOT_A_MATRIX_NAME = re.compile(r"bias|embed|A_log|(^|_)(pos|position|emb|token|tokens)(_|$)")
 _QKV_NAMES = ("qkv", "qkv_proj", "Wqkv", "to_qkv", "c_attn", "in_proj_weight")  # not query_key_value, which is by head
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -47,7 +47,7 @@ def muon_groups(
         raise TypeError(f"muon_groups takes the model itself, not a {type(model).__name__}: it needs the layers' types")
     named = {name: param for name, param in model.named_parameters() if param.requires_grad}
     assigned = _assigned(named, assign or {})
-    heads = _find_heads(model, assigned) if head is None else _given_heads(model, head)
+    heads = _find_heads(model, {id(named[name]) for name in assigned}) if head is None else _given_heads(model, head)
     tables = [module for module in model.modules() if isinstance(module, _EMBEDDINGS)]
     for_adamw = {id(param) for module in (*heads, *tables) for param in module.parameters()}
 
@@ -111,11 +111,11 @@ def _given_heads(model: nn.Module, head: nn.Module | Iterable[nn.Module]) -> lis
 def _treatment(model: nn.Module, name: str, param: Tensor) -> str:
     path, _, own_name = name.rpartition(".")
     module = model.get_submodule(path)
-    if sum(size > 1 for size in param.shape) < 2 or "Norm" in type(module).__name__:
+    if not is_matrix(param.shape) or "Norm" in type(module).__name__:
         return "adamw"
     if isinstance(module, nn.ParameterDict | nn.ParameterList):  # peft keeps a parameter for each adapter's name
         own_name = f"{path.rpartition('.')[2]}_{own_name}"
-    if _NOT_A_MATRIX_NAME.search(own_name):
+    if NOT_A_MATRIX_NAME.search(own_name):
         return "adamw"
     if param.dim() == 2 or isinstance(module, _CONVOLUTIONS):
         return "flatten"
@@ -127,22 +127,42 @@ def _treatment(model: nn.Module, name: str, param: Tensor) -> str:
     )
 
 
+def _layers(model: nn.Module) -> dict[str, list[nn.Module]]:
+    """Returns the linear and convolutional layers by name. A layer's adapters and its copies for them count as it."""
+    layers: dict[str, list[nn.Module]] = {}
+    adapted: tuple[str, ...] = ()
+    for name, module in model.named_modules():
+        if name.startswith(adapted):
+            continue
+        base = module
+        while isinstance(inner := getattr(base, "base_layer", None), nn.Module):  # peft's
+            base = inner
+        if base is not module:
+            adapted = (f"{name}.",)
+        if isinstance(base, (nn.Linear, *_CONVOLUTIONS)):
+            layers.setdefault(without_wrappers(name), []).append(module)
+    return layers
+
+
 def _named_like_heads(model: nn.Module, layers: Sequence[str]) -> set[str]:
     """Returns the last layer under each module with a head's name, and of each member of a list of heads."""
+    modules = {without_wrappers(name): module for name, module in model.named_modules()}
     by_owner: dict[str, str] = {}
     for name in layers:
         path = name.split(".")
         for depth, part in enumerate(itertools.takewhile(lambda part: not part.isdigit(), path), start=1):
-            if _HEAD_NAME.fullmatch(part):
-                is_list = isinstance(model.get_submodule(".".join(path[:depth])), nn.ModuleList | nn.ModuleDict)
+            if HEAD_NAME.fullmatch(part):
+                is_list = isinstance(modules[".".join(path[:depth])], nn.ModuleList | nn.ModuleDict)
                 by_owner[".".join(path[: depth + 1 if is_list else depth])] = name
                 break
-    return {name for owner, name in by_owner.items() if not _DOUBTFUL_NAME.search(owner) or name == layers[-1]}
+    return {name for owner, name in by_owner.items() if not DOUBTFUL_NAME.search(owner) or name == layers[-1]}
 
 
-def _find_heads(model: nn.Module, assigned: Collection[str]) -> list[nn.Module]:
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, (nn.Linear, *_CONVOLUTIONS))}
-    heads: list[nn.Module] = [layers[name] for name in _named_like_heads(model, list(layers))]
+def _find_heads(model: nn.Module, assigned: Collection[int]) -> list[nn.Module]:
+    """Returns the output layers. `assigned` has the ids of the parameters that the user has placed."""
+    layers = _layers(model)
+    named = _named_like_heads(model, list(layers))
+    heads = [module for name in named for module in layers[name]]
     questions = (getattr(module, "get_output_embeddings", None) for module in model.modules())  # Hugging Face's
     declared = [found for ask in questions if callable(ask) and (found := ask()) is not None]
     if declared or not layers:
@@ -150,10 +170,12 @@ def _find_heads(model: nn.Module, assigned: Collection[str]) -> list[nn.Module]:
     name, last = list(layers.items())[-1]
     in_a_block = any(part.isdigit() for part in name.split("."))
     vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, _EMBEDDINGS)}
-    if isinstance(model, nn.Sequential) or (not in_a_block and last.weight.shape[0] in vocabularies):  # type: ignore[index]
-        return [*heads, last]
+    weight: Any = last[0].weight
+    if isinstance(model, nn.Sequential) or (not in_a_block and weight.shape[0] in vocabularies):
+        return heads + last
     # A last layer that stands by itself may be the true head, whatever the others are called.
-    if last in heads or (heads and in_a_block) or f"{name}.weight" in assigned:
+    is_assigned = any(id(param) in assigned for module in last for param in module.parameters() if param.dim() > 1)
+    if name in named or (heads and in_a_block) or is_assigned:
         return heads
     raise ValueError(
         "muon_groups cannot tell which layer is the output head, which needs AdamW. "

@@ -1,18 +1,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Unpack
+from typing import Any, ClassVar, Literal, Unpack
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep.algorithms.muon import LR_ADJUSTMENTS, Muon, muon, orthogonalized
+from fusestep.algorithms.muon import LR_ADJUSTMENTS, Muon, decayed, muon, orthogonalized
 from fusestep.algorithms.parts import Parts
 from fusestep.language import ops
 from fusestep.language.expr import Expr
 from fusestep.language.ops import MUON_COEFFICIENTS, Coefficients
 from fusestep.language.rule import FRACTION, Rule, State, algorithm
 from fusestep.options import OptionsAndFlags
+from fusestep.options.arguments import as_flag
 
 
 def normuon(
@@ -33,6 +34,7 @@ def normuon(
     matrices: str | None = None,
     split: int | tuple[int, ...] = 1,
     transposed: bool = False,
+    cautious_weight_decay: bool = False,
 ) -> tuple[Expr, ...]:
     parts = Parts(split, transposed)
     update, buffer = orthogonalized(g, buffer, momentum, nesterov, ns_coefficients, ns_steps, eps, parts)
@@ -43,7 +45,7 @@ def normuon(
     scale = LR_ADJUSTMENTS[adjust_lr_fn](parts.outputs, parts.inputs) * ops.where(
         after == 0, 0, ops.sqrt(before / after)
     )
-    return p * (1 - lr * weight_decay) - lr * scale * gain * update, buffer, v
+    return decayed(p, update, lr * weight_decay, cautious_weight_decay) - lr * scale * gain * update, buffer, v
 
 
 def _with_a_mean_for_each(per: str, **fields: Any) -> Rule:
@@ -82,8 +84,14 @@ class NorMuon(Muon):
         beta2: float = 0.95,
         *,
         betas: tuple[float, float] | None = None,
+        adamw_lr: float | Tensor | None = None,
+        assign: Literal["auto"] | None = None,
+        cautious_weight_decay: bool = False,
         **options: Unpack[OptionsAndFlags],
     ) -> None:
         defaults: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
         defaults |= dict(ns_coefficients=ns_coefficients, eps=eps, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
-        self._init_with(params, defaults | {"beta2": beta2}, betas, dict(options))
+        defaults["beta2"] = beta2
+        if as_flag("cautious_weight_decay", cautious_weight_decay):
+            defaults["cautious_weight_decay"] = True
+        self._init_with(params, defaults, options, betas=betas, adamw_lr=adamw_lr, assign=assign)

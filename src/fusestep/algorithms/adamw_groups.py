@@ -1,0 +1,212 @@
+"""The groups and keywords of an optimizer that has a rule for hidden matrices, and runs AdamW on the rest."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep.algorithms.adam import adam
+from fusestep.algorithms.treatments import Described, Treatment, treatments
+from fusestep.language.rule import Group
+from fusestep.optimizer import FusedOptimizer
+from fusestep.optimizer.groups import listed_with_options
+from fusestep.options.arguments import check_choice, check_range, plain
+from fusestep.step.groups import param_name, params_of
+
+_ONLY_ADAMWS = ("betas", "amsgrad", "decoupled_weight_decay")
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")  # all but the first are schedulers'
+
+
+def _adamw_defaults(defaults: Group) -> dict[str, Any]:
+    lr, betas = defaults.get("adamw_lr", defaults["lr"]), defaults.get("adamw_betas", (0.9, 0.999))
+    found = dict(lr=lr, weight_decay=defaults["weight_decay"], betas=betas, eps=1e-8, amsgrad=False)
+    if defaults.get("cautious_weight_decay"):
+        found["cautious_weight_decay"] = True
+    return found
+
+
+adamw_for_the_rest = replace(adam, inherits=_adamw_defaults)
+
+
+def _asks_for_adamw(group: Group) -> bool:
+    """Reads the keys of Keller Jordan's Muon and of timm's."""
+    return not group.get("use_muon", True) or bool(group.get("use_fallback"))
+
+
+def check_matrix_group(owner: str, group: Group, index: int) -> None:
+    """Refuses what was meant for AdamW in a group that would run `owner`'s own rule."""
+    for key in ("use_muon", "use_fallback", *_ONLY_ADAMWS):
+        if key in group and (key in _ONLY_ADAMWS or _asks_for_adamw({key: group[key]})):
+            raise ValueError(
+                f"group {index} has {key}={group[key]!r}, but would run {owner}: set algorithm='adamw', or drop {key}"
+            )
+    for place, param in enumerate(group["params"]):
+        if param.dim() < 2:
+            raise ValueError(
+                f"{owner} only supports 2D parameters, and {param_name(group, index, place)} is no matrix. Pass "
+                "assign='auto', or fusestep.muon_groups(model) in the place of model.parameters(). Both put such "
+                "parameters in a group with algorithm='adamw'"
+            )
+
+
+def _list_params(group: Any) -> bool:
+    """Gives a group a list of tensors and any `param_names`, as torch will. Returns False if torch will refuse it."""
+    given = group.get("params") if isinstance(group, dict) else None
+    if isinstance(given, set) or not isinstance(given, Iterable):
+        return False
+    if not isinstance(given, list):
+        given = group["params"] = [given] if isinstance(given, Tensor) else list(given)
+    if given and all(isinstance(item, tuple) and len(item) == 2 for item in given):
+        group["param_names"], group["params"] = map(list, zip(*given, strict=True))
+    return all(isinstance(param, Tensor) for param in group["params"])
+
+
+def _names(group: Group) -> Sequence[str]:
+    names = group.get("param_names", ())
+    return names if len(names) == len(group["params"]) else [""] * len(group["params"])
+
+
+class WithAdamWGroups(FusedOptimizer):
+    """A subclass has its `_rule` and `adamw_for_the_rest` in `_algorithms`, and constructs with `_init_with`."""
+
+    _other_keys = ("algorithm", *_ONLY_ADAMWS)
+    _adamw_betas: Any = None
+    _adamw_lr: float | Tensor | None = None
+    _assign: str | None = None
+
+    def _init_with(
+        self,
+        params: ParamsT,
+        defaults: dict[str, Any],
+        options: Mapping[str, Any],
+        *,
+        betas: Any,
+        adamw_lr: float | Tensor | None,
+        assign: str | None,
+    ) -> None:
+        options = dict(options)
+        from_defaults = options.pop("adamw_betas", None)
+        self._adamw_betas, self._adamw_lr = plain(from_defaults if betas is None else betas), plain(adamw_lr)
+        if self._adamw_betas is not None:
+            check_range("betas", self._adamw_betas, adam.ranges["betas"])
+        if self._adamw_lr is not None:
+            check_range("adamw_lr", self._adamw_lr)
+        if isinstance(assign, Mapping):
+            raise TypeError("assign is 'auto' or None here: pass a dict to fusestep.muon_groups(model, assign=...)")
+        self._assign = check_choice("assign", assign, (None, "auto"))
+        for key, usual in (("amsgrad", False), ("decoupled_weight_decay", True)):
+            if options.pop(key, usual) != usual:
+                raise TypeError(
+                    f"{self._algorithm_name}() does not take {key}, which is AdamW's: set it in the group with "
+                    "algorithm='adamw'"
+                )
+
+        listed, inherited = listed_with_options(params, self, given={*options, "rule"})
+        if self._assign and isinstance(listed, list) and listed:
+            check_range("lr", plain(defaults["lr"]))
+            groups = listed if isinstance(listed[0], dict) else [{"params": listed}]
+            listed = self._sorted(groups, [], defaults["lr"])
+        super().__init__(listed, defaults, inherited | options)
+        if self._assign and all(group.get("algorithm") == "adamw" for group in self.param_groups):
+            warnings.warn(
+                f"fusestep: assign='auto' found no hidden matrix, so {self._algorithm_name} runs only AdamW. If FSDP "
+                "has flattened the parameters, use FSDP2's fully_shard, which keeps their shapes",
+                stacklevel=3,
+            )
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group. With `assign="auto"`, one that names no algorithm may become several."""
+        before = len(self.param_groups)
+        is_sorted = not self._assign or self._listed is not None  # the constructor sorts all its groups together
+        parts = [param_group] if is_sorted else self._sorted([param_group], self.param_groups, self.defaults["lr"])
+        try:
+            for part in parts:
+                super().add_param_group(part)
+        except Exception:
+            if len(self.param_groups) > before:
+                del self.param_groups[before:]
+                self._follow_params()
+            raise
+
+    def _sorted(self, groups: list[Any], earlier: Sequence[Group], lr: Any) -> list[Any]:
+        """Returns groups that each name an algorithm. The given ones keep their places, and what they lose follows."""
+        if not all(map(_list_params, groups)):
+            return groups
+        places = [i for i, group in enumerate(groups) if group.keys().isdisjoint(("algorithm", "rule"))]
+        settled = [*earlier, *(group for i, group in enumerate(groups) if i not in places)]
+        described = [
+            Described(name, tuple(param.shape))
+            for i in places
+            for name, param in zip(_names(groups[i]), groups[i]["params"], strict=True)
+        ]
+        others = [tuple(param.shape) for param in params_of(settled)]
+        hidden = [tuple(p.shape) for group in settled if group.get("algorithm") != "adamw" for p in group["params"]]
+        found = iter(treatments(described, others, hidden))
+        result = list(groups)
+        for i in places:
+            result[i], *rest = self._parts(groups[i], [next(found) for _ in groups[i]["params"]], lr)
+            result += rest
+        return result
+
+    def _parts(self, group: Group, found: Sequence[Treatment], lr: Any) -> list[dict[str, Any]]:
+        """Divides a group by its parameters' treatments. AdamW's part comes last."""
+        own_name = next(name for name, rule in self._algorithms.items() if rule is self._rule)
+        only_own = {*self._rule.keywords, "use_muon"} - {*adam.keywords}
+        own_keys = {key: value for key, value in group.items() if key not in _ONLY_ADAMWS} | {"algorithm": own_name}
+        adamw_keys = {key: value for key, value in group.items() if key not in only_own} | {"algorithm": "adamw"}
+        if _asks_for_adamw(group):
+            return [adamw_keys]
+        if group.get("use_muon") or not found:
+            return [own_keys]
+
+        members: dict[str | None, list[int]] = {None: [], "flatten": [], "stack": [], "adamw": []}
+        for place, (param, treatment) in enumerate(zip(group["params"], found, strict=True)):
+            needs_key = treatment == "adamw" or (param.dim() == 3 and not group.get("matrices"))
+            members[treatment if needs_key else None].append(place)
+        parts = []
+        for kind, places in members.items():
+            if not places:
+                continue
+            part = adamw_keys | self._adamw_rates(group, lr) if kind == "adamw" else dict(own_keys)
+            if kind in ("flatten", "stack"):
+                part["matrices"] = kind
+            part["params"] = [group["params"][place] for place in places]
+            if len(group.get("param_names", ())) == len(found):
+                part["param_names"] = [group["param_names"][place] for place in places]
+            parts.append(part)
+        return parts
+
+    def _adamw_rates(self, group: Group, lr: Any) -> dict[str, Any]:
+        """Returns rates that are to the group's own as `adamw_lr` is to the constructor's `lr`."""
+        if self._adamw_lr is None:
+            return {}
+        rates = {key: plain(group[key]) for key in _RATES if key in group}
+        for key, rate in rates.items():
+            check_range(key, rate, strict=False)
+        if rates and lr == 0:
+            raise ValueError(
+                "a group's own lr scales adamw_lr by its ratio to the constructor's lr, which is 0: pass another lr, "
+                "or leave out adamw_lr"
+            )
+        return {key: self._adamw_lr * (rate / plain(lr)) for key, rate in rates.items()}
+
+    def explain(self) -> str:
+        lines = [super().explain()]
+        for index, group in enumerate(self.param_groups):
+            if group.get("algorithm") == "adamw" and group["params"]:
+                lines.append(f"group {index} runs AdamW, at lr {float(group['lr']):g}, on:")
+                lines += [f"  {param_name(group, index, place)}" for place in range(len(group["params"]))]
+        return "\n".join(lines)
+
+    def _other_arguments(self) -> dict[str, Any]:
+        # Under "betas", OneCycleLR would look for them in every group.
+        own = {"adamw_betas": self._adamw_betas, "adamw_lr": self._adamw_lr, "assign": self._assign}
+        return super()._other_arguments() | {name: value for name, value in own.items() if value is not None}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in ("_adamw_betas", "_adamw_lr", "_assign")}
