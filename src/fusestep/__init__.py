@@ -33,6 +33,7 @@ from fusestep.algorithms.sparse_adam import SparseAdam
 from fusestep.algorithms.stable_adamw import StableAdamW
 from fusestep.checkpoints.renamed import add_old_names as _add_old_names
 from fusestep.language.rule import State, rule
+from fusestep.switching import from_optimizer
 from fusestep.zero.optimizer import Zero
 
 __all__ = [
@@ -65,6 +66,7 @@ __all__ = [
     "StableAdamW",
     "State",
     "Zero",
+    "from_optimizer",
     "functional",
     "hf",
     "muon_groups",

@@ -363,6 +363,21 @@ def run_step_hooks(optimizer: torch.optim.Optimizer, when: str) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]  # which schedulers look for
 
 
+def share_step_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
+    """The dicts themselves are shared, so that the hooks' handles still remove them."""
+    target._optimizer_step_pre_hooks = source._optimizer_step_pre_hooks
+    target._optimizer_step_post_hooks = source._optimizer_step_post_hooks
+
+
+def is_schedulers_wrapper(step: Any) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def satisfy_schedulers(optimizer: torch.optim.Optimizer) -> None:
+    """Keeps its schedulers from warning that it does not step."""
+    optimizer.step._wrapped_by_lr_sched = optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
 def version(tensor: Tensor) -> int:
     return tensor._version
 

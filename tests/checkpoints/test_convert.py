@@ -115,13 +115,13 @@ def test_torch_goes_on_from_bitsandbytes(name, tmp_path):
 @pytest.mark.parametrize(
     ("state", "keys", "words"),
     [
-        ({"kahan_comp": torch.ones(4)}, {}, "Kahan"),
+        ({"kahan_comp": torch.ones(4)}, {}, "kahan_comp"),
         ({"error_bits": torch.ones(4)}, {}, "flashoptim"),
         ({"exp_avg::quantized": torch.ones(4, dtype=torch.int8)}, {}, "flashoptim"),
         ({"codes": torch.ones(4, dtype=torch.uint8)}, {}, "'codes' is torch.uint8"),
         ({"state1": torch.ones(4, dtype=torch.uint8), "state2": torch.ones(4)}, {}, "no 'qmap'"),
         ({"exp_avg": torch.ones(4)}, {"amsgrad": False, "caution": True}, "caution=True"),
-        ({"exp_avg": torch.ones(4)}, {"kahan_sum": None, "decouple_wd": True}, "optimi's Adam"),
+        ({"exp_avg": torch.ones(4)}, {"kahan_sum": None, "k": 6, "alpha": 0.5}, "optimi's Ranger"),
         ({"exp_avg": nn.Identity()}, {}, "torch.nn.modules.linear.Identity"),
     ],
 )

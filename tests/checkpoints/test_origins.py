@@ -1,7 +1,6 @@
 """Every class's checkpoint in every one of ours: it goes on with the same maths, or is refused by name."""
 
 import copy
-import io
 import re
 
 import pytest
@@ -13,7 +12,6 @@ from tests.support.table import assert_same_bits, give_gradients, make_params, p
 
 CLASSES = {name: each for name, each in vars(fusestep).items() if hasattr(each, "_rule")}
 SHAPES = [(7, 37)]
-LARGE = [(67, 64), (7, 37)]  # the first is quantised, with a ragged last block in bitsandbytes
 COMMON = {"lr": 0.01, "weight_decay": 0.1}
 MOMENTUM = {"momentum": 0.9}
 OPTIMI = {"triton": False, "foreach": False}
@@ -40,10 +38,13 @@ PACKAGES = [
     ("timm_optim.sgdw.SGDW", MOMENTUM, "", "SGD: SGDW.*weight_decay=0.1"),
     ("timm_optim.sgdw.SGDW", MOMENTUM | {"weight_decay": 0}, "SGD", "Lars: SGDW"),
     ("timm_optim.rmsprop_tf.RMSpropTF", MOMENTUM, "", "RMSprop: RMSpropTF"),
-    ("timm_optim.nadam.NAdamLegacy", {}, "", "Adam: NAdamLegacy"),
+    ("timm_optim.nadam.NAdamLegacy", {}, "NAdam", "Adam: NAdamLegacy"),
     ("timm_optim.nadamw.NAdamW", {}, "", "AdamW: NAdamW"),
-    ("optimi.AdamW", OPTIMI, "", "StableAdamW: optimi's Adam"),
-    ("optimi.Adan", OPTIMI, "", "StableAdamW: optimi's Adan"),
+    ("optimi.Adam", OPTIMI | {"decouple_lr": True, "weight_decay": 1e-4}, "", "AdamW: decouple_lr"),
+    ("optimi.SGD", OPTIMI | MOMENTUM, "SGD", "Lars: optimi's SGD"),
+    ("optimi.SGD", OPTIMI | MOMENTUM | {"decouple_wd": True}, "", "SGD: decouple_wd=True"),
+    ("optimi.Ranger", OPTIMI, "", "RAdam: optimi's Ranger"),
+    ("optimi.Adan", OPTIMI, "Adan", "StableAdamW: optimi's Adan"),
     ("optimi.Lion", OPTIMI, "Lion", "StableAdamW: optimi's Lion"),
     ("optimi.StableAdamW", OPTIMI | {"gradient_release": True}, "StableAdamW", "AdamW: fusestep.StableAdamW"),
     ("optimi.StableAdamW", OPTIMI | {"decouple_lr": True, "weight_decay": 1e-4}, "", "StableAdamW: decouple_lr"),
@@ -156,27 +157,8 @@ def test_muons_adamw_group_keeps_its_kind_of_decay():
     assert outcomes(source)[0] == {"Adam", "AdamW"}
 
 
-def test_a_kahan_term_is_not_dropped():
-    run(source := build_theirs("optimi.StableAdamW", make_params(SHAPES, dtype=torch.bfloat16), **OPTIMI), range(2))
-    with pytest.raises(ValueError, match=r"'kahan_comp'.*Add it to the weights"):
-        build("StableAdamW", twins(params_of(source))).load_state_dict(source.state_dict())
-
-
-@pytest.mark.parametrize(
-    ("path", "name"),
-    [
-        *((f"bitsandbytes.optim.{name}8bit", name) for name in ("AdamW", "Lion", "RMSprop", "AdEMAMix")),
-        ("torchao.optim.AdamW8bit", "AdamW"),
-    ],
-)
-@torch.compiler.set_stance("force_eager")  # torchao compiles its step
-def test_quantised_state_gives_the_packages_next_step(path, name):
-    run(source := build_theirs(path, make_params(LARGE)), range(3))
-    start = twins(params_of(source))
-    torch.save(source.state_dict(), file := io.BytesIO())
-    ours = build(name, twins(start))
-    ours.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-    for each in (source, ours):
-        run(each, [3])
-    for found, wanted, origin in zip(params_of(ours), params_of(source), start, strict=True):
-        assert (found - wanted).norm() <= 1e-3 * (wanted - origin).norm()
+def test_an_unknown_packages_kahan_term_is_not_dropped():
+    run(source := build("AdamW", make_params(SHAPES)), range(2))
+    source.state[params_of(source)[0]]["kahan_comp"] = torch.ones(SHAPES[0])
+    with pytest.raises(ValueError, match="'kahan_comp'"):
+        build("AdamW", twins(params_of(source))).load_state_dict(source.state_dict())

@@ -16,6 +16,9 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.checkpoints import foreign
+from fusestep.checkpoints.deferred import Deferred, with_values
+from fusestep.checkpoints.origin import without
+from fusestep.checkpoints.packages import torchao
 from fusestep.language.inputs import STEP
 from fusestep.language.rule import ENCODED_KEY, Rule
 from fusestep.options import OPTION_STATES, Options
@@ -27,7 +30,7 @@ _ONLY_OURS = {*OPTION_STATES, *HIDDEN_KEYS}
 
 
 def _plain_entry(entry: Mapping[str, Any], rules: Collection[Rule]) -> dict[str, Any]:
-    plain = {key: widened(value) for key, value in entry.items() if key not in _ONLY_OURS}
+    plain = {key: widened(value) for key, value in with_values(without(entry, *_ONLY_OURS)).items()}
     for stored_as in _ENCODINGS:
         suffix = stored_as.buffers("")[0].suffix
         for name in [key.removesuffix(suffix) for key in plain if str(key).endswith(suffix)]:
@@ -53,8 +56,8 @@ def _translate(state_dict: dict[str, Any], rules: Collection[Rule]) -> None:
     origins = [foreign.origin_of(group, state) for group in state_dict["param_groups"]]
     groups = []
     for origin, group in zip(origins, state_dict["param_groups"], strict=True):
-        entries = foreign.translated_entries(origin, group, state)
         foreign.check_algorithm(origin)
+        entries = foreign.translated_entries(origin, group, state)
         keywords = [name for rule in rules if foreign.has_the_maths(rule, origin) for name in rule.keywords]
         foreign.check_switches(origin, group, {}, keywords=keywords)
         for entry in entries.values():
@@ -79,7 +82,8 @@ def _check_plain(entry: Mapping[str, Any]) -> None:
 def _read(source: Path) -> Any:
     with source.open("rb") as file, warnings.catch_warnings(action="ignore"):  # torch warns of odd bytes, then fails
         try:
-            return torch.load(file, map_location="cpu", weights_only=True)
+            with torch.serialization.safe_globals(torchao.stand_in_classes()):  # type: ignore[arg-type]
+                return torch.load(file, map_location="cpu", weights_only=True)
         except MemoryError:
             raise
         except Exception as error:  # damaged bytes can raise anything
@@ -138,7 +142,7 @@ def convert(source: Path, target: Path, rules: Collection[Rule]) -> set[str]:
         _translate(state_dict, rules)
         state = state_dict["state"]
         for key, entry in list(state.items()):
-            if isinstance(entry, Mapping) and any(isinstance(value, Tensor) for value in entry.values()):
+            if isinstance(entry, Mapping) and any(isinstance(value, Tensor | Deferred) for value in entry.values()):
                 left_out |= _ONLY_OURS & entry.keys()
                 state[key] = _plain_entry(entry, rules)
                 if not state[key]:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.checkpoints import bitsandbytes
-from fusestep.checkpoints.origins import ABOUT_DECAY, ORIGINS, RULES, SWITCHES, UNREAD_STATE, Origin
+from fusestep.checkpoints.origin import Origin
+from fusestep.checkpoints.origins import ABOUT_DECAY, ORIGINS, RULES, SWITCHES
+from fusestep.checkpoints.packages import bitsandbytes
 from fusestep.language.inputs import STEP
 from fusestep.language.rule import Group, Rule
 from fusestep.options import FLAGS
@@ -20,6 +21,8 @@ from fusestep.state.schema import Entry, known_buffers
 UNKNOWN = Origin("an unknown optimizer", "")
 # If a saved group has one of these that ours lacks, unknown tensors in its state are not just a wrapper's.
 _HYPERPARAMETERS = {"amsgrad", "beta2", "betas", "dampening", "eps", "lr_decay", "momentum", "momentum_decay"}
+# How keys end that are no wrapper's, and cannot be left unread: hidden bits, and quantised state.
+_PART_OF_THE_RUN = ("kahan_comp", "error_bits", "::quantized")
 
 
 def entries_of(group: Group, state: Mapping[Any, Any]) -> dict[Any, Entry]:
@@ -43,6 +46,12 @@ def has_the_maths(rule: Rule, origin: Origin) -> bool:
     return any(rule.name in RULES.get(name, (name.lower(),)) for name in origin.ours)
 
 
+def same_maths(rule: Rule, other: Rule) -> bool:
+    if not (rule.built_in and other.built_in):
+        return rule is other
+    return rule.name == other.name or any({rule.name, other.name} <= {*names} for names in RULES.values())
+
+
 def check_algorithm(origin: Origin, rule: Rule | None = None) -> None:
     """Refuses an origin whose maths is not the rule's or, with no rule, that of any of ours."""
     if origin is UNKNOWN:
@@ -54,20 +63,30 @@ def check_algorithm(origin: Origin, rule: Rule | None = None) -> None:
         raise ValueError(f"{cause}. Load it into fusestep.{origin.ours[0]}, or load only the weights")
 
 
-def check_switches(
-    origin: Origin, saved: Group, ours: Group, fixed: Collection[str] = (), keywords: Collection[str] = ()
-) -> None:
-    """Refuses a switch that `ours` would ignore: one that we lack, or one that is `fixed` by the class."""
+def lacked_switch(
+    origin: Origin, saved: Group, ours: Group, fixed: Collection[str], keywords: Collection[str]
+) -> tuple[str, Any] | None:
+    """Finds a switch that `ours` would ignore, and the value that it needs: we lack it, or it is `fixed`."""
     has_decay = is_nonzero(saved.get("weight_decay"))
     # Our own group may have such a key to no effect, and then it saves it too.
     common = {key: value for key, value in SWITCHES.items() if key not in keywords and ours.get(key) != saved.get(key)}
     for key, needed in {**common, **origin.needs, **{key: ours[key] for key in fixed if key in ours}}.items():
         if key in saved and saved[key] != needed and (has_decay or key not in ABOUT_DECAY):
-            remedy = f"Load it into fusestep.{origin.ours[-1]}" if key in fixed and origin.ours else "Resume with that"
-            raise ValueError(
-                f"{origin.name} saved it, and its {key}={saved[key]!r} is not supported, being another algorithm. "
-                f"{remedy}, or accept the change by setting {key}={needed!r} in the saved groups"
-            )
+            return key, needed
+    return None
+
+
+def check_switches(
+    origin: Origin, saved: Group, ours: Group, fixed: Collection[str] = (), keywords: Collection[str] = ()
+) -> None:
+    if lacked := lacked_switch(origin, saved, ours, fixed, keywords):
+        key, needed = lacked
+        remedy = "Load it into fusestep.Adam" if key in fixed and origin.ours else "Resume with that"
+        raise ValueError(
+            f"{origin.name} saved it, and its {key}={saved[key]!r} is not supported, being another algorithm. "
+            f"{remedy}, or accept the change by setting {key}={needed!r} in the saved groups"
+        )
+    has_decay = is_nonzero(saved.get("weight_decay"))
     if has_decay and origin.unsaid and origin.unsaid not in saved and not ours.get(origin.unsaid, True):
         raise ValueError(
             f"{origin.name} saved it, which has {origin.unsaid} on by default but does not record it. Load it into "
@@ -91,14 +110,20 @@ def clip_problem(saved: Group, limit: float | Tensor | None) -> str | None:
 def translated_entries(origin: Origin, saved: Group, state: Mapping[Any, Any]) -> dict[Any, Entry]:
     """Returns the state of a saved group under torch's keys."""
     entries = entries_of(saved, state)
+    if origin.divides_state and 0 < len(entries) < len(saved["params"]):
+        raise ValueError(
+            f"{origin.name} saved it on one of several ranks, which has the momentum of only {len(entries)} of a "
+            f"group's {len(saved['params'])} parameters. Resume with that, and switch with fusestep.from_optimizer"
+        )
+    entries = {index: origin.entry(entry, saved) for index, entry in entries.items()}
     for index, entry in entries.items():
-        for key, value in bitsandbytes.unwrapped(entry).items():
-            for ending, meaning in UNREAD_STATE.items():
-                if str(key).endswith(ending) and isinstance(value, Tensor) and value.any():
-                    raise ValueError(
-                        f"fusestep does not read {key!r} in the state of parameter {index}: it is {meaning}"
-                    )
-    return {index: origin.entry(entry) for index, entry in entries.items()}
+        for key, value in entry.items():
+            if str(key).endswith(_PART_OF_THE_RUN) and isinstance(value, Tensor) and value.any():
+                raise ValueError(
+                    f"parameter {index} has {key!r}, which fusestep reads only among the keys of the package that is "
+                    "known for it. Resume with what saved it, or accept the loss by deleting that key"
+                )
+    return entries
 
 
 def imported_group(
@@ -109,7 +134,7 @@ def imported_group(
     if rule.built_in:  # a user's rule may be any algorithm, under any keys
         origin = origin_of(saved, state, users_keys=ours.keys() - {*rule.keywords, *FLAGS, "maximize"})
         check_algorithm(origin, rule)
-        check_switches(origin, saved, ours, fixed, rule.keywords)
+        check_switches(origin, {**origin.group(saved), **saved}, ours, fixed, rule.keywords)
         saved, entries = origin.group(saved), translated_entries(origin, saved, state)
     saved = rule.imports_group(saved)
     if name := _missing_keyword(rule, ours, saved, {*ignored, *fixed}):

@@ -15,6 +15,7 @@ from torch import Tensor
 from fusestep import torch_compat
 from fusestep.backends.interface import Call, run_calls
 from fusestep.checkpoints import foreign
+from fusestep.checkpoints.deferred import Deferred, with_stand_ins, with_values
 from fusestep.language.inputs import STEP, Role
 from fusestep.language.rule import ENCODED_KEY, Rule
 from fusestep.options import OPTION_STATES
@@ -126,7 +127,8 @@ class Loader:
                 raise refusal(f"{describer.name(index)} cannot take state: {problem}")
             param = describer.param(index)
             rule = param.settings.rule
-            entry = foreign.imported_entry(saved, rule, param.layout.shape)
+            deferred = {key: value for key, value in saved.items() if isinstance(value, Deferred)}
+            entry = foreign.imported_entry(with_stand_ins(saved), rule, param.layout.shape)
             entry = _without_disabled_states_of_wrong_shape(entry, param)
             if not entry:
                 continue
@@ -145,7 +147,7 @@ class Loader:
                 entry, param, foreign.is_another_algorithms(groups[group], saved_groups[group])
             ):
                 raise refusal(f"{param.name}: {problem}")
-            self._entries.append((param, entry))
+            self._entries.append((param, entry | {key: deferred[key] for key in deferred.keys() & entry.keys()}))
         for key, value in saved_state.items():
             if type(key) is int and isinstance(value, Mapping) and any(isinstance(v, Tensor) for v in value.values()):
                 raise refusal(f"it has state for {key!r}, which none of its groups lists")
@@ -218,7 +220,7 @@ class Loader:
         held_twice = 0
         try:
             for param, entry in self._entries:
-                new_state[keys[param.index]], replaced = self._converted(param, entry, in_place, copies)
+                new_state[keys[param.index]], replaced = self._converted(param, with_values(entry), in_place, copies)
                 held_twice += replaced
                 if held_twice > _MOST_BYTES_HELD_TWICE:
                     stepper.unfinished_load = self._state_dict
@@ -232,6 +234,26 @@ class Loader:
             if stepper.unfinished_load is not None:
                 error.add_note("fusestep: the state is partly loaded, and step() will refuse until you load again")
             raise
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def move(self, source: dict[Any, Any]) -> None:
+        """Takes state out of another optimizer's: its tensors are kept where they will do, and else freed in turn.
+
+        `source` gets each converted entry too, so an exception loses nothing.
+        """
+        weights, _, state, keys = self._tensors
+        self._state_dict["state"].clear()
+        for param, entry in self._entries:
+            old, weight = with_values(entry), weights[param.index]
+            # Hidden bits of weights that have been cast to fp32 wait for the first step, which adds them.
+            converter = Converter(weight, param.layout, param.schema, own=old)
+            new = StoredEntry(
+                converter.convert(old, self._merged[param.group], weights_are_loaded=weight.itemsize == 2)
+            )
+            run_calls([partial(dict.update, each, {keys[param.index]: new}) for each in (source, state)])
+            entry.clear()
+        state.update(self._extras)
 
     def _converted(self, param: ParamInfo, entry: Entry, in_place: bool, copies: list[Call]) -> tuple[Entry, int]:
         """Returns the entry in our formats, and the bytes that it replaces."""

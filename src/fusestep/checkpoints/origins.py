@@ -1,43 +1,17 @@
-"""The table of optimizers that may have saved a checkpoint: how to tell each, and how its keys and state translate.
+"""The table of optimizers that we may take over from: how to tell each, and how its keys and state translate.
 
-A state dict does not name its class, so the keys must tell. No package is imported here.
+A live optimizer is told by its class. A state dict does not name that, so its keys must tell. No package is imported.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any
 
-from fusestep.checkpoints import bitsandbytes
-from fusestep.language.inputs import STEP
+from fusestep.checkpoints.origin import NARROW, Origin, decoupled, renamed
+from fusestep.checkpoints.packages import bitsandbytes, flashoptim, keller_jordan, optimi, torchao
 from fusestep.language.rule import Group
-from fusestep.state.schema import Entry
-
-
-@dataclass(frozen=True)
-class Origin:
-    name: str
-    marks: str
-    """The keys, with spaces between, that its groups or its state all have."""
-    ours: tuple[str, ...] = ()
-    """Our classes with the same maths."""
-    _: KW_ONLY
-    keeps: str = ""
-    """Where the marks are few: how a key of its state starts, once there is state."""
-    when: Callable[[Group], bool] = lambda group: True
-    """Where the keys are the same: what tells it by their values."""
-    needs: Mapping[str, Any] = field(default_factory=dict)
-    """Its switches that we lack, each with the value at which the maths is ours."""
-    unsaid: str | None = None
-    """A switch of ours that it has on by default, but does not save."""
-    clips: bool = False
-    """Whether its groups have `max_grad_norm`, which for us is the constructor's."""
-    group: Callable[[Group], Group] = lambda group: group
-    entry: Callable[[Entry], Entry] = lambda entry: entry
-
 
 RULES = {
     "Adam": ("adam", "cycled_adamw"),
@@ -57,58 +31,34 @@ SWITCHES = {
 }
 """As `Origin.needs`, for those that mean the same in any package."""
 ABOUT_DECAY = {"corrected_weight_decay", "decay_at_z", "decouple_lr", "decoupled_weight_decay", "fixed_decay"}
-ABOUT_DECAY |= {"adam_w_mode", "weight_decouple"}
+ABOUT_DECAY |= {"adam_w_mode", "decouple_wd", "weight_decouple"}
 """The switches that make no difference without weight decay."""
 
-UNREAD_STATE = {
-    "kahan_comp": "a Kahan term, as optimi keeps. Add it to the weights, and delete it",
-    "error_bits": "flashoptim's hidden bits of the weights. Take its fp32 weights, and delete the key",
-    "::quantized": "in flashoptim's 8 bits. Save it again with compress_state_dict=False",
-    "gnorm_vec": "for bitsandbytes' percentile_clipping, which fusestep lacks. To go on without that, delete it",
-}
-"""How the keys end that we cannot translate, and that cannot be left out without a loss."""
+
+def _bitsandbytes(ours: tuple[str, ...], marks: str, *states: str, **fields: Any) -> Origin:
+    entry = partial(bitsandbytes.entry, names=tuple(tuple(names.split()) for names in states))
+    classes = " ".join(f"bitsandbytes.{paged}{name}{bits}" for name in ours for paged, bits in _BITSANDBYTES_FORMS)
+    fields |= dict(keeps="state1", entry=entry, settings=bitsandbytes.settings)
+    return Origin(f"bitsandbytes' {ours[0]}", marks, ours, classes, **fields)
 
 
-def _without(group: Group, *keys: str) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in keys}
+def _optimi(name: str, marks: str, ours: tuple[str, ...], classes: str, **fields: Any) -> Origin:
+    fields = dict(group=optimi.group, entry=optimi.entry, settings=optimi.settings) | fields
+    return Origin(f"optimi's {name}", f"kahan_sum {marks}", ours, classes, **fields)
 
 
-def _decoupled(group: Group) -> Group:
-    return {"amsgrad": False, "decoupled_weight_decay": True, **group}
+def _flashoptim(ours: tuple[str, ...], marks: str, classes: str) -> Origin:
+    fields: dict[str, Any] = dict(group=flashoptim.group, entry=flashoptim.entry, settings=flashoptim.settings)
+    return Origin(f"flashoptim's {ours[0]}", f"master_bytewidth {marks}", ours, classes, **fields)
 
 
-def _bitsandbytes_adam(group: Group) -> Group:
-    return _decoupled(_without(group, "alpha", "t_alpha", "t_beta3"))
+def _keller_jordan(marks: str, classes: str, **fields: Any) -> Origin:
+    fields |= dict(when=keller_jordan.has_no_other_keys, group=keller_jordan.muon_group, divides_state=True)
+    return Origin("Keller Jordan's Muon", marks, ("Muon",), classes, settings=keller_jordan.muon_settings, **fields)
 
 
-def _bitsandbytes_sgd(group: Group) -> Group:
-    # Its kernels ignore the second of `betas`, here and in RMSprop.
-    return _without(group, "betas", "eps") | {"momentum": group["betas"][0], "dampening": 0, "nesterov": False}
-
-
-def _bitsandbytes_rmsprop(group: Group) -> Group:
-    return _without(group, "betas") | {"alpha": group["betas"][0], "momentum": 0, "centered": False}
-
-
-def _bitsandbytes_adagrad(group: Group) -> Group:
-    return _without(group, "betas") | {"lr_decay": 0, "initial_accumulator_value": 0}
-
-
-def _bitsandbytes(ours: tuple[str, ...], marks: str, *states: str | tuple[str, ...], **fields: Any) -> Origin:
-    entry = partial(bitsandbytes.plain_entry, names=states)
-    return Origin(f"bitsandbytes' {ours[0]}", marks, ours, keeps="state1", entry=entry, **fields)
-
-
-def _optimi_group(group: Group) -> Group:
-    return _without(group, "beta1", "beta2", "setup", "triton", "kahan_sum") | {
-        "betas": (group["beta1"], group["beta2"])
-    }
-
-
-def _optimi_entry(entry: Entry) -> Entry:
-    # With gradient_release, an ordinary step counts in the group and leaves this count at 0.
-    unused = [STEP] if entry.get(STEP) == 0 else []
-    return _without(entry, "kahan_comp", "eps_sq", "mean_square", "group", *unused)
+def _saves_memory(optimizer: Any, group: Group) -> Group:
+    return NARROW
 
 
 def _corrects_the_rate(group: Group) -> bool:
@@ -126,30 +76,28 @@ def _cannot_maximize(group: Group) -> bool:
 _ADAM = ("AdamW", "Adam")
 _TIMM = {"corrected_weight_decay": False, "clipping_threshold": None}
 _BARE = "betas eps weight_decay"
+_BITSANDBYTES_FORMS = [(paged, bits) for paged in ("", "Paged") for bits in ("", "8bit", "32bit")]
+_WITH_AUX_ADAM = "*.MuonWithAuxAdam *.SingleDeviceMuonWithAuxAdam"  # its one file is often copied into a project
 
 # The first that fits is taken, so a row comes before those whose marks it has too.
 ORIGINS = (
     # torch.optim and fusestep, where no other package has these keys.
-    Origin("Adam or AdamW", "betas amsgrad decoupled_weight_decay", _ADAM),
-    Origin("SGD", "momentum dampening nesterov fused", ("SGD",)),
-    Origin("RMSprop", "alpha centered maximize", ("RMSprop",)),
+    Origin("Adam or AdamW", "betas amsgrad decoupled_weight_decay", _ADAM, "torch.AdamW torch.Adam"),
+    Origin("SGD", "momentum dampening nesterov fused", ("SGD",), "torch.SGD"),
+    Origin("RMSprop", "alpha centered maximize", ("RMSprop",), "torch.RMSprop"),
     # Algorithms that we lack, and whose keys could pass for those of one that we have.
     Origin("timm's Muon", "ns_steps safety_factor"),
     Origin("timm's RMSpropTF", "alpha lr_in_momentum"),
-    Origin("timm's NAdamLegacy", "betas schedule_decay"),
     Origin("timm's AdaBelief", "amsgrad rectify"),
     Origin("timm's NvNovoGrad", "amsgrad grad_averaging"),
     Origin("timm's Adafactor", "relative_step eps_scale"),
     Origin("AdamP or SGDP", "delta wd_ratio"),
-    Origin("optimi's Adan", "kahan_sum beta3"),
-    Origin("optimi's Adam, AdamW, RAdam, Ranger or SGD", "kahan_sum decouple_wd"),
+    Origin("optimi's Ranger", "kahan_sum k alpha"),
     Origin("schedulefree's RAdamScheduleFree", "weight_lr_power silent_sgd_phase"),
     Origin("schedulefree's SGDScheduleFree", "weight_lr_power momentum", when=lambda group: "betas" not in group),
     Origin("schedulefree's AdamWScheduleFreePaper", "betas k warmup_steps scheduled_lr", when=_corrects_the_rate),
     Origin("bitsandbytes' LAMB or LARS", "state1 unorm_vec"),
     Origin("bitsandbytes' PytorchLARS", "momentum max_unorm"),
-    Origin("flashoptim's Adam or AdamW", "master_bytewidth eps"),
-    Origin("flashoptim's SGD or SGDW", "master_bytewidth momentum"),
     Origin("apex's FusedNovoGrad", "grad_averaging init_zero"),
     Origin("DeepSpeed's FusedLamb", "max_coeff min_coeff"),
     Origin("another package's LARS", "momentum trust_coefficient"),
@@ -174,44 +122,101 @@ ORIGINS = (
         ("Lion",),
         needs={"weight_decouple": True, "fixed_decay": False},
     ),
-    Origin("optimi's StableAdamW", "kahan_sum beta1 eps", ("StableAdamW",), group=_optimi_group, entry=_optimi_entry),
-    Origin("optimi's Lion", "kahan_sum beta1", ("Lion",), group=_optimi_group, entry=_optimi_entry),
-    Origin("timm's AdamW", "amsgrad caution", _ADAM, needs=_TIMM, group=_decoupled),
-    Origin("timm's SGDW", "dampening caution", ("SGD",), needs={"weight_decay": 0}),
+    _optimi("Adan", "beta3", ("Adan",), "optimi.Adan", group=optimi.adan_group, entry=optimi.adan_entry),
+    _optimi(
+        "SGD",
+        "torch_init",
+        ("SGD",),
+        "optimi.SGD",
+        needs={"decouple_wd": False},
+        group=optimi.sgd_group,
+        entry=optimi.sgd_entry,
+    ),
+    _optimi(
+        "Adam, AdamW or RAdam",
+        "decouple_wd",
+        (*_ADAM, "RAdam"),
+        "optimi.AdamW optimi.Adam optimi.RAdam",
+        becomes={"optimi.RAdam": "RAdam"},
+        group=optimi.adam_group,
+        entry=optimi.adam_entry,
+    ),
+    _optimi("StableAdamW", "beta1 eps", ("StableAdamW",), "optimi.StableAdamW"),
+    _optimi("Lion", "beta1", ("Lion",), "optimi.Lion"),
+    _flashoptim(_ADAM, "eps", "flashoptim.FlashAdamW flashoptim.FlashAdam"),
+    _flashoptim(("SGD",), "momentum", "flashoptim.FlashSGD flashoptim.FlashSGDW"),
+    _flashoptim(("Lion",), "betas", "flashoptim.FlashLion"),
+    Origin("timm's AdamW", "amsgrad caution", _ADAM, "timm*.AdamWLegacy", needs=_TIMM, group=decoupled),
+    Origin("timm's SGDW", "dampening caution", ("SGD",), "timm*.SGDW", needs={"weight_decay": 0}),
+    Origin(
+        "timm's NAdamLegacy",
+        "betas schedule_decay",
+        ("NAdam",),
+        "timm*.NAdamLegacy",
+        group=lambda group: renamed(group, schedule_decay="momentum_decay") | {"decoupled_weight_decay": False},
+        entry=lambda entry, group: renamed(entry, m_schedule="mu_product"),
+    ),
     Origin("AdEMAMix", "t_alpha t_beta3 maximize", ("AdEMAMix",)),
     _bitsandbytes(
         ("AdEMAMix",),
         "betas t_alpha t_beta3",
-        ("exp_avg_fast", "exp_avg_slow"),
+        "exp_avg_fast exp_avg_slow",
         "exp_avg_sq",
         when=lambda group: len(group["betas"]) == 3,
     ),
     # Its Adam has decoupled decay too. Before version 0.44, only the state tells it.
-    _bitsandbytes(_ADAM, "betas t_alpha t_beta3", "exp_avg", "exp_avg_sq", group=_bitsandbytes_adam),
-    _bitsandbytes(_ADAM, "betas state2", "exp_avg", "exp_avg_sq", group=_bitsandbytes_adam),
+    _bitsandbytes(_ADAM, "betas t_alpha t_beta3", "exp_avg", "exp_avg_sq", group=bitsandbytes.adam_group),
+    _bitsandbytes(_ADAM, "betas state2", "exp_avg", "exp_avg_sq", group=bitsandbytes.adam_group),
     # The rest have the same keys. Where Lion has its second beta, SGD has its dampening.
-    _bitsandbytes(("Lion",), _BARE, "exp_avg", when=lambda group: not group["eps"] and group["betas"][1] > 0.5),
-    _bitsandbytes(("SGD",), _BARE, "momentum_buffer", when=lambda group: not group["eps"], group=_bitsandbytes_sgd),
-    _bitsandbytes(("Adagrad",), _BARE, "sum", when=lambda group: not any(group["betas"]), group=_bitsandbytes_adagrad),
-    _bitsandbytes(("RMSprop",), f"{_BARE} state1", "square_avg", group=_bitsandbytes_rmsprop),
+    _bitsandbytes(
+        ("Lion",),
+        _BARE,
+        "exp_avg",
+        when=lambda group: not group["eps"] and group["betas"][1] > 0.5,
+        group=bitsandbytes.lion_group,
+    ),
+    _bitsandbytes(
+        ("SGD",), _BARE, "momentum_buffer", when=lambda group: not group["eps"], group=bitsandbytes.sgd_group
+    ),
+    _bitsandbytes(
+        ("Adagrad",), _BARE, "sum", when=lambda group: not any(group["betas"]), group=bitsandbytes.adagrad_group
+    ),
+    _bitsandbytes(("RMSprop",), f"{_BARE} state1", "square_avg", group=bitsandbytes.rmsprop_group),
+    Origin(
+        "the AdamW of Keller Jordan's Muon",
+        "use_muon betas",
+        _ADAM,
+        _WITH_AUX_ADAM,
+        when=keller_jordan.has_no_other_keys,
+        becomes={"*": "Muon"},
+        group=keller_jordan.adamw_group,
+        settings=keller_jordan.adamw_settings,
+    ),
+    _keller_jordan("use_muon momentum", _WITH_AUX_ADAM),
     # Ours, and the packages that they follow.
-    Origin("Adafactor", "beta2_decay eps", ("Adafactor",)),
-    Origin("AdafactorHF (transformers' Adafactor)", "relative_step decay_rate", ("AdafactorHF",)),
-    Origin("Adagrad", "lr_decay eps", ("Adagrad",), keeps="sum"),
-    Origin("AdamWScheduleFree", "betas weight_lr_power", ("AdamWScheduleFree",)),
+    Origin("Adafactor", "beta2_decay eps", ("Adafactor",), "torch.Adafactor", settings=_saves_memory),
+    Origin(
+        "AdafactorHF (transformers' Adafactor)",
+        "relative_step decay_rate",
+        ("AdafactorHF",),
+        "transformers.Adafactor",
+        settings=_saves_memory,
+    ),
+    Origin("Adagrad", "lr_decay eps", ("Adagrad",), "torch.Adagrad", keeps="sum"),
+    Origin("AdamWScheduleFree", "betas weight_lr_power", ("AdamWScheduleFree",), "schedulefree.AdamWScheduleFree"),
     Origin("AdamWTF", "betas use_nesterov", ("AdamWTF",)),
     Origin("Adan", "no_prox max_grad_norm", ("Adan",), when=lambda group: bool(group["max_grad_norm"]), clips=True),
-    Origin("Adan", "betas no_prox", ("Adan",)),
-    Origin("ASGD", "lambd t0", ("ASGD",)),
-    Origin("CAME", "betas clip_threshold", ("CAME",)),
-    Origin("Lamb", "bias_correction grad_averaging", ("Lamb",), clips=True),
-    Origin("Lars", "momentum trust_coeff", ("Lars",)),
+    Origin("Adan", "betas no_prox", ("Adan",), "timm*.Adan"),
+    Origin("ASGD", "lambd t0", ("ASGD",), "torch.ASGD"),
+    Origin("CAME", "betas clip_threshold", ("CAME",), "came_pytorch.CAME", settings=_saves_memory),
+    Origin("Lamb", "bias_correction grad_averaging", ("Lamb",), "timm*.Lamb", clips=True),
+    Origin("Lars", "momentum trust_coeff", ("Lars",), "timm*.Lars"),
     Origin("NorMuon", "ns_steps ns_coefficients beta2", ("NorMuon",)),
-    Origin("Muon", "ns_steps ns_coefficients", ("Muon",)),
-    Origin("Muon's AdamW", "amsgrad algorithm", _ADAM, group=_decoupled),
-    Origin("NAdam", "betas momentum_decay", ("NAdam",)),
-    Origin("Prodigy", "d0 d_coef", ("Prodigy",)),
-    Origin("Rprop", "etas step_sizes", ("Rprop",)),
+    Origin("Muon", "ns_steps ns_coefficients", ("Muon",), "torch.Muon"),
+    Origin("Muon's AdamW", "amsgrad algorithm", _ADAM, group=decoupled),
+    Origin("NAdam", "betas momentum_decay", ("NAdam",), "torch.NAdam"),
+    Origin("Prodigy", "d0 d_coef", ("Prodigy",), "prodigyopt.Prodigy"),
+    Origin("Rprop", "etas step_sizes", ("Rprop",), "torch.Rprop"),
     Origin("StableAdamW", "betas eps decouple_lr", ("StableAdamW",)),
     # Those with few keys of their own, as old versions of torch have.
     Origin(
@@ -221,20 +226,36 @@ ORIGINS = (
         when=_cannot_maximize,
         unsaid="decoupled_weight_decay",
     ),
-    Origin("transformers' AdamW", "betas correct_bias", _ADAM, group=_decoupled),
-    Origin("Adam or AdamW", "betas amsgrad", _ADAM),
-    Origin("RAdam", "betas eps decoupled_weight_decay", ("RAdam",)),
+    Origin("transformers' AdamW", "betas correct_bias", _ADAM, group=decoupled),
+    Origin(
+        "Adam or AdamW",
+        "betas amsgrad",
+        _ADAM,
+        "torchao.Adam*8bit torchao.Adam*4bit torchao.Adam*Fp8 torchao._AdamW",
+        entry=torchao.entry,
+        settings=torchao.settings,
+    ),
+    Origin("RAdam", "betas eps decoupled_weight_decay", ("RAdam",), "torch.RAdam"),
     Origin("timm's NAdamW, Adopt, LaProp or Mars", "betas eps caution"),
-    Origin("Keller Jordan's Muon or a relative", "use_muon", when=_cannot_maximize),
+    Origin("a relative of Keller Jordan's Muon", "use_muon", when=_cannot_maximize),
     Origin("SGD", "momentum dampening", ("SGD",)),
+    _keller_jordan("momentum weight_decay", "*.SingleDeviceMuon muon.Muon", keeps="momentum_buffer"),
     Origin("RMSprop", "alpha centered", ("RMSprop",)),
-    Origin("Adamax", "betas exp_inf", ("Adamax",)),
+    Origin("Adamax", "betas exp_inf", ("Adamax",), "torch.Adamax"),
     Origin("Adamax", f"{_BARE} maximize foreach", ("Adamax",), keeps="exp_inf"),
-    Origin("pytorch_optimizer's GaLore or Fira", f"{_BARE} foreach step", _ADAM, keeps="exp_avg_sq", group=_decoupled),
+    Origin("pytorch_optimizer's GaLore or Fira", f"{_BARE} foreach step", _ADAM, keeps="exp_avg_sq", group=decoupled),
     Origin("RAdam", f"{_BARE} foreach", ("RAdam",), keeps="exp_avg_sq"),
-    Origin("SparseAdam", "betas eps maximize", ("SparseAdam",), keeps="exp_avg_sq"),
-    Origin("Adam or a relative", _BARE, (*_ADAM, "RAdam", "Adamax"), keeps="exp_avg_sq"),
+    Origin("SparseAdam", "betas eps maximize", ("SparseAdam",), "torch.SparseAdam", keeps="exp_avg_sq"),
+    Origin(
+        "Adam or a relative",
+        _BARE,
+        (*_ADAM, "RAdam", "Adamax"),
+        "timm*.RAdamLegacy",
+        becomes={"*": "RAdam"},
+        keeps="exp_avg_sq",
+        settings=lambda optimizer, group: {"decoupled_weight_decay": True},
+    ),
     Origin("SparseAdam", "betas eps", ("SparseAdam",), keeps="exp_avg_sq"),
-    Origin("Lion", "betas weight_decay", ("Lion",), keeps="exp_avg", needs=_TIMM),
-    Origin("Adadelta", "rho eps", ("Adadelta",), keeps="acc_delta"),  # last, as SAM adds rho to any groups
+    Origin("Lion", "betas weight_decay", ("Lion",), "timm*.Lion", keeps="exp_avg", needs=_TIMM),
+    Origin("Adadelta", "rho eps", ("Adadelta",), "torch.Adadelta", keeps="acc_delta"),  # last, as SAM adds rho
 )

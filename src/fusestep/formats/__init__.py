@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from fusestep.formats.base import FP32, FP64, Format
+from fusestep.formats.corrected import Corrected, Correction
 from fusestep.formats.halves import Half
 from fusestep.formats.int8 import Int8
 from fusestep.formats.rounded import Rounded
@@ -14,6 +15,13 @@ WEIGHT_FORMATS: dict[str, Callable[[Half], Format]] = {
     "stochastic": lambda half: Rounded(half, stochastic=True),
     "nearest": Rounded,
 }
+
+LOADED_WEIGHT_FORMATS: tuple[Callable[[Half], Format], ...] = (
+    *WEIGHT_FORMATS.values(),
+    lambda half: Corrected(half, Correction(in_last_places=False)),
+    lambda half: Corrected(half, Correction(in_last_places=True)),
+)
+"""With those that only another package's state comes in."""
 
 STATE_FORMATS: dict[str, Callable[[bool], tuple[Format, ...]]] = {
     "fp32": lambda nonnegative: (FP32,),

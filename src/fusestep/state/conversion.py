@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +11,23 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.formats.base import FP32, Format
+from fusestep.formats.corrected import Correction
+from fusestep.formats.split import Split
 from fusestep.language.inputs import STEP, Buffer, Name, Role
 from fusestep.language.rule import Group, State
 from fusestep.options import OPTION_STATES
-from fusestep.state.decoding import convert, master_weight, plain_value
+from fusestep.state.decoding import convert, exact_hidden_bits, master_weight, plain_value
 from fusestep.state.layout import Layout
 from fusestep.state.schema import Entry, Schema, buffers_by_key, find_format, is_encoded, known_buffers, plain_format
+
+_MOST_ELEMENTS_AT_ONCE = 2**24
+
+
+def _in_rows(tensors: list[Tensor]) -> Iterable[Sequence[Tensor]]:
+    """Cuts tensors along their first dimension, which no block runs along, so that temporaries stay small."""
+    if (pieces := math.ceil(tensors[0].numel() / _MOST_ELEMENTS_AT_ONCE)) < 2:
+        return [tensors]
+    return zip(*(tensor.chunk(pieces) for tensor in tensors), strict=True)
 
 
 class Converter:
@@ -27,8 +39,8 @@ class Converter:
     def convert(self, old: Mapping[str, Any], group: Group, weights_are_loaded: bool = True) -> Entry:
         """Returns the entry in the schema's formats. Keys that are not ours come along as they are.
 
-        What needs the weights waits for the next step unless `weights_are_loaded`: starting an average, and
-        adding hidden bits to weights that have become wider.
+        What needs the weights waits for the next step unless `weights_are_loaded`: starting an average, reading
+        another package's hidden bits, and adding hidden bits to weights that have become wider.
         """
         rule, formats, new = self._schema.rule, self._schema.formats, Entry()
         if STEP in formats:
@@ -39,11 +51,7 @@ class Converter:
                 new |= self._value(old, state.name, stored_as)
             elif state.name in formats:
                 new |= self._store(state.name, stored_as, self._first_values(state, old, group))
-        hidden = formats[Role.WEIGHT].hidden
-        if self._layout.dtype.itemsize > 2 and not weights_are_loaded:
-            hidden = find_format(old, rule, Role.WEIGHT)
-        if hidden:
-            new |= self._value(old, Role.WEIGHT, hidden)
+        new |= self._hidden_bits(old, weights_are_loaded)
         for name, state in OPTION_STATES.items():
             if name in formats and old.get(name) is not None:
                 new |= self._value(old, name, formats[name])
@@ -57,6 +65,21 @@ class Converter:
             if self._own.get(name) is old[name]:
                 others[name] = old[name]
         return new | others
+
+    def _hidden_bits(self, old: Mapping[str, Any], weights_are_loaded: bool) -> Entry:
+        weights, found = self._schema.formats[Role.WEIGHT], find_format(old, self._schema.rule, Role.WEIGHT)
+        wanted = found if self._layout.dtype.itemsize > 2 and not weights_are_loaded else weights.hidden
+        if wanted is None:
+            return {}
+        if isinstance(found, Correction):
+            # It waits for the weights on the host, as it is wider than the bits that it will become.
+            ((key, buffer),), sharding = buffers_by_key(Role.WEIGHT, found).items(), self._layout.sharding
+            shard = self._own_part(old[key], buffer).to("cpu", copy=True)
+            old = {key: shard if sharding is None else sharding.wrap(shard, self._layout.shape)}
+            if not (weights_are_loaded and isinstance(weights, Split)):
+                return dict(old)
+            old = exact_hidden_bits(self._param, old, weights.half)
+        return self._value(old, Role.WEIGHT, wanted)
 
     def _count(self, old: Mapping[str, Any]) -> Tensor:
         rule, buffer = self._schema.rule, self._schema.buffers[STEP]
@@ -105,10 +128,10 @@ class Converter:
         new = {key: self._layout.zeros(b, self._param) for key, b in buffers_by_key(name, stored_as).items()}
         shards, buffer = list(map(torch_compat.local, new.values())), stored_as.buffers(name)[0]
         if values is not None and is_encoded(stored_as):
-            source = self._own_part(values, buffer).to(shards[0].device, torch.float32)
-            encoded = [shard.contiguous() for shard in shards]
-            convert(FP32, [source], stored_as, encoded, self._layout.segment)
-            torch_compat.copy_each(shards, encoded)
+            for source, *targets in _in_rows([self._own_part(values, buffer), *shards]):
+                encoded = [target.contiguous() for target in targets]
+                convert(FP32, [source.to(targets[0].device, torch.float32)], stored_as, encoded, self._layout.segment)
+                torch_compat.copy_each(targets, encoded)
         elif values is not None:
             shards[0].copy_(self._own_part(values, buffer))
         return new

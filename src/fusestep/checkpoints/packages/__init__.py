@@ -1,0 +1,1 @@
+"""How the groups and state of other packages translate. None of the packages is imported."""

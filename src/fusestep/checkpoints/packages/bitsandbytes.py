@@ -1,0 +1,104 @@
+"""bitsandbytes numbers the tensors of its state, and may keep them in 8 bits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.checkpoints.deferred import Deferred, looked_up, scale_blocks
+from fusestep.checkpoints.origin import NARROW, QUANTISED, decoupled, without
+from fusestep.language.inputs import STEP
+from fusestep.language.rule import Group
+from fusestep.state.schema import Entry
+
+_WRAPPER = "__bnb_optimizer_quant_state__"
+_BLOCK_SIZES = (256, 2048)  # since version 0.44, and before it
+_LACKED = {"max_unorm": 0, "skip_zeros": False, "percentile_clipping": 100}
+_ONLY_ABOUT_STORAGE = {"optim_bits", "min_8bit_size", "block_wise", "is_sparse"}
+
+
+def adam_group(group: Group) -> Group:
+    return decoupled(without(group, "alpha", "t_alpha", "t_beta3"))
+
+
+def sgd_group(group: Group) -> Group:
+    # Its kernels ignore the second of `betas`, here and in RMSprop.
+    return without(group, "betas", "eps") | {"momentum": group["betas"][0], "dampening": 0, "nesterov": False}
+
+
+def rmsprop_group(group: Group) -> Group:
+    return without(group, "betas") | {"alpha": group["betas"][0], "momentum": 0, "centered": False}
+
+
+def adagrad_group(group: Group) -> Group:
+    return without(group, "betas") | {"lr_decay": 0, "initial_accumulator_value": 0}
+
+
+def lion_group(group: Group) -> Group:
+    return without(group, "eps")
+
+
+def settings(optimizer: Any, group: Group) -> Group:
+    """Paged state becomes offloaded state, as it may be there because it did not fit."""
+    arguments = getattr(optimizer, "args", None)  # a copy of an optimizer has no attributes
+    for name, harmless in _LACKED.items():
+        if (value := getattr(arguments, name, harmless)) != harmless:
+            raise ValueError(f"fusestep has nothing like its {name}={value!r}")
+    for override in _overrides(optimizer, group):
+        if names := override.keys() - _ONLY_ABOUT_STORAGE:
+            raise ValueError(f"GlobalOptimManager sets {min(names)!r} for one parameter: give that a group instead")
+    has_8_bits = getattr(arguments, "optim_bits", None) == 8 or type(optimizer).__name__.endswith("8bit")
+    paged = {**NARROW, "offload": "state"} if getattr(optimizer, "is_paged", False) else {}
+    return paged | (QUANTISED if has_8_bits else {})
+
+
+def _overrides(optimizer: Any, group: Group) -> list[Group]:
+    if (manager := getattr(optimizer, "mng", None)) is None:
+        return []
+    registered = {id(getattr(module, name)): values for module, name, values in manager.module_weight_config_triple}
+    return [each[id(p)] for p in group["params"] for each in (manager.pid2config, registered) if id(p) in each]
+
+
+def unwrapped(entry: Mapping[str, Any]) -> Entry:
+    return without(entry, _WRAPPER) | dict(entry.get(_WRAPPER, {}))
+
+
+def entry(saved: Entry, group: Group, names: tuple[tuple[str, ...], ...]) -> Entry:
+    """Gives `state1` and `state2` these names. Several names stand for tensors that are stacked."""
+    plain = unwrapped(saved)
+    if isinstance(norms := plain.pop("gnorm_vec", None), Tensor) and norms.any():
+        raise ValueError("fusestep has no percentile_clipping, whose 'gnorm_vec' it has. To go on without, delete that")
+    for number, parts in enumerate(names, start=1):
+        values, table, scales = (plain.pop(f"{key}{number}", None) for key in ("state", "qmap", "absmax"))
+        if not isinstance(values, Tensor):
+            continue
+        tensors: list[Any] = [values] if len(parts) == 1 else [*values]
+        if values.dtype is torch.uint8 or table is not None:
+            size = _block_size(f"state{number}", tensors, table, scales)
+            rows = zip(tensors, scales.reshape(len(parts), -1), strict=True)
+            tensors = [Deferred(codes, partial(_decoded, codes, table, row, size)) for codes, row in rows]
+        plain.update(zip(parts, tensors, strict=True))
+    if type(plain.get(STEP)) is int:
+        plain[STEP] = torch.tensor(plain[STEP], dtype=torch.float32, device="cpu")
+    return plain
+
+
+def _block_size(key: str, codes: list[Tensor], table: object, scales: object) -> int:
+    remedy = "load it with the bitsandbytes that saved it, or from an undamaged copy"
+    if not (isinstance(table, Tensor) and table.shape == (256,) and isinstance(scales, Tensor) and scales.dim() > 0):
+        raise ValueError(f"bitsandbytes' {key!r} has no 'qmap' of 256 values, or no 'absmax' for its blocks: {remedy}")
+    if codes[0].dtype is not torch.uint8:
+        raise ValueError(f"bitsandbytes' 8-bit {key!r} was cast to {codes[0].dtype}: load the original")
+    for size in _BLOCK_SIZES:
+        if len(codes) * math.ceil(codes[0].numel() / size) == scales.numel():
+            return size
+    raise ValueError(f"bitsandbytes' {key!r} has {codes[0].numel()} values for {scales.shape[-1]} blocks: {remedy}")
+
+
+def _decoded(codes: Tensor, table: Tensor, scales: Tensor, size: int) -> Tensor:
+    return scale_blocks(looked_up(codes, table), scales, size)

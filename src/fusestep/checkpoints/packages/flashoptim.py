@@ -1,0 +1,79 @@
+"""flashoptim keeps 8-bit state under two keys, and 8 or 16 more bits of each weight."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep import torch_compat
+from fusestep.checkpoints.deferred import Deferred, on_host, scale_blocks, scaled
+from fusestep.checkpoints.origin import NARROW, QUANTISED, without
+from fusestep.language.rule import Group
+from fusestep.state.schema import CORRECTION_IN_LAST_PLACES, Entry
+
+_BLOCK_SIZE = 32
+_WEIGHT_FORMATS = {3: "master24", 4: "master"}  # by the bytes of a master weight
+
+
+def group(saved: Group) -> Group:
+    return without(saved, "master_bytewidth", "quantize")
+
+
+def settings(optimizer: Any, group: Group) -> Group:
+    if getattr(optimizer, "_gradient_release", False):
+        raise ValueError("its hooks step in backward: remove() them first, and use step_in_backward()")
+    found: dict[str, Any] = {"decouple_lr": getattr(optimizer, "_decouple_lr", False)}
+    is_decoupled = getattr(optimizer, "_decoupled", type(optimizer).__name__.endswith("W"))
+    if "eps" in group:
+        found |= {"amsgrad": False, "decoupled_weight_decay": is_decoupled}
+    if "momentum" in group:
+        if is_decoupled and group["weight_decay"]:
+            raise ValueError("fusestep's SGD has no decoupled weight decay")
+        if group["dampening"] and not optimizer.state:
+            raise ValueError("fusestep's SGD does not dampen the first step: switch after that step")
+        found["nesterov"] = getattr(optimizer, "_nesterov", False)
+    found |= QUANTISED if group["quantize"] else NARROW
+    if group["master_bytewidth"]:
+        found["weight_format"] = _WEIGHT_FORMATS[group["master_bytewidth"]]
+    return found
+
+
+def entry(saved: Entry, group: Group) -> Entry:
+    plain: Entry = {}
+    for key, value in saved.items():
+        if hasattr(value, "is_quantized") and not isinstance(value, Tensor):  # in a live optimizer
+            plain |= value.state_dict(key, allow_quantized=True)
+        else:
+            plain[key] = value
+    for name in [key.removesuffix("::quantized") for key in plain if key.endswith("::quantized")]:
+        codes, scales = plain.pop(f"{name}::quantized"), plain.pop(f"{name}::scales", None)
+        blocks = math.ceil(torch_compat.local(codes).numel() / _BLOCK_SIZE)
+        if codes.itemsize != 1 or not isinstance(scales, Tensor) or scales.itemsize != 2:
+            raise ValueError(f"flashoptim's 8-bit {name!r} was cast, or lacks its scales: load the original")
+        if torch_compat.local(scales).numel() != blocks:
+            raise ValueError(f"the scales of flashoptim's {name!r} are not its own: load it on the ranks that saved it")
+        plain[name] = Deferred(codes, partial(_decoded, codes, scales))
+    if (errors := plain.pop("error_bits", None)) is not None:
+        plain[CORRECTION_IN_LAST_PLACES] = _correction(errors, group["master_bytewidth"])
+    return plain
+
+
+def _decoded(codes: Tensor, scales: Tensor) -> Tensor:
+    values = on_host(codes).view(-1)
+    scales = torch_compat.local(scales).view(torch.float16)  # it saves their bits as bf16 beside bf16 weights
+    if codes.dtype is torch.uint8:  # the root of a second moment
+        return scale_blocks(values.div_(255), scales, _BLOCK_SIZE).square_()
+    return scale_blocks(values.div_(values.abs().neg_().add_(254)), scales, _BLOCK_SIZE)
+
+
+def _correction(errors: Tensor, master_bytes: int) -> Deferred:
+    """Its largest code is half of the last place. It saves 8 bits as numbers, and 16 as a half's bits."""
+    if master_bytes == 3:
+        return scaled(errors, 0.5 / 127)
+    if errors.itemsize != 2:
+        raise ValueError(f"flashoptim's 'error_bits' was cast to {errors.dtype}: load the original")
+    return Deferred(errors, lambda: on_host(torch_compat.local(errors).view(torch.int16)).mul_(0.5 / 32767))
