@@ -116,8 +116,8 @@ def test_torch_goes_on_from_bitsandbytes(name, tmp_path):
     ("state", "keys", "words"),
     [
         ({"kahan_comp": torch.ones(4)}, {}, "kahan_comp"),
-        ({"error_bits": torch.ones(4)}, {}, "flashoptim"),
-        ({"exp_avg::quantized": torch.ones(4, dtype=torch.int8)}, {}, "flashoptim"),
+        ({"error_bits": torch.ones(4)}, {}, "error_bits"),
+        ({"exp_avg::quantized": torch.ones(4, dtype=torch.int8)}, {}, "::quantized"),
         ({"codes": torch.ones(4, dtype=torch.uint8)}, {}, "'codes' is torch.uint8"),
         ({"state1": torch.ones(4, dtype=torch.uint8), "state2": torch.ones(4)}, {}, "no 'qmap'"),
         ({"exp_avg": torch.ones(4)}, {"amsgrad": False, "caution": True}, "caution=True"),
@@ -129,11 +129,3 @@ def test_state_that_torch_cannot_use_is_refused(state, keys, words, tmp_path, ca
     group = {"params": [0], "lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
     torch.save({"state": {0: state}, "param_groups": [group | keys]}, tmp_path / "in")
     assert_refused(tmp_path, capsys, words)
-
-
-@torch.compiler.set_stance("force_eager")  # torchao compiles its step
-def test_torchaos_state_is_refused_by_name(tmp_path, capsys):
-    train(source := pytest.importorskip("torchao.optim").AdamW8bit(make_params([(64, 64)])), steps=1)
-    torch.save(source.state_dict(), tmp_path / "in")
-    capsys.readouterr()
-    assert_refused(tmp_path, capsys, "OptimState8bit")

@@ -12,7 +12,11 @@ from fusestep.optimizer import FusedOptimizer
 from fusestep.options import Options
 
 
-@algorithm(["exp_avg", State("exp_avg_sq", nonnegative=True)], ranges={"betas": (FRACTION, FRACTION)})
+@algorithm(
+    ["exp_avg", State("exp_avg_sq", nonnegative=True)],
+    ranges={"betas": (FRACTION, FRACTION)},
+    imports_group=lambda saved: {key: value for key, value in saved.items() if key != "amsgrad"},  # optimi's is Adam's
+)
 def radam(
     p: Expr,
     g: Expr,

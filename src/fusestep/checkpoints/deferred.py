@@ -21,18 +21,23 @@ class Deferred:
     like: Tensor
     decode: Callable[[], Tensor]
     dtype: torch.dtype = torch.float32
+    more_dims: tuple[int, ...] = ()
 
     def stand_in(self) -> Tensor:
         """Returns a tensor that passes the same checks as the values would, and takes no memory."""
         zero = torch.zeros((), dtype=self.dtype, device="cpu")
-        return self._sharded(zero.expand(torch_compat.local(self.like).shape))
+        return self._sharded(zero.expand(self._local_shape))
 
     def values(self) -> Tensor:
-        return self._sharded(self.decode().view(torch_compat.local(self.like).shape))
+        return self._sharded(self.decode().view(self._local_shape))
+
+    @property
+    def _local_shape(self) -> tuple[int, ...]:
+        return *torch_compat.local(self.like).shape, *self.more_dims
 
     def _sharded(self, shard: Tensor) -> Tensor:
         sharding = Sharding.of(self.like)
-        return shard if sharding is None else sharding.wrap(shard, tuple(self.like.shape))
+        return shard if sharding is None else sharding.wrap(shard, (*self.like.shape, *self.more_dims))
 
 
 def on_host(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -40,7 +45,7 @@ def on_host(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch_compat.local(tensor).detach().cpu().to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def scaled(tensor: Tensor, factor: float = 1.0) -> Deferred:
+def scaled(tensor: Tensor, factor: float) -> Deferred:
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     return Deferred(tensor, lambda: on_host(tensor, dtype).mul_(factor), dtype)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from fusestep import torch_compat
 from fusestep.backends.interface import Call, run_calls
 from fusestep.checkpoints import foreign
 from fusestep.checkpoints.deferred import Deferred, with_stand_ins, with_values
+from fusestep.checkpoints.groups import Group, keep_our_tensors, refusal
 from fusestep.language.inputs import STEP, Role
 from fusestep.language.rule import ENCODED_KEY, Rule
 from fusestep.options import OPTION_STATES
@@ -26,81 +27,10 @@ from fusestep.state.schema import Entry, buffers_by_key, encodings, find_format,
 from fusestep.state.store import StoredEntry
 from fusestep.state.validation import entry_problem, is_shared, write_problem
 from fusestep.step.describe import Describer
-from fusestep.step.groups import normalised, positions
+from fusestep.step.groups import positions
 from fusestep.step.stepper import Stepper
 
-Group = dict[str, Any]
 _MOST_BYTES_HELD_TWICE = 2**27
-
-
-def refusal(cause: str) -> ValueError:
-    return ValueError(f"cannot load this state dict: {cause}. The optimizer is unchanged")
-
-
-def check_outline(state_dict: Mapping[str, Any], groups: Sequence[Group]) -> None:
-    if not isinstance(state_dict.get("state"), Mapping) or not isinstance(state_dict.get("param_groups"), Sequence):
-        raise refusal(f"it must have 'state' and 'param_groups', but has {list(state_dict)[:4]}: is it an optimizer's?")
-    saved = state_dict["param_groups"]
-    if len(saved) != len(groups):
-        raise refusal(
-            f"it has a different number of parameter groups: {len(saved)}, where this optimizer has {len(groups)}"
-        )
-    for index, (theirs, ours) in enumerate(zip(saved, groups, strict=True)):
-        if len(theirs.get("params", ())) != len(ours["params"]):
-            sizes = f"{len(theirs.get('params', ()))} parameters, not {len(ours['params'])}"
-            raise refusal(
-                f"it contains a parameter group that doesn't match the size of optimizer's group {index}: {sizes}"
-            )
-
-
-def merged_groups(
-    state_dict: dict[str, Any],
-    groups: Sequence[Group],
-    rule_for: Callable[[Group], Rule],
-    options: Collection[str],
-    never_loaded: Collection[str],
-) -> tuple[dict[str, Any], list[Group]]:
-    """Returns the state dict in our form, and our groups with its values. `options` stay ours."""
-    check_outline(state_dict, groups)
-    state, imported, merged = dict(state_dict["state"]), [], []
-    for ours, saved in zip(groups, state_dict["param_groups"], strict=True):
-        rule = rule_for(ours)
-        ignored = {*options}.difference(rule.keywords)
-        kept = {"params", *ignored, *never_loaded, *(key for key, value in ours.items() if isinstance(value, Rule))}
-        try:
-            values, entries = foreign.imported_group(saved, state_dict["state"], ours, rule, ignored, never_loaded)
-            group = ours | {key: copy.deepcopy(value) for key, value in values.items() if key not in kept}
-            # A schedule may have taken a number out of its range, and whatever a run can save must load.
-            merged.append(normalised(rule_for(group), group, unchecked=group))
-        except (TypeError, ValueError) as error:
-            raise refusal(str(error)) from None
-        imported.append(values)
-        state |= entries
-    return state_dict | {"state": state, "param_groups": imported}, merged
-
-
-def _keep_our_tensors(
-    groups: Sequence[Group], merged: Sequence[Group], rules: Sequence[Rule], in_place: bool
-) -> list[tuple[Tensor, float]]:
-    """Puts our tensors, which schedulers and CUDA graphs hold, in the merged groups. Returns what to fill in."""
-    fills: dict[int, tuple[Tensor, float]] = {}
-
-    def keep_form(old: Any, new: Any) -> Any:
-        if isinstance(old, tuple | list) and isinstance(new, tuple | list) and len(old) == len(new):
-            return tuple(map(keep_form, old, new))
-        if not isinstance(old, Tensor) or new is None:
-            return float(new) if isinstance(new, Tensor) else new
-        # Groups share the constructor's tensor, but the saved values may differ.
-        if not old.is_floating_point() or fills.setdefault(id(old), (old, float(new)))[1] != float(new):
-            if in_place:
-                raise refusal("its groups differ in a value for which ours share a captured tensor: give each its own")
-            return torch.full_like(old, float(new), dtype=torch.promote_types(old.dtype, torch.float32))
-        return old
-
-    for group, values, rule in zip(groups, merged, rules, strict=True):
-        names = [*rule.keywords, *(state.name for state in rule.shared_states)] if in_place else rule.keywords
-        values.update({name: keep_form(group[name], values[name]) for name in names if name in group})
-    return list(fills.values())
 
 
 class Loader:
@@ -214,7 +144,7 @@ class Loader:
             raise refusal(
                 "it lacks state that a captured CUDA graph or another process uses: load it into a new optimizer"
             )
-        fills = _keep_our_tensors(self._groups, self._merged, list(map(rule_of, self._merged)), in_place)
+        fills = keep_our_tensors(self._groups, self._merged, list(map(rule_of, self._merged)), in_place)
         new_state: dict[Any, Any] = {}
         copies: list[Call] = []
         held_twice = 0
@@ -244,13 +174,13 @@ class Loader:
         """
         weights, _, state, keys = self._tensors
         self._state_dict["state"].clear()
+        kept: set[int] = set()  # a package may give several parameters one tensor, such as a count
         for param, entry in self._entries:
-            old, weight = with_values(entry), weights[param.index]
-            # Hidden bits of weights that have been cast to fp32 wait for the first step, which adds them.
-            converter = Converter(weight, param.layout, param.schema, own=old)
-            new = StoredEntry(
-                converter.convert(old, self._merged[param.group], weights_are_loaded=weight.itemsize == 2)
-            )
+            old = with_values(entry)
+            own = {key: value for key, value in old.items() if id(value) not in kept}
+            converter = Converter(weights[param.index], param.layout, param.schema, own)
+            new = StoredEntry(converter.convert(old, self._merged[param.group], weights_are_loaded=False))
+            kept.update(map(id, new.values()))
             run_calls([partial(dict.update, each, {keys[param.index]: new}) for each in (source, state)])
             entry.clear()
         state.update(self._extras)
@@ -262,6 +192,7 @@ class Loader:
         if in_place or not entry.keys().isdisjoint(known_buffers(rule)):
             converter = Converter(self._tensors.weights[param.index], param.layout, param.schema, own=current)
             new = StoredEntry(converter.convert(entry, self._merged[param.group], weights_are_loaded=in_place))
+            copies += converter.writes
         for key in new.keys() - known_buffers(rule).keys():
             is_tensor = isinstance(new[key], Tensor)
             new[key] = new[key].detach().to(param.layout.device, copy=True) if is_tensor else copy.deepcopy(new[key])

@@ -141,7 +141,7 @@ ORIGINS = (
         group=optimi.adam_group,
         entry=optimi.adam_entry,
     ),
-    _optimi("StableAdamW", "beta1 eps", ("StableAdamW",), "optimi.StableAdamW"),
+    _optimi("StableAdamW", "beta1 eps", ("StableAdamW",), "optimi.StableAdamW", group=optimi.stable_adamw_group),
     _optimi("Lion", "beta1", ("Lion",), "optimi.Lion"),
     _flashoptim(_ADAM, "eps", "flashoptim.FlashAdamW flashoptim.FlashAdam"),
     _flashoptim(("SGD",), "momentum", "flashoptim.FlashSGD flashoptim.FlashSGDW"),
@@ -163,6 +163,7 @@ ORIGINS = (
         "exp_avg_fast exp_avg_slow",
         "exp_avg_sq",
         when=lambda group: len(group["betas"]) == 3,
+        group=bitsandbytes.ademamix_group,
     ),
     # Its Adam has decoupled decay too. Before version 0.44, only the state tells it.
     _bitsandbytes(_ADAM, "betas t_alpha t_beta3", "exp_avg", "exp_avg_sq", group=bitsandbytes.adam_group),

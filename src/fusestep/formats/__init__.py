@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fusestep.formats.base import FP32, FP64, Format
-from fusestep.formats.corrected import Corrected, Correction
+from fusestep.formats.corrected import Corrected, ErrorBits, KahanTerm
 from fusestep.formats.halves import Half
 from fusestep.formats.int8 import Int8
 from fusestep.formats.rounded import Rounded
@@ -18,8 +18,9 @@ WEIGHT_FORMATS: dict[str, Callable[[Half], Format]] = {
 
 LOADED_WEIGHT_FORMATS: tuple[Callable[[Half], Format], ...] = (
     *WEIGHT_FORMATS.values(),
-    lambda half: Corrected(half, Correction(in_last_places=False)),
-    lambda half: Corrected(half, Correction(in_last_places=True)),
+    lambda half: Corrected(half, KahanTerm()),
+    lambda half: Corrected(half, ErrorBits(8)),
+    lambda half: Corrected(half, ErrorBits(16)),
 )
 """With those that only another package's state comes in."""
 

@@ -7,27 +7,45 @@ from dataclasses import dataclass
 from fusestep.formats.base import Format
 from fusestep.formats.halves import Half
 from fusestep.formats.rounded import Rounded
-from fusestep.formats.split import Split
-from fusestep.language.bits import larger, smaller
-from fusestep.language.expr import Expr
+from fusestep.language.bits import larger, smaller, to_int, to_real
+from fusestep.language.expr import Expr, select
 from fusestep.language.inputs import Buffer, Name, Storage
 
 
-@dataclass(frozen=True)
 class Correction(Format):
-    """What to add to a weight: a number, as a Kahan term is, or a fraction of the weight's last place."""
+    """What to add to a weight."""
 
-    in_last_places: bool
 
+@dataclass(frozen=True)
+class KahanTerm(Correction):
     def buffers(self, name: Name) -> tuple[Buffer, ...]:
-        suffix = "_correction_ulps_v1" if self.in_last_places else "_correction_v1"
-        return (Buffer(name, Storage.FLOAT32, "float32", suffix=suffix),)
+        return (Buffer(name, Storage.INT16, "bfloat16", suffix="_kahan_v1"),)
 
     def decode(self, *stored: Expr) -> Expr:
-        return stored[0]
+        return Rounded(Half.BF16).decode(*stored)
 
     def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
-        return (x,)
+        return Rounded(Half.BF16).encode(x, noise)
+
+
+@dataclass(frozen=True)
+class ErrorBits(Correction):
+    """A fraction of the weight's last place. The largest code is a half."""
+
+    bits: int
+
+    def buffers(self, name: Name) -> tuple[Buffer, ...]:
+        if self.bits == 8:
+            return (Buffer(name, Storage.INT8, "int8", suffix="_error8_v1"),)
+        return (Buffer(name, Storage.INT16, "uint8", suffix="_error16_v1"),)
+
+    def decode(self, *stored: Expr) -> Expr:
+        signed = to_real(stored[0] << (32 - self.bits)) * 2.0 ** (self.bits - 32)
+        return signed / (2**self.bits - 2)
+
+    def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
+        code = larger(smaller(select(x == x, x, 0), 0.5), -0.5) * (2**self.bits - 2)
+        return (to_int(code + select(code < 0, -0.5, 0.5)),)
 
 
 @dataclass(frozen=True)
@@ -35,24 +53,27 @@ class Corrected(Format):
     """A half and its correction. No kernel steps on it: the first step turns the correction into our hidden bits."""
 
     half: Half
-    hidden: Correction = Correction(in_last_places=False)
+    correction: Correction
+
+    @property
+    def hidden(self) -> Format:
+        return self.correction
 
     def buffers(self, name: Name) -> tuple[Buffer, ...]:
-        return Rounded(self.half).buffers(name) + self.hidden.buffers(name)
+        return Rounded(self.half).buffers(name) + self.correction.buffers(name)
 
     def _unit(self, visible: Expr) -> Expr | float:
-        if not self.hidden.in_last_places:
+        if isinstance(self.correction, KahanTerm):
             return 1.0
         power_of_two = (visible << 16) & self.half.infinity
         return self.half.decode(power_of_two + 0x10000) - self.half.decode(power_of_two)
 
     def decode(self, *stored: Expr) -> Expr:
-        visible, correction = stored
-        whole = Rounded(self.half).decode(visible) + correction * self._unit(visible)
-        # A tie may have gone the other way than ours would. The visible weight must stay as it is.
-        remainder = smaller(larger(self.half.extend(whole) - (visible << 16), -0x8000), 0x7FFF)
-        return Split(self.half, 16).decode(visible, remainder)
+        weight = Rounded(self.half).decode(stored[0])
+        whole = weight + self.correction.decode(stored[1]) * self._unit(stored[0])
+        return select(whole == whole, whole, weight)
 
     def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
         (visible,) = Rounded(self.half).encode(x, noise)
-        return visible, (x - Rounded(self.half).decode(visible)) / self._unit(visible)
+        rest = (x - Rounded(self.half).decode(visible)) / self._unit(visible)
+        return visible, *self.correction.encode(rest, noise)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.checkpoints import loading, saving
+from fusestep.checkpoints.groups import merged_groups
 from fusestep.language.inputs import STEP
 from fusestep.optimizer.base import BaseOptimizer
 from fusestep.options import FLAGS
@@ -57,7 +58,7 @@ class Saving(BaseOptimizer):
             raise RuntimeError(f"{self._stepper.swapped_by} restores the earlier weights when it ends: load outside it")
         self._stepper.staging.wait()
         self._stepper.reader.unsaved.restore(self.param_groups)
-        state_dict, merged = loading.merged_groups(
+        state_dict, merged = merged_groups(
             state_dict, self.param_groups, self._rules.of, {*FLAGS, *self._unsaved}, self._never_loaded
         )
         if self._stepper.has_new_masters:

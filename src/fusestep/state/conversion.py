@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
+from fusestep.backends.interface import Call
 from fusestep.formats.base import FP32, Format
 from fusestep.formats.corrected import Correction
-from fusestep.formats.split import Split
 from fusestep.language.inputs import STEP, Buffer, Name, Role
 from fusestep.language.rule import Group, State
 from fusestep.options import OPTION_STATES
-from fusestep.state.decoding import convert, exact_hidden_bits, master_weight, plain_value
+from fusestep.state.decoding import calls_to_set_master_weight, convert, master_weight, plain_value
 from fusestep.state.layout import Layout
 from fusestep.state.schema import Entry, Schema, buffers_by_key, find_format, is_encoded, known_buffers, plain_format
 
@@ -35,6 +35,7 @@ class Converter:
 
     def __init__(self, param: Tensor, layout: Layout, schema: Schema, own: Mapping[str, Any]) -> None:
         self._param, self._layout, self._schema, self._own = param, layout, schema, own
+        self.writes: list[Call] = []  # to make along with storing the new entry: they may round the weights anew
 
     def convert(self, old: Mapping[str, Any], group: Group, weights_are_loaded: bool = True) -> Entry:
         """Returns the entry in the schema's formats. Keys that are not ours come along as they are.
@@ -67,19 +68,17 @@ class Converter:
         return new | others
 
     def _hidden_bits(self, old: Mapping[str, Any], weights_are_loaded: bool) -> Entry:
-        weights, found = self._schema.formats[Role.WEIGHT], find_format(old, self._schema.rule, Role.WEIGHT)
-        wanted = found if self._layout.dtype.itemsize > 2 and not weights_are_loaded else weights.hidden
+        wanted, found = self._schema.formats[Role.WEIGHT].hidden, find_format(old, self._schema.rule, Role.WEIGHT)
+        is_correction = wanted is not None and isinstance(found, Correction)
+        if not weights_are_loaded and (is_correction or self._layout.dtype.itemsize > 2):
+            wanted = found
         if wanted is None:
             return {}
-        if isinstance(found, Correction):
-            # It waits for the weights on the host, as it is wider than the bits that it will become.
-            ((key, buffer),), sharding = buffers_by_key(Role.WEIGHT, found).items(), self._layout.sharding
-            shard = self._own_part(old[key], buffer).to("cpu", copy=True)
-            old = {key: shard if sharding is None else sharding.wrap(shard, self._layout.shape)}
-            if not (weights_are_loaded and isinstance(weights, Split)):
-                return dict(old)
-            old = exact_hidden_bits(self._param, old, weights.half)
-        return self._value(old, Role.WEIGHT, wanted)
+        if wanted is found or not is_correction:
+            return self._value(old, Role.WEIGHT, wanted)
+        new = self._store(Role.WEIGHT, wanted, None)
+        self.writes = calls_to_set_master_weight(self._param, new, torch_compat.local(master_weight(self._param, old)))
+        return new
 
     def _count(self, old: Mapping[str, Any]) -> Tensor:
         rule, buffer = self._schema.rule, self._schema.buffers[STEP]

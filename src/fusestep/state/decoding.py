@@ -19,7 +19,6 @@ from fusestep.formats.base import FP32, Format
 from fusestep.formats.halves import Half
 from fusestep.formats.noise import NO_NOISE
 from fusestep.formats.rounded import Rounded
-from fusestep.formats.split import Split
 from fusestep.language.inputs import Name, Role, Storage
 from fusestep.language.program import Program, build_program
 from fusestep.language.rule import Rule
@@ -133,16 +132,6 @@ def _master_weight(param: Tensor, entry: Mapping[str, Any], half: Half | None) -
         shard = shard.to(dtype, copy=True)
     sharding = Sharding.of(param)
     return shard if sharding is None else sharding.wrap(shard, tuple(param.shape))
-
-
-def exact_hidden_bits(param: Tensor, entry: Mapping[str, Any], half: Half) -> dict[str, Tensor]:
-    """Returns the entry's hidden bits in the format "master". It works on the host, where there is room."""
-    (stored_as, hidden), target = _hidden_bits(entry, half), Split(half, 16)  # type: ignore[misc]
-    visible, *rest = (torch_compat.local(tensor).detach().cpu() for tensor in (param, *hidden))
-    outputs = [visible.new_empty(visible.shape), visible.new_empty((*visible.shape, 2), dtype=torch.uint8)]
-    convert(stored_as, [visible, *rest], target, outputs, 1)
-    (key,), sharding = buffers_by_key(Role.WEIGHT, target), Sharding.of(param)
-    return {key: outputs[1] if sharding is None else sharding.wrap(outputs[1], (*param.shape, 2))}
 
 
 def absorb_hidden_bits(pairs: Sequence[WeightAndEntry]) -> None:

@@ -10,7 +10,6 @@ import torch
 
 from fusestep.formats import LOADED_WEIGHT_FORMATS, STATE_FORMATS, WEIGHT_FORMATS
 from fusestep.formats.base import COUNT, FP32, FP64, Format, Plain
-from fusestep.formats.corrected import Correction
 from fusestep.formats.halves import Half
 from fusestep.formats.rounded import Rounded
 from fusestep.language.expr import PER_WORDS, Per
@@ -32,8 +31,6 @@ def buffers_by_key(name: Name, stored_as: Format) -> dict[str, Buffer]:
 
 
 HIDDEN_KEYS = {key for each in HIDDEN_FORMATS for key in buffers_by_key(Role.WEIGHT, each)}
-(CORRECTION,) = buffers_by_key(Role.WEIGHT, Correction(in_last_places=False))
-(CORRECTION_IN_LAST_PLACES,) = buffers_by_key(Role.WEIGHT, Correction(in_last_places=True))
 
 
 def is_encoded(stored_as: Format) -> bool:

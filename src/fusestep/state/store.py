@@ -5,14 +5,14 @@ torch.distributed.checkpoint takes any entry, even an empty one, to mean that al
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from fusestep.backends.interface import run_calls
+from fusestep.backends.interface import Call, run_calls
 from fusestep.language.rule import ENCODED_KEY
 
 
@@ -111,11 +111,11 @@ class StateStore(dict[Any, Any]):
         return StateStore, (), None, None, iter(self.items())
 
 
-def replace_entry(state: dict[Any, Any], key: Any, new: Mapping[str, Any]) -> None:
+def replace_entry(state: dict[Any, Any], key: Any, new: Mapping[str, Any], also: Sequence[Call] = ()) -> None:
     """Replaces an entry's contents at once. It stays the same dict, which users may hold."""
     if (entry := dict.get(state, key)) is None:
         entry = state.__missing__(key) if isinstance(state, StateStore) else StoredEntry()
-    run_calls([entry.clear, partial(dict.update, entry, new)])
+    run_calls([*also, entry.clear, partial(dict.update, entry, new)])
     state[key] = entry
     if isinstance(entry, StoredEntry):
         entry._home = None

@@ -172,7 +172,7 @@ class Describer:
         for name in (OPTION_STATES.keys() & entry.keys()) - old.keys():
             meaning = OPTION_STATES[name].meaning
             warnings.warn(f"fusestep: {param.name} was resized, so its {meaning} starts afresh", stacklevel=2)
-        replace_entry(self._tensors.state, self._tensors.keys[param.index], new)
+        replace_entry(self._tensors.state, self._tensors.keys[param.index], new, converter.writes)
 
     def _check_flat_shards(self, params: Sequence[ParamInfo]) -> None:
         weights = self._tensors.weights

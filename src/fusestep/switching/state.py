@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ def _sharded_like(param: Tensor, value: Any) -> Any:
     if like.dim() == 0 or like.shape != torch_compat.local(param).shape:
         return value
     whole = sharding.wrap(like, tuple(param.shape))
-    return Deferred(whole, value.decode, value.dtype) if isinstance(value, Deferred) else whole
+    return replace(value, like=whole) if isinstance(value, Deferred) else whole
 
 
 def _gather_momentum(old: torch.optim.Optimizer, group: Group) -> None:

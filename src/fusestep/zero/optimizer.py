@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep import torch_compat
-from fusestep.checkpoints import loading
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options.arguments import as_flag
 from fusestep.runtime.resources import Resources
@@ -180,7 +179,7 @@ class Zero(FusedOptimizer):
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         """Takes this rank's shards, or whole tensors, of which it keeps its shard."""
-        loading.check_outline(state_dict, self.param_groups)
+        check_outline(state_dict, self.param_groups)
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         state = dict(state_dict["state"])
         for key, param in zip(keys, self._tensors().keys, strict=True):

@@ -39,6 +39,10 @@ def adagrad_group(group: Group) -> Group:
     return without(group, "betas") | {"lr_decay": 0, "initial_accumulator_value": 0}
 
 
+def ademamix_group(group: Group) -> Group:
+    return {**group, "maximize": False}
+
+
 def lion_group(group: Group) -> Group:
     return without(group, "eps")
 

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.checkpoints.deferred import Deferred, on_host, scale_blocks, scaled
+from fusestep.checkpoints.deferred import Deferred, on_host, scale_blocks
 from fusestep.checkpoints.origin import NARROW, QUANTISED, without
+from fusestep.formats.corrected import ErrorBits
+from fusestep.language.inputs import Role
 from fusestep.language.rule import Group
-from fusestep.state.schema import CORRECTION_IN_LAST_PLACES, Entry
+from fusestep.state.schema import Entry, buffers_by_key
 
 _BLOCK_SIZE = 32
 _WEIGHT_FORMATS = {3: "master24", 4: "master"}  # by the bytes of a master weight
@@ -58,7 +60,7 @@ def entry(saved: Entry, group: Group) -> Entry:
             raise ValueError(f"the scales of flashoptim's {name!r} are not its own: load it on the ranks that saved it")
         plain[name] = Deferred(codes, partial(_decoded, codes, scales))
     if (errors := plain.pop("error_bits", None)) is not None:
-        plain[CORRECTION_IN_LAST_PLACES] = _correction(errors, group["master_bytewidth"])
+        plain |= _error_bits(errors, bits=8 * (group["master_bytewidth"] - 2))
     return plain
 
 
@@ -70,10 +72,11 @@ def _decoded(codes: Tensor, scales: Tensor) -> Tensor:
     return scale_blocks(values.div_(values.abs().neg_().add_(254)), scales, _BLOCK_SIZE)
 
 
-def _correction(errors: Tensor, master_bytes: int) -> Deferred:
-    """Its largest code is half of the last place. It saves 8 bits as numbers, and 16 as a half's bits."""
-    if master_bytes == 3:
-        return scaled(errors, 0.5 / 127)
+def _error_bits(errors: Tensor, bits: int) -> Entry:
+    """It saves 8 bits as numbers in the weights' dtype, and 16 as the bits of that dtype."""
+    (key,) = buffers_by_key(Role.WEIGHT, ErrorBits(bits))
+    if bits == 8:
+        return {key: Deferred(errors, partial(on_host, errors, torch.int8), torch.int8)}
     if errors.itemsize != 2:
         raise ValueError(f"flashoptim's 'error_bits' was cast to {errors.dtype}: load the original")
-    return Deferred(errors, lambda: on_host(torch_compat.local(errors).view(torch.int16)).mul_(0.5 / 32767))
+    return {key: Deferred(errors, lambda: on_host(errors, errors.dtype).view(-1).view(torch.uint8), torch.uint8, (2,))}

@@ -4,25 +4,32 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fusestep.checkpoints.deferred import scaled
+from fusestep.checkpoints.deferred import Deferred, on_host, scaled
 from fusestep.checkpoints.origin import renamed, without
-from fusestep.language.inputs import STEP
+from fusestep.formats.corrected import KahanTerm
+from fusestep.language.inputs import STEP, Role
 from fusestep.language.rule import Group
-from fusestep.state.schema import CORRECTION, Entry
+from fusestep.state.schema import Entry, buffers_by_key
 
 _BETAS = ("beta1", "beta2", "beta3")
+(_KAHAN_KEY,) = buffers_by_key(Role.WEIGHT, KahanTerm())
 
 
 def group(saved: Group) -> Group:
-    plain = without(saved, *_BETAS, "setup", "triton", "kahan_sum", "gradient_release")
+    plain = without(saved, *_BETAS, "setup", "triton", "kahan_sum", "gradient_release", "decouple_lr")
     betas = tuple(saved[name] for name in _BETAS if name in saved)
     return plain | ({"betas": betas} if betas else {})
 
 
+def stable_adamw_group(saved: Group) -> Group:
+    return {**group(saved), "decouple_lr": saved["decouple_lr"]}
+
+
 def adam_group(saved: Group) -> Group:
-    return renamed(group(saved), decouple_wd="decoupled_weight_decay")
+    return {**renamed(group(saved), decouple_wd="decoupled_weight_decay"), "amsgrad": False}
 
 
 def adan_group(saved: Group) -> Group:
@@ -49,7 +56,7 @@ def entry(saved: Entry, group: Group) -> Entry:
     term = saved.get("kahan_comp")
     # Where there is none, its Triton kernels want one zero.
     if isinstance(term, Tensor) and term.is_floating_point() and (term.numel() != 1 or term.any()):
-        plain[CORRECTION] = scaled(term)
+        plain[_KAHAN_KEY] = Deferred(term, lambda: on_host(term, torch.bfloat16), torch.bfloat16)
     return plain
 
 
