@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep import torch_compat
+from fusestep.checkpoints.groups import check_outline
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options.arguments import as_flag
 from fusestep.runtime.resources import Resources
