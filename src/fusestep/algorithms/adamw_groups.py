@@ -16,6 +16,7 @@ from fusestep.language.rule import Group
 from fusestep.optimizer import FusedOptimizer
 from fusestep.optimizer.groups import listed_with_options
 from fusestep.options.arguments import check_choice, check_range, plain
+from fusestep.sharding.flat import has_flat_shards
 from fusestep.step.groups import param_name, params_of
 
 _ONLY_ADAMWS = ("betas", "amsgrad", "decoupled_weight_decay")
@@ -138,6 +139,11 @@ class WithAdamWGroups(FusedOptimizer):
         if not all(map(_list_params, groups)):
             return groups
         places = [i for i, group in enumerate(groups) if group.keys().isdisjoint(("algorithm", "rule"))]
+        if has_flat_shards([param for i in places for param in groups[i]["params"]]):
+            raise ValueError(
+                "FSDP1 has flattened the parameters, so assign='auto' would give them all to AdamW. Use FSDP2's "
+                "fully_shard (strategy=fsdp2 in verl, fsdp_version=2 in accelerate)"
+            )
         settled = [*earlier, *(group for i, group in enumerate(groups) if i not in places)]
         described = [
             Described(name, tuple(param.shape))
