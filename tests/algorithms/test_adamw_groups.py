@@ -2,14 +2,17 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import fusestep
 from tests.support import oracles
 from tests.support.muon import tolerance
+from tests.support.setups import assert_alike, make_model, shard, step_together
 from tests.support.table import assert_close, assert_moved_alike, make_params, train, twins
 
 both_classes = pytest.mark.parametrize("optimizer_class", [fusestep.Muon, fusestep.NorMuon])
@@ -126,3 +129,38 @@ def test_flattened_parameters_get_a_warning():
 def test_bad_input_is_refused_by_name(keys, options, error, message):
     with pytest.raises(error, match=message):
         fusestep.Muon([{"params": make_params(SHAPES), **keys}], **{"assign": "auto", "adamw_lr": 0.1, **options})
+
+
+def sharded_as_whole(layout):
+    options = dict(lr=0.02, adamw_lr=0.001, assign="auto")
+    params, twins = (list(model.named_parameters()) for model in (shard(make_model(), layout), make_model()))
+    single = fusestep.Muon(twins[:4], **options)
+    if layout == "fsdp":
+        ours = fusestep.Muon(params[:4], **options)
+    else:
+        ours = fusestep.Zero(iter(params[:4]), fusestep.Muon, stage=int(layout[-1]), **options)
+    ours.add_param_group({"params": iter(params[4:])})
+    single.add_param_group({"params": twins[4:]})
+    assert outline(ours, "lr", "param_names") == outline(single, "lr", "param_names")
+    assert "'head.weight' (1, 37)" in ours.explain().partition("runs AdamW")[2]
+    step_together(ours, single)
+    assert_alike(ours, single, max(2e-5, tolerance("cpu") / 10))
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "zero1", "zero2"])
+def test_shards_are_sorted_by_their_whole_shapes(layout, on_ranks):
+    on_ranks(2, sharded_as_whole, layout)
+
+
+def flat_shards():
+    for use_orig_params in (False, True):
+        with warnings.catch_warnings(action="ignore"):
+            model = FullyShardedDataParallel(
+                make_model(), device_id=torch.device("cpu"), use_orig_params=use_orig_params
+            )
+        with pytest.raises(ValueError, match=r"FSDP1 has flattened.*FSDP2"):
+            fusestep.Muon(model.parameters(), assign="auto")
+
+
+def test_fsdp1s_flat_shards_are_refused(on_ranks):
+    on_ranks(2, flat_shards)
