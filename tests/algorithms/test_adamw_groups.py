@@ -152,7 +152,11 @@ def test_shards_are_sorted_by_their_whole_shapes(layout, on_ranks):
     on_ranks(2, sharded_as_whole, layout)
 
 
-def flat_shards():
+def shards_that_are_no_dtensors():
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # it warns on import
+
+    with pytest.raises(ValueError, match=r"only some of the parameters.*muon_groups"):
+        ZeroRedundancyOptimizer(make_model().parameters(), fusestep.Muon, assign="auto")
     for use_orig_params in (False, True):
         with warnings.catch_warnings(action="ignore"):
             model = FullyShardedDataParallel(
@@ -162,5 +166,5 @@ def flat_shards():
             fusestep.Muon(model.parameters(), assign="auto")
 
 
-def test_fsdp1s_flat_shards_are_refused(on_ranks):
-    on_ranks(2, flat_shards)
+def test_wrappers_that_hide_shapes_or_groups_are_refused(on_ranks):
+    on_ranks(2, shards_that_are_no_dtensors)

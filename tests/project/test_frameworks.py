@@ -22,7 +22,7 @@ from torch import nn
 
 import fusestep
 from fusestep.checkpoints.origins import ORIGINS
-from tests.support.table import assert_close, assert_same_bits
+from tests.support.table import assert_close
 
 PAGE = (Path(__file__).parents[2] / "docs" / "coming-from.md").read_text()
 
@@ -171,7 +171,7 @@ def test_torchtitan_makes_several_optimizers_and_starts_their_state_with_an_empt
     for old, new in zip(first, second, strict=True):
         new.load_state_dict(old.state_dict())
     found = train(resumed, *second, steps=[2])
-    assert_same_bits(found, train(model, *first, steps=[2]))
+    assert_close(found, train(model, *first, steps=[2]), 0)
     assert_close(found, written_out("AdamW", 0.01, 0.1, 0.1, betas=(0.9, 0.95)), 1e-4)
 
 

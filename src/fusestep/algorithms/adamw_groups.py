@@ -16,7 +16,7 @@ from fusestep.language.rule import Group
 from fusestep.optimizer import FusedOptimizer
 from fusestep.optimizer.groups import listed_with_options
 from fusestep.options.arguments import check_choice, check_range, plain
-from fusestep.sharding.flat import has_flat_shards
+from fusestep.sharding.flat import has_flat_shards, is_being_partitioned
 from fusestep.step.groups import param_name, params_of
 
 _ONLY_ADAMWS = ("betas", "amsgrad", "decoupled_weight_decay")
@@ -143,6 +143,11 @@ class WithAdamWGroups(FusedOptimizer):
             raise ValueError(
                 "FSDP1 has flattened the parameters, so assign='auto' would give them all to AdamW. Use FSDP2's "
                 "fully_shard (strategy=fsdp2 in verl, fsdp_version=2 in accelerate)"
+            )
+        if places and is_being_partitioned():
+            raise ValueError(
+                "this wrapper gives each rank only some of the parameters, and would not schedule the groups that "
+                "assign='auto' adds. Give it fusestep.muon_groups(model) without assign, or use fusestep.Zero"
             )
         settled = [*earlier, *(group for i, group in enumerate(groups) if i not in places)]
         described = [
