@@ -154,6 +154,14 @@ def whole(value: Any) -> Any:
     return value.full_tensor()
 
 
+def dcp_will_gather() -> bool:
+    """Tells whether the caller is torch.distributed.checkpoint's getter, with `full_state_dict=True`."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict":
+        frame = frame.f_back
+    return frame is not None and bool(getattr(frame.f_locals.get("info"), "full_state_dict", False))
+
+
 def gradients_of(params: list[Tensor]) -> list[Tensor | None]:
     if params and is_dtensor(params[0]) and set(map(type, params)) <= {dtensor_type(), torch.nn.Parameter, Tensor}:
         # Half of each read is torch looking for a __torch_function__, which none of these types has.

@@ -51,6 +51,8 @@ class Consolidated(Tensor):
     def of(whole: Any, shard: Any) -> Any:
         if not torch_compat.is_dtensor(shard):
             return whole
+        if torch_compat.dcp_will_gather():  # the other ranks would wait for this one
+            return shard
         tensor = whole.as_subclass(Consolidated)
         tensor.shard = shard
         return tensor
