@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.checkpoints import loading, saving
+from fusestep.checkpoints import dcp, loading, saving
 from fusestep.checkpoints.groups import merged_groups
 from fusestep.language.inputs import STEP
 from fusestep.optimizer.base import BaseOptimizer
@@ -51,6 +52,23 @@ class Saving(BaseOptimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint of this algorithm, in any format or from torch.optim, into this optimizer's formats."""
         saving.load_with_hooks(self, self._load, state_dict)
+
+    @torch_compat.opaque_to_compile
+    def load_dcp(self, model: torch.nn.Module, folder: str | os.PathLike[str], key: str = "optimizer") -> None:
+        """Loads all that a torch.distributed.checkpoint folder has under `key`, as `load_state_dict` would.
+
+        `model` gives the parameters their names. A nested key has dots, as in "app.optim". All ranks call it together.
+        """
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"model must be a Module, but is a {type(model).__name__}: call load_dcp(model, folder)")
+        self._in_backward.check_outside()
+        tensors = self._tensors()
+        with dcp.failing_together(model, tensors.weights, self._config.norm_group):
+            self._bring_up_to_date()
+            groups, rule_of = self.param_groups, self._rules.of
+            packed = saving.pack(groups, rule_of, {}, saving.stored_entry, self._unsaved)["param_groups"]
+            state_dict = dcp.read(model, folder, key, groups, packed, rule_of, self._stepper.describer(groups, tensors))
+        self.load_state_dict(state_dict)
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         self._in_backward.check_outside()

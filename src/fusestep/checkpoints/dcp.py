@@ -1,0 +1,128 @@
+"""Makes an ordinary state dict from a torch.distributed.checkpoint folder. It has this rank's share, on the host."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusestep import torch_compat
+from fusestep.checkpoints import dcp_names, loading
+from fusestep.checkpoints.dcp_folder import Folder, Unread
+from fusestep.language.expr import Per
+from fusestep.language.rule import Group, Rule
+from fusestep.runtime.params import ParamInfo
+from fusestep.sharding.flat import has_flat_shards
+from fusestep.sharding.groups import all_reduce, covering_groups, world_size
+from fusestep.state.layout import home_device
+from fusestep.state.schema import buffers_by_key, known_buffers, known_formats, uses_blocks
+from fusestep.step.describe import Describer
+from fusestep.step.groups import params_of
+
+
+def read(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    key: str,
+    groups: list[dict[str, Any]],
+    packed: Sequence[Group],
+    rule_of: Callable[[Group], Rule],
+    describer: Describer,
+) -> dict[str, Any]:
+    """Returns the state dict for our `groups`. `packed` are the same groups as a state dict has them."""
+    try:
+        if has_flat_shards(params_of(groups)):
+            raise ValueError("FSDP1 has flattened the parameters. Use its optim_state_dict_to_load, or FSDP2")
+        folder = Folder(path)
+        torch_compat.reshard(model.modules())  # while FSDP2 has gathered the weights, the model lists those
+        ranks = max((each.size() for each in _process_groups(model, params_of(groups))), default=1)
+        saved = dcp_names.numbered(folder.optimizer_at(key), model, groups, packed, rule_of, ranks < world_size())
+    except ValueError as error:
+        raise _refusal(path, error) from error.__cause__
+    loading.check_outline(saved, groups)
+    listed = [each for group in saved["param_groups"] for each in group["params"]]
+    indices = {each: index for index, each in enumerate(listed)}
+    tensors: dict[str, Tensor] = {}
+
+    def with_tensors(value: Any, param: ParamInfo | None, name: str = "") -> Any:
+        if isinstance(value, dict):
+            return {inner: with_tensors(each, param, inner) for inner, each in value.items()}
+        if type(value) is list:
+            return [with_tensors(each, param) for each in value]
+        if isinstance(value, Unread):
+            tensors[value.name] = _tensor_for(value, name, param)
+            return tensors[value.name]
+        return value
+
+    for each, entry in saved["state"].items():
+        saved["state"][each] = with_tensors(entry, describer.param(indices[each]) if each in indices else None)
+    try:
+        folder.fill({name: tensor for name, tensor in tensors.items() if not tensor.is_meta})
+    except ValueError as error:
+        raise _refusal(path, error) from error.__cause__
+    return saved
+
+
+def _refusal(path: object, cause: object) -> ValueError:
+    return ValueError(f"cannot load the folder {str(path)!r}: {cause}. The optimizer is unchanged")
+
+
+def _tensor_for(stored: Unread, key: str, param: ParamInfo | None) -> Tensor:
+    """Returns zeros to read a tensor of a parameter's state into."""
+    if param is not None and _is_another_models(stored, key, param):
+        # Loading refuses it by its shape. To read all such tensors whole could use up the memory first.
+        return torch.empty(stored.shape, dtype=stored.dtype, device="meta")
+    if param is None or (sharding := param.layout.sharding) is None or not _is_cut_like_the_weights(stored, key, param):
+        return torch.zeros(stored.shape, dtype=stored.dtype, device="cpu")
+    return sharding.wrap(torch.zeros(sharding.box(stored.shape).sizes, dtype=stored.dtype, device="cpu"), stored.shape)
+
+
+def _is_another_models(stored: Unread, key: str, param: ParamInfo) -> bool:
+    buffer = known_buffers(param.settings.rule).get(key)
+    if buffer is None or buffer.per is not Per.ELEMENT or len(stored.shape) < 2:  # other packages flatten theirs
+        return False
+    return math.prod(stored.shape) != math.prod(param.layout.shape_of(buffer) or ())
+
+
+def _is_cut_like_the_weights(stored: Unread, key: str, param: ParamInfo) -> bool:
+    """Tells whether a shard of it is enough. Values for each row are small, and codes need their whole blocks."""
+    rule, layout = param.settings.rule, param.layout
+    buffer = known_buffers(rule).get(key)
+    if buffer is None:
+        is_numbers = stored.dtype.is_floating_point and stored.dtype.itemsize > 1
+        return is_numbers and stored.shape == layout.shape and len(stored.shape) > 0
+    if buffer.per not in (Per.ELEMENT, Per.BLOCK) or stored.shape != layout.shape_of(buffer):
+        return False
+    formats = known_formats(rule)[buffer.name]
+    return layout.has_blocks or not any(uses_blocks(f) and key in buffers_by_key(buffer.name, f) for f in formats)
+
+
+def _process_groups(model: nn.Module, weights: list[Tensor]) -> list[Any]:
+    """Finds those over which the weights are sharded or replicated."""
+    wrappers = (module for module in model.modules() if isinstance(module, nn.parallel.DistributedDataParallel))
+    return [*covering_groups(weights), *(ddp.process_group for ddp in wrappers)]
+
+
+@contextmanager
+def failing_together(model: nn.Module, weights: list[Tensor], norm_group: Any) -> Iterator[None]:
+    """Raises on all the ranks that train these weights together, if the block raises on any."""
+    process_groups = [*_process_groups(model, weights), *filter(None, [norm_group])]
+
+    def any_failed(has_failed: bool) -> bool:
+        votes = torch.tensor(float(has_failed), device=home_device(weights) if process_groups else "cpu")
+        for process_group in process_groups:
+            all_reduce(process_group, votes)
+        return bool(votes)
+
+    try:
+        yield
+    except Exception:
+        any_failed(True)
+        raise
+    if any_failed(False):
+        raise ValueError("another rank cannot load the folder, and its error says why. The optimizer is unchanged")
