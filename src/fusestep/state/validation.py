@@ -145,10 +145,10 @@ def _buffer_problem(tensor: object, buffer: Buffer, layout: Layout) -> str | Non
     shard = torch_compat.local(tensor)
     if (sharding := Sharding.of(tensor)) is not None:
         if wanted is None or sharding != wanted:
-            remedy = "reshard it with torch.distributed.checkpoint"
+            remedy = "save it with torch.distributed.checkpoint, and reshard it with load_dcp"
             return f"is {sharding}, but the parameter is {wanted or 'not sharded'}: {remedy}"
         if sharding.place != wanted.place:
-            return "is another rank's shard: save and load with torch.distributed.checkpoint, or one file for each rank"
+            return "is another rank's shard: use torch.distributed.checkpoint and load_dcp, or one file for each rank"
         if shard.shape != (wanted_shape := sharding.box(shape).sizes):
             return f"has a shard of shape {tuple(shard.shape)}, but this rank's is {wanted_shape}"
     elif wanted is not None and not wanted.is_boxes():
