@@ -11,6 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
 import fusestep
+from tests.support import oracles
 from tests.support.setups import make_model, step_together
 from tests.support.table import FORMATS, assert_close, assert_moved_alike, assert_same_bits, params_of, snapshot, twins
 
@@ -110,13 +111,11 @@ def test_a_run_of_bitsandbytes_goes_on(name, allowed, form, tmp_path):
     assert_moved_alike(params_of(ours), params_of(theirs), start, allowed)
 
 
-@pytest.mark.parametrize(
-    ("package", "name"), [("prodigyopt", "Prodigy"), ("schedulefree", "AdamWScheduleFree"), ("timm.optim", "Lamb")]
-)
+@pytest.mark.parametrize("name", ["Prodigy", "AdamWScheduleFree", "Lamb"])
 @by_name
-def test_a_run_with_other_keys_or_shapes_goes_on(package, name, form, tmp_path):
+def test_a_run_with_other_keys_or_shapes_goes_on(name, form, tmp_path):
     model = make_model()
-    theirs = getattr(pytest.importorskip(package), name)(model.parameters())
+    theirs = getattr(oracles, name)(model.parameters())
     if hasattr(theirs, "train"):
         theirs.train()
     step_together(theirs)
