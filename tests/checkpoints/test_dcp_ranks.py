@@ -1,6 +1,7 @@
 """load_dcp on several ranks."""
 
 from collections import OrderedDict
+from functools import partial
 
 import pytest
 import torch
@@ -132,6 +133,45 @@ def leg_with_reductions(name, layout, folder, number):
 def test_state_for_each_row_reshards(name, on_ranks, tmp_path):
     for number, (size, layout) in enumerate([(2, "fsdp"), (2, "tp"), (3, "zero1")]):
         on_ranks(size, leg_with_reductions, name, layout, tmp_path, number)
+
+
+def flashoptims_shards(folder, rows):
+    """Its kernels need a GPU, so this lays the state out as it does: each shard has its own blocks of 32."""
+    model = shard(nn.Linear(2, rows, bias=False), "fsdp")
+    like_weight = partial(DTensor.from_local, device_mesh=model.weight.device_mesh, placements=model.weight.placements)
+    entry = {
+        "exp_avg::quantized": like_weight(torch.full((rows // 2, 2), 127, dtype=torch.int8)),
+        "exp_avg::scales": like_weight(torch.full((2,), dist.get_rank() + 1.0, dtype=torch.float16)),
+    }
+    group = {"params": ["weight"], "lr": 0.1, "betas": (0.9, 0.99), "weight_decay": 0.0, "master_bytewidth": 0}
+    dcp.save({"optimizer": {"state": {"weight": entry}, "param_groups": [group]}}, checkpoint_id=folder)
+    ours = fusestep.Lion(model.parameters())
+    if rows % 32:
+        with pytest.raises(ValueError, match="no whole numbers of its blocks"):
+            ours.load_dcp(model, folder)
+    else:
+        ours.load_dcp(model, folder)
+        assert ours.state[model.weight]["exp_avg"].to_local().unique().tolist() == [dist.get_rank() + 1]
+
+
+@pytest.mark.parametrize("rows", [64, 50])
+def test_flashoptims_shards_load_if_their_blocks_line_up(rows, on_ranks, tmp_path):
+    on_ranks(2, flashoptims_shards, tmp_path, rows)
+
+
+def gets_these_masters(folder, wanted):
+    model, ours = set_up("fsdp", torch.bfloat16)
+    dcp.load({"model": model.state_dict()}, checkpoint_id=folder)
+    ours.load_dcp(model, folder)
+    for param, values in zip(params_of(ours), wanted, strict=True):
+        torch.testing.assert_close(whole(ours.master_weight(param)), torch.tensor(values), rtol=1e-6, atol=0)
+
+
+def test_optimis_kahan_terms_reshard(on_ranks, tmp_path):
+    optimi = pytest.importorskip("optimi")
+    theirs, _ = trained(tmp_path, lambda params: optimi.AdamW(params, lr=1e-4), dtype=torch.bfloat16)
+    wanted = [(p.float() + theirs.state[p]["kahan_comp"].float()).tolist() for p in params_of(theirs)]
+    on_ranks(3, gets_these_masters, tmp_path, wanted)
 
 
 def stages_of_a_pipeline(folder):

@@ -24,6 +24,8 @@ from fusestep.state.schema import buffers_by_key, known_buffers, known_formats, 
 from fusestep.step.describe import Describer
 from fusestep.step.groups import params_of
 
+_FLASHOPTIMS_BLOCK = 32
+
 
 def read(
     model: nn.Module,
@@ -55,6 +57,7 @@ def read(
         if type(value) is list:
             return [with_tensors(each, param) for each in value]
         if isinstance(value, Unread):
+            _check_blocks(path, value)
             tensors[value.name] = _tensor_for(value, name, param)
             return tensors[value.name]
         return value
@@ -70,6 +73,19 @@ def read(
 
 def _refusal(path: object, cause: object) -> ValueError:
     return ValueError(f"cannot load the folder {str(path)!r}: {cause}. The optimizer is unchanged")
+
+
+def _check_blocks(path: object, stored: Unread) -> None:
+    """Refuses flashoptim's codes if their blocks, which start afresh in each shard, are not the whole tensor's."""
+    if not stored.name.endswith("::quantized") or not stored.shape:
+        return
+    row = math.prod(stored.shape[1:])
+    if any(start[0] * row % _FLASHOPTIMS_BLOCK or any(start[1:]) for start in stored.starts):
+        raise _refusal(
+            path,
+            f"flashoptim saved {stored.name!r} in shards that are no whole numbers of its blocks. Resume with that on "
+            "the same ranks, and switch with fusestep.from_optimizer",
+        )
 
 
 def _tensor_for(stored: Unread, key: str, param: ParamInfo | None) -> Tensor:
@@ -95,7 +111,7 @@ def _is_cut_like_the_weights(stored: Unread, key: str, param: ParamInfo) -> bool
     buffer = known_buffers(rule).get(key)
     if buffer is None:
         is_numbers = stored.dtype.is_floating_point and stored.dtype.itemsize > 1
-        return is_numbers and stored.shape == layout.shape and len(stored.shape) > 0
+        return is_numbers and stored.shape == layout.shape and math.prod(stored.shape) > 1
     if buffer.per not in (Per.ELEMENT, Per.BLOCK) or stored.shape != layout.shape_of(buffer):
         return False
     formats = known_formats(rule)[buffer.name]

@@ -22,6 +22,7 @@ class Unread:
     name: str
     shape: Shape
     dtype: torch.dtype
+    starts: tuple[Shape, ...]  # of the shards in which it was saved
 
 
 def listing(names: Iterable[Any]) -> str:
@@ -75,15 +76,17 @@ class Folder:
         prefix = f"{key}." if key else ""
         values: dict[str, Any] = {}
         unread = {}
+        stored: Any
         for name, stored in self._metadata.state_dict_metadata.items():
             if not name.startswith(tuple(f"{prefix}{part}" for part in ("state", "param_groups"))):
                 continue
             if not hasattr(stored, "size"):
                 values[name] = None  # a pickled object
             elif name.startswith(f"{prefix}state."):
-                unread[name] = Unread(name, tuple(stored.size), stored.properties.dtype)  # type: ignore[union-attr]
+                starts = tuple(tuple(chunk.offsets) for chunk in stored.chunks)
+                unread[name] = Unread(name, tuple(stored.size), stored.properties.dtype, starts)
             else:
-                values[name] = torch.zeros(stored.size, dtype=stored.properties.dtype, device="cpu")  # type: ignore[union-attr]
+                values[name] = torch.zeros(stored.size, dtype=stored.properties.dtype, device="cpu")
         self.fill(values)
         saved: dict[str, Any] = {}
         for name, value in (values | unread).items():
