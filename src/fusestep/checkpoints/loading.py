@@ -127,7 +127,7 @@ class Loader:
             if not anywhere:
                 raise refusal(
                     f"group {group} has {keyword} on, but no {name!r} was loaded. torch.distributed.checkpoint reads "
-                    f"it only if the constructor was given {keyword}: pass that, and load again. To switch {keyword} "
+                    f"only what the optimizer already has: use optimizer.load_dcp(model, folder). To switch {keyword} "
                     "on from here, set it in optimizer.param_groups"
                 )
 
