@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from fusestep import torch_compat
-from fusestep.checkpoints import dcp_names, loading
+from fusestep.checkpoints import dcp_names
 from fusestep.checkpoints.dcp_folder import Folder, Unread
+from fusestep.checkpoints.groups import check_outline
 from fusestep.language.expr import Per
 from fusestep.language.rule import Group, Rule
 from fusestep.runtime.params import ParamInfo
@@ -46,7 +47,7 @@ def read(
         saved = dcp_names.numbered(folder.optimizer_at(key), model, groups, packed, rule_of, ranks < world_size())
     except ValueError as error:
         raise _refusal(path, error) from error.__cause__
-    loading.check_outline(saved, groups)
+    check_outline(saved, groups)
     listed = [each for group in saved["param_groups"] for each in group["params"]]
     indices = {each: index for index, each in enumerate(listed)}
     tensors: dict[str, Tensor] = {}
