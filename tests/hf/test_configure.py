@@ -1,14 +1,19 @@
 """`fusestep.hf.configure`, beside the Trainer's own AdamW."""
 
+import copy
+import gc
+import pickle
 import subprocess
 import sys
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
 
 import fusestep
 from fusestep.__main__ import main
-from tests.support.table import assert_close, assert_moved_alike, needs_gpu, sample, twins
+from tests.support.table import assert_moved_alike, assert_same_bits, needs_gpu, sample, snapshot, twins
 from tests.support.trainers import (
     logged,
     make_trainer,
@@ -30,6 +35,7 @@ CLASSES = [each for each in CLASSES if each.__name__ not in ("Fused", "SparseAda
         ({"zero": True}, {"library": "trl"}),
         ({"step_in_backward": True}, {"max_grad_norm": 0}),
         ({"offload": "all"}, {}),
+        ({}, {"library": "dpo"}),
     ],
     ids=str,
 )
@@ -53,20 +59,6 @@ def test_fp16_is_unscaled_before_the_clip(tmp_path):
     assert logged(ours, "grad_norm") == pytest.approx(logged(theirs, "grad_norm"), rel=0.01)
 
 
-def test_the_step_in_backward_leaves_no_gradient_for_the_trainers_step(tmp_path):
-    trainer, seen = make_trainer(tmp_path, max_grad_norm=0, max_steps=2), []
-
-    class Watch(sys.modules["transformers"].TrainerCallback):
-        def on_pre_optimizer_step(self, *_, model, **__):
-            seen.append([p.grad for p in model.parameters() if p.grad is not None])
-
-    trainer.add_callback(Watch)
-    fusestep.hf.configure(trainer, fusestep.AdamWScheduleFree, step_in_backward=True, max_tensor_grad_norm=1.0)
-    trainer.train()
-    assert seen == [[], []] and trainer.optimizer.state[trainer.model.lm_head.weight]["step"] == 2
-
-
-@pytest.mark.filterwarnings("ignore:fusestep. (Prodigy|AdamWTF)")
 @pytest.mark.parametrize("optimizer_class", CLASSES, ids=lambda each: each.__name__)
 def test_each_class_gets_the_arguments_that_it_has(optimizer_class, tmp_path):
     trainer, name = make_trainer(tmp_path), optimizer_class.__name__
@@ -76,7 +68,8 @@ def test_each_class_gets_the_arguments_that_it_has(optimizer_class, tmp_path):
     for param_name, param in trainer.model.named_parameters():
         (group,) = (group for group in optimizer.param_groups if any(param is p for p in group["params"]))
         assert group["lr"] == (1 if name == "Prodigy" else 3e-3)
-        assert group.get("weight_decay") == (None if name == "Rprop" else 0 if "norm" in param_name else 0.3)
+        decay = 0 if "norm" in param_name else 0.3 * 3e-3 if name == "AdamWTF" else 0.3
+        assert group.get("weight_decay") == (None if name == "Rprop" else decay)
         assert group.get("betas", (0.8, 0.9))[:2] == ((0.98, 0.92) if name == "Adan" else (0.8, 0.9))
         is_muon = "Muon" in name and "proj" in param_name
         assert ("ns_steps" in group) == is_muon
@@ -88,7 +81,6 @@ def test_each_class_gets_the_arguments_that_it_has(optimizer_class, tmp_path):
     [fusestep.AdamWScheduleFree, fusestep.Prodigy, fusestep.Muon, *sample(CLASSES, len(CLASSES), 5)],
     ids=lambda each: each.__name__,
 )
-@pytest.mark.filterwarnings("ignore:fusestep. (Prodigy|AdamWTF)")
 def test_resuming_is_exact(optimizer_class, tmp_path):
     trainer = resumes_exactly(tmp_path, optimizer_class, {})
     assert len(logged(trainer, "d")) == 6 * (optimizer_class is fusestep.Prodigy)
@@ -109,47 +101,11 @@ def test_keywords_win_and_reach_muon_groups_and_a_rule(tmp_path):
     assert trainer.create_optimizer().param_groups[0]["eps"] == 1e-5
 
 
-def test_schedule_free_saves_and_ends_with_its_average(tmp_path):
-    schedulefree = pytest.importorskip("schedulefree")
-    options = {"lr": 3e-3, "betas": (0.8, 0.9), "eps": 1e-5}
-    plain = {"optimizer_cls_and_kwargs": (schedulefree.AdamWScheduleFree, options)}
-    theirs = make_trainer(tmp_path, trainer_options=plain, lr_scheduler_type="constant")
-    theirs.train()
-    theirs.optimizer.eval()
-    for strategy in ("no", "steps"):
-        ours = make_trainer(tmp_path, lr_scheduler_type="constant", save_strategy=strategy)
-        fusestep.hf.configure(ours, fusestep.AdamWScheduleFree)
-        ours.train()
-        assert_close(weights(ours), weights(theirs), 2e-5)
-    assert_close(type(theirs.model).from_pretrained(tmp_path / "checkpoint-6").parameters(), weights(theirs), 2e-5)
-
-
-def test_schedule_free_goes_on_from_the_best_model(tmp_path):
-    best = dict(load_best_model_at_end=True, greater_is_better=True, eval_strategy="steps", eval_steps=2)
-    trainer = make_trainer(tmp_path, save_strategy="steps", save_steps=2, **best)
-    fusestep.hf.configure(trainer, fusestep.AdamWScheduleFree)
-    trainer.train()
-    trainer.optimizer.train()
-    assert trainer.state.best_global_step < 6
-    assert_close(
-        weights(trainer), type(trainer.model).from_pretrained(trainer.state.best_model_checkpoint).parameters(), 0
-    )
-
-
-def test_a_value_that_means_something_else_to_the_class_is_pointed_out(tmp_path):
-    for name, words in {"Prodigy": "it is 1 and not learning_rate=0.003", "AdamWTF": "30.00% off"}.items():
-        with pytest.warns(UserWarning, match=words):
-            fusestep.hf.configure(make_trainer(tmp_path), getattr(fusestep, name))
-    fusestep.hf.configure(trainer := make_trainer(tmp_path, learning_rate=0.5), fusestep.Prodigy)
-    assert trainer.create_optimizer().param_groups[0]["lr"] == 0.5
-
-
 @pytest.mark.parametrize(
     ("attributes", "options", "words"),
     [
         ({"is_deepspeed_enabled": True}, {}, "DeepSpeed"),
         ({"optimizer": object()}, {}, "already has an optimizer"),
-        ({"optimizer_cls_and_kwargs": (torch.optim.SGD, {})}, {}, "already has an optimizer"),
         ({"is_fsdp_enabled": True}, {"zero": True}, "leave out zero"),
         ({}, {"step_in_backward": True}, "max_grad_norm=0 in the training arguments"),
         ({}, {"zero": True, "offload": "all"}, "leave one out"),
@@ -168,11 +124,50 @@ def test_what_cannot_work_is_refused_and_the_trainer_is_unchanged(attributes, op
     assert (type(trainer), vars(trainer)) == before
 
 
-def test_a_trainer_that_makes_its_own_optimizer_is_not_left_unclipped(tmp_path):
-    fusestep.hf.configure(trainer := make_trainer(tmp_path))
-    trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
-    with pytest.raises(RuntimeError, match="SGD of its own"):
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda trainer: pickle.loads(pickle.dumps(trainer))])
+def test_a_copy_trains_as_the_original_does(duplicate, tmp_path):
+    # With or without us, what an earlier run has left in this shared state cannot be pickled.
+    pytest.importorskip("accelerate").state.GradientState._reset_state()
+    fusestep.hf.configure(trainer := make_trainer(tmp_path), fusestep.Lion, ema_decay=0.5)
+    trainer.create_optimizer()
+    other = duplicate(trainer)
+    assert type(other) is type(trainer) and other.model is not trainer.model
+    for each in (other, trainer):
+        each.args.max_grad_norm = 0.01
+        each.train()
+    assert type(other.optimizer.optimizer) is fusestep.Lion
+    assert other.optimizer.defaults["max_grad_norm"] == 0.01
+    assert_same_bits(snapshot(other.optimizer.optimizer), snapshot(trainer.optimizer.optimizer))
+
+
+@pytest.mark.parametrize("options", [None, {}, {"ema_decay": 0.5}], ids=str)
+def test_deleting_the_trainer_frees_the_state_at_once(options, tmp_path):
+    trainer = make_trainer(tmp_path, max_steps=1)
+    if options is not None:
+        fusestep.hf.configure(trainer, **options)
+    gc.disable()
+    try:
         trainer.train()
+        state = weakref.ref(trainer.optimizer.state[trainer.model.lm_head.weight]["exp_avg"])
+        del trainer
+        assert state() is None
+    finally:
+        gc.enable()
+
+
+def test_the_optimizers_file_is_mapped_on_the_host(tmp_path):
+    fusestep.hf.configure(first := make_trainer(tmp_path, save_strategy="steps", save_steps=5))
+    first.train()
+    saved, mapped = tmp_path / "checkpoint-5", []
+    if not (maps := Path("/proc/self/maps")).exists():
+        pytest.skip("needs Linux")
+    fusestep.hf.configure(second := make_trainer(tmp_path))
+    second.create_optimizer().register_load_state_dict_pre_hook(
+        lambda _, loaded: mapped.append(str(saved / "optimizer.pt") in maps.read_text()) if loaded["state"] else None
+    )
+    second.train(resume_from_checkpoint=str(saved))
+    assert mapped == [True] and str(saved) not in maps.read_text()
+    assert_same_bits(snapshot(second.optimizer.optimizer), snapshot(first.optimizer.optimizer))
 
 
 def test_a_converted_checkpoint_resumes_under_torch(tmp_path):

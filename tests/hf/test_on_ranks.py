@@ -1,27 +1,39 @@
 """`fusestep.hf.configure` on several ranks."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.distributed as dist
 
 import fusestep
-from tests.support.table import sample
-from tests.support.trainers import as_under_torchrun, make_trainer, matches_the_trainers_own, on_cpus, resumes_exactly
+from tests.support.table import assert_close, sample
+from tests.support.trainers import (
+    as_under_torchrun,
+    make_trainer,
+    matches_the_trainers_own,
+    on_cpus,
+    resumes_exactly,
+    weights,
+    with_averages,
+)
 
 
-def load_on_cpu(*args, load=torch.load, **kwargs):
-    """Whatever the optimizer, transformers 5.3 asks for "cpu:0" on ranks that have no GPU, which torch refuses."""
-    return load(*args, **kwargs | {"map_location": "cpu"})
+def ends_with_the_best_average(folder, options, make):
+    _, averages = with_averages(make(folder))
+    every_other = dict(save_strategy="steps", save_steps=2, eval_strategy="steps", eval_steps=2)
+    trainer = make(folder, load_best_model_at_end=True, greater_is_better=True, **every_other)
+    fusestep.hf.configure(trainer, ema_decay=0.75, **options)
+    trainer.train()
+    assert trainer.state.best_global_step < 6
+    assert_close(weights(trainer), averages[trainer.state.best_global_step], 2e-5)
 
 
 def with_ddp(folder, options, library):
-    with as_under_torchrun(), mock.patch.object(torch, "load", load_on_cpu):
+    with as_under_torchrun():
         trainer = matches_the_trainers_own(folder / str(dist.get_rank()), options, library=library)
         assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
         assert isinstance(trainer.optimizer.optimizer, fusestep.Zero) == ("zero" in options)
-        resumes_exactly(folder, fusestep.AdamWScheduleFree, options)
+        resumes_exactly(folder, fusestep.AdamWScheduleFree, options | {"ema_decay": 0.75})
+        ends_with_the_best_average(folder / "best", options, make_trainer)
 
 
 @on_cpus
@@ -51,8 +63,9 @@ def make_sharded_trainer(folder, *args, **arguments):
 def with_fsdp2(folder):
     with as_under_torchrun():
         matches_the_trainers_own(folder, {"step_in_backward": True}, make_sharded_trainer, max_grad_norm=0)
-        trainer = resumes_exactly(folder, fusestep.AdamW, {}, make_sharded_trainer)
+        trainer = resumes_exactly(folder, fusestep.AdamW, {"ema_decay": 0.75}, make_sharded_trainer)
         assert hasattr(trainer.optimizer.param_groups[0]["params"][0], "placements")
+        ends_with_the_best_average(folder / "best", {}, make_sharded_trainer)
 
 
 @on_cpus

@@ -1,5 +1,6 @@
 """A tiny model under the Hugging Face libraries, and comparisons with the Trainer's own optimizer."""
 
+import copy
 import os
 from contextlib import contextmanager
 from unittest import mock
@@ -33,7 +34,11 @@ def save_tiny_model(folder):
     return tokenizer
 
 
-def make_trainer(folder, dtype=torch.float32, library="transformers", trainer_options=None, **arguments):
+def sentence(row):
+    return " ".join("abcd"[token % 4] for token in row)
+
+
+def make_trainer(folder, dtype=torch.float32, library="transformers", trainer_options=None, mixin=None, **arguments):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     model, rows = llama(transformers).to(dtype), torch.randint(99, (64, 8))
@@ -45,9 +50,43 @@ def make_trainer(folder, dtype=torch.float32, library="transformers", trainer_op
         config = trl.SFTConfig(str(folder), bf16=False, **arguments)
         data, words = datasets.Dataset.from_dict({"input_ids": rows.tolist()}), save_tiny_model(folder / "tiny")
         return trl.SFTTrainer(model, config, train_dataset=data, processing_class=words)
+    if library == "dpo":
+        trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+        words, texts = save_tiny_model(folder / "tiny"), [" " + sentence(row) for row in rows]
+        data = datasets.Dataset.from_dict({"prompt": texts, "chosen": texts[::-1], "rejected": texts[1:] + texts[:1]})
+        config = trl.DPOConfig(str(folder), bf16=False, beta=1.0, **arguments)
+        return trl.DPOTrainer(model, copy.deepcopy(model), args=config, train_dataset=data, processing_class=words)
     data = [{"input_ids": row, "labels": row} for row in rows]
     arguments = transformers.TrainingArguments(str(folder), **arguments)
-    return transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data[:2], **trainer_options or {})
+    trainer_class = type("Subclass", (mixin, transformers.Trainer), {}) if mixin else transformers.Trainer
+    return trainer_class(model, arguments, train_dataset=data, eval_dataset=data[:2], **trainer_options or {})
+
+
+def callback(**events):
+    """Makes a callback of functions that take the event's `args`, `state`, `model` and so on as keywords."""
+
+    def method(function):
+        return lambda self, args, state, control, **others: function(args=args, state=state, **others) and None
+
+    members = {event: method(function) for event, function in events.items()}
+    return type("Users", (pytest.importorskip("transformers").TrainerCallback,), members)()
+
+
+def pair(folder, *configuration, options=None, make=make_trainer, **arguments):
+    """Trains one trainer without us and one with us, and returns both."""
+    theirs = make(folder / "theirs", **arguments)
+    theirs.train()
+    ours = make(folder / "ours", **arguments)
+    fusestep.hf.configure(ours, *configuration, **options or {})
+    ours.train()
+    assert isinstance(ours.optimizer.optimizer, fusestep.optimizer.FusedOptimizer)
+    return theirs, ours
+
+
+def assert_trained_alike(theirs, ours):
+    assert_close(weights(ours), weights(theirs), 2e-5)
+    for key in ("loss", "grad_norm", "learning_rate"):
+        assert logged(theirs, key) and logged(ours, key) == pytest.approx(logged(theirs, key), rel=1e-4)
 
 
 def logged(trainer, key):
@@ -56,6 +95,22 @@ def logged(trainer, key):
 
 def weights(trainer):
     return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in trainer.model.parameters()]
+
+
+def copies(trainer):
+    return [p.detach().clone() for p in weights(trainer)]
+
+
+def with_averages(trainer):
+    """Trains it, and also returns the weights' average at a decay of 0.75, from before each step and after the last."""
+    averages = [copies(trainer)]
+
+    def note(**_):
+        averages.append([old.lerp(new, 0.25) for old, new in zip(averages[-1], copies(trainer), strict=True)])
+
+    trainer.add_callback(callback(on_step_end=note))
+    trainer.train()
+    return trainer, averages
 
 
 def matches_the_trainers_own(folder, options, make=make_trainer, **arguments):

@@ -24,6 +24,13 @@ def _check(group: Group) -> None:
         raise ValueError("`warmup_init=True` requires `relative_step=True`: use a scheduler to warm up your own lr")
 
 
+def _in_place_of_adamw(given: Group) -> dict[str, Any]:
+    """Uses the rate as it is, as the Trainer's own Adafactor does, unless the user asks for a relative step."""
+    if given.get("relative_step", "lr" in given and given["lr"] is None):
+        return {"lr": None, "relative_step": True}
+    return {"relative_step": False, "scale_parameter": False}
+
+
 def factored(x: Expr, eps: Expr, row: Expr, column: Expr, beta: Expr) -> tuple[Expr, Expr, Expr]:
     """Averages x² + eps by row and by column. Returns the estimate of 1 / its root, and the new averages."""
     row = beta * row + (1 - beta) * (ops.mean(x * x, per="row") + eps)
@@ -100,7 +107,9 @@ class AdafactorHF(FusedOptimizer):
     """
 
     _rule = adafactor_hf
-    _in_trainers = InPlaceOfAdamW(sets={"relative_step": False, "scale_parameter": False})  # as transformers does
+    _in_trainers = InPlaceOfAdamW(
+        sets=_in_place_of_adamw, lr_unit=lambda group: None if group.get("scale_parameter", True) else 1.0
+    )
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from fusestep.language import ops
 from fusestep.language.expr import Expr
 from fusestep.language.rule import FRACTION, Group, State, algorithm
 from fusestep.optimizer import FusedOptimizer
+from fusestep.optimizer.trainers import InPlaceOfAdamW
 from fusestep.options import Options
 from fusestep.options.arguments import as_flag
 
@@ -72,6 +73,7 @@ class Adam(FusedOptimizer):
     """
 
     _rule = adam
+    _in_trainers = InPlaceOfAdamW(ignores=("decoupled_weight_decay",))  # the choice of class says which
 
     def __init__(
         self,

@@ -50,9 +50,7 @@ class AdamWTF(FusedOptimizer):
     """
 
     _rule = adamw_tf
-    _in_trainers = InPlaceOfAdamW(
-        cautions={"weight_decay": "is not multiplied by the learning rate, so each step takes {:.2%} off the weights"}
-    )
+    _in_trainers = InPlaceOfAdamW(decays_without_lr=True)
 
     def __init__(
         self,

@@ -202,7 +202,12 @@ class Muon(WithAdamWGroups):
 
     _rule = muon
     _algorithms: ClassVar = {"muon": muon, "adamw": adamw_beside_muon}
-    _in_trainers = InPlaceOfAdamW(ignores=("eps",), groups=muon_groups)
+    _in_trainers = InPlaceOfAdamW(
+        ignores=("eps",),
+        sets=lambda given: {} if "lr" in given else {"adjust_lr_fn": "match_rms_adamw"},
+        lr_unit=lambda group: 1.0 if group.get("adjust_lr_fn") == "match_rms_adamw" else None,
+        groups=muon_groups,
+    )
 
     def __init__(
         self,

@@ -111,7 +111,9 @@ class Prodigy(FusedOptimizer):
     """
 
     _rule = prodigy
-    _in_trainers = InPlaceOfAdamW(lowest_lr=0.1, usual_lr=1.0, logs=("d",))
+    _in_trainers = InPlaceOfAdamW(
+        lowest_lr=0.1, lr_unit=lambda group: float(group["d"]) if group.get("k") else None, logs=("d",)
+    )
 
     def __init__(
         self,

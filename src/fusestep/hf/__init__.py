@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from fusestep.algorithms.adam import AdamW
-from fusestep.hf.overrides import TrainerOverrides
-from fusestep.hf.recipe import Recipe
+from fusestep.hf.overrides import TrainerOverrides, configured_class, is_the_trainers_own
+from fusestep.hf.settings import Settings
 from fusestep.options.arguments import as_flag
 
 __all__ = ["configure"]
@@ -16,31 +15,32 @@ __all__ = ["configure"]
 
 def configure(
     trainer: Any,
-    optimizer_class: type[torch.optim.Optimizer] = AdamW,
+    optimizer_class: type[torch.optim.Optimizer] | None = None,
     *,
     zero: bool = False,
     step_in_backward: bool = False,
     **kwargs: Any,
 ) -> None:
-    """Call it before `trainer.train()`. It changes that one trainer, in place.
+    """Makes this trainer convert the optimizer that it builds, as `from_optimizer` does. Call it before `train()`.
 
-    The learning rate, betas, eps, weight decay with its no-decay groups, schedule and clip come from `trainer.args`, as
-    far as the class has them. fusestep clips, and the logged `grad_norm` is the one that it measured.
+    fusestep clips by `args.max_grad_norm`, and the logged `grad_norm` is the one that it measured. With `ema_decay`,
+    the trainer evaluates and saves the average, and the model holds it once training has ended.
 
     Args:
+        optimizer_class: by default, the one with the maths of `args.optim`.
         zero: shard the state among DDP's ranks, with `fusestep.Zero`. With one process there is nothing to shard.
         step_in_backward: update during each step's last backward pass. It cannot go with a global clip.
         kwargs: win over `trainer.args`. They go to the class or, where they are theirs, to `Zero` or `muon_groups`.
             Muon's `eps` is its iteration's; that of its AdamW groups is `adam_epsilon`.
     """
-    zero, step_in_backward = as_flag("zero", zero), as_flag("step_in_backward", step_in_backward)
     _check_trainer(trainer)
-    recipe = Recipe(trainer, optimizer_class, zero, step_in_backward, kwargs)
-    recipe.check()
-    own = type(trainer)
-    trainer.__class__ = type(own.__name__, (TrainerOverrides, own), {"__module__": own.__module__})
-    trainer.fusestep_recipe = recipe
-    trainer.optimizer_cls_and_kwargs = (lambda: recipe.build, {})  # a factory, which the Trainer gives the model
+    settings = Settings(optimizer_class, as_flag("zero", zero), as_flag("step_in_backward", step_in_backward), kwargs)
+    settings.check(trainer)
+    # Other ways to build an optimizer may not bear being run twice, so their mistakes show in train().
+    if is_the_trainers_own(trainer.create_optimizer) and trainer.optimizer_cls_and_kwargs is None:
+        settings.try_out(trainer)
+    trainer.__class__ = configured_class(trainer.__class__)
+    trainer._start_fusestep(settings)
 
 
 def _check_trainer(trainer: Any) -> None:
@@ -53,12 +53,12 @@ def _check_trainer(trainer: Any) -> None:
         )
     if isinstance(trainer, TrainerOverrides):
         raise ValueError("this trainer already has an optimizer from configure(): make a new trainer to change it")
-    if any(each is not None for each in (trainer.optimizer, trainer.lr_scheduler, trainer.optimizer_cls_and_kwargs)):
+    if trainer.optimizer is not None or trainer.lr_scheduler is not None:
         raise ValueError(
-            "this trainer already has an optimizer or a scheduler. Make it without optimizers= and "
-            "optimizer_cls_and_kwargs=, and call configure() before train()"
+            "this trainer already has an optimizer or a scheduler. Make it without optimizers=, and call configure() "
+            "before train(); or give it fusestep.from_optimizer(optimizer), without configure()"
         )
-    if missing := [name for name in TrainerOverrides.OVERRIDDEN if not hasattr(trainer, name)]:
+    if missing := [name for name in TrainerOverrides.PRIVATE if not hasattr(trainer, name)]:
         raise RuntimeError(
             f"this version of transformers has no Trainer.{missing[0]}, which fusestep overrides: "
             "install transformers 5.3 or a later one, and the newest fusestep"

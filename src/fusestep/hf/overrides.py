@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fusestep.hf.recipe import Recipe
+import torch
+from torch import Tensor
+
+from fusestep.hf.average import OwnWeights, load_own_weights, save_own_weights
+from fusestep.hf.callbacks import AtTheEnd, callbacks_with, package_of
+from fusestep.hf.own_rate import OwnRate
+from fusestep.hf.settings import Settings, wanted_limit
+from fusestep.optimizer import FusedOptimizer
 from fusestep.zero.optimizer import Zero
 
 if TYPE_CHECKING:
@@ -15,70 +25,186 @@ else:
     _Trainer = object
 
 
-class TrainerOverrides(_Trainer):  # type: ignore[misc,valid-type]
-    OVERRIDDEN = ("_clip_grad_norm", "_get_grad_norm", "_load_best_model", "_save_optimizer_and_scheduler")
-    fusestep_recipe: Recipe
+def is_the_trainers_own(method: object) -> bool:
+    return package_of(method) == "transformers"
 
-    def _unwrapped_optimizer(self) -> Any:
-        """Returns our optimizer, or None before training."""
+
+@cache
+def configured_class(own: type) -> type:
+    members = {"__module__": own.__module__, "_fusestep_own_class": own}
+    return type(own.__name__, (TrainerOverrides, own), members)
+
+
+def _new_trainer(own: type) -> Any:
+    return object.__new__(configured_class(own))
+
+
+class TrainerOverrides(_Trainer):  # type: ignore[misc,valid-type]
+    PRIVATE = ("_clip_grad_norm", "_get_grad_norm", "_load_optimizer_and_scheduler", "_save_optimizer_and_scheduler")
+    optimizer: Any
+    lr_scheduler: Any
+
+    def _start_fusestep(self, settings: Settings) -> None:
+        # Neither refers to the trainer, so deleting it frees the state at once.
+        self._fusestep = settings
+        self._own_weights = OwnWeights()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _new_trainer, (self._fusestep_own_class,), self.__getstate__()  # pickle cannot find a made class
+
+    def _our_optimizer(self) -> FusedOptimizer | None:
+        """Returns None before training, and if other code has put an optimizer of its own in the trainer."""
         optimizer = self.optimizer
         while hasattr(optimizer, "optimizer"):  # accelerate's wrapper
             optimizer = optimizer.optimizer
-        return optimizer
+        return optimizer if isinstance(optimizer, FusedOptimizer) else None
 
-    def _set_mode(self, mode: str) -> None:
-        """Switches an optimizer that has modes. Its weights are fit to be saved only in eval mode."""
-        if switch := getattr(self._unwrapped_optimizer(), mode, None):
-            switch()
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        before = self._our_optimizer()
+        with self._fusestep.in_arguments(self.args):
+            super().create_optimizer(*args, **kwargs)
+        if before is not None and self._our_optimizer() is before:
+            return self.optimizer
+        model = args[0] if args else kwargs.get("model")
+        try:
+            ours = self._fusestep.convert(self.optimizer, self.args, self.model if model is None else model)
+        except BaseException:
+            self.optimizer = None  # or another train() could take it for one that has been converted
+            raise
+        self.optimizer = ours
+        if self.lr_scheduler is None and ours.defaults["lr"] is None:
+            self.lr_scheduler = OwnRate(ours)
+        return ours
+
+    # The step
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        optimizer = self._unwrapped_optimizer()
-        if optimizer is not self.fusestep_recipe.built:
-            raise RuntimeError(
-                f"{type(self).__name__} has made a {type(optimizer).__name__} of its own, which nothing would clip. "
-                "Its create_optimizer() must call the Trainer's; or else build the optimizer there, without configure()"
-            )
+        optimizer = self._our_optimizer()
         self._set_mode("train")
         with ExitStack() as contexts:
-            if self.fusestep_recipe.in_backward and self.accelerator.sync_gradients:
-                contexts.enter_context(optimizer.step_in_backward(grad_scale=1))  # configure() refused a scaler
+            if optimizer and self._fusestep.in_backward and self.accelerator.sync_gradients:
+                self._fusestep.check_in_backward(self, optimizer)  # callbacks and arguments may have changed
+                contexts.enter_context(optimizer.step_in_backward(grad_scale=1))
             if isinstance(optimizer, Zero) and optimizer.defaults["stage"] == 2:  # which averages in DDP's place
                 contexts.enter_context(self.accelerator.no_sync(self.model_wrapped))
             return super().training_step(*args, **kwargs)
 
-    def _clip_grad_norm(self, *args: Any, **kwargs: Any) -> None:
-        """Does nothing, because the step clips."""
+    def _step_can_clip(self) -> bool:
+        """Tells whether the clip and the norm can wait for the step, with the same result for all other code."""
+        optimizer, settings = self._our_optimizer(), self._fusestep
+        if optimizer is None or settings.in_backward:
+            return optimizer is not None
+        if callbacks_with(self, "on_pre_optimizer_step") or callbacks_with(self, "on_optimizer_step"):
+            return False
+        if not (is_the_trainers_own(super()._clip_grad_norm) and is_the_trainers_own(super()._get_grad_norm)):
+            return False
+        if "max_grad_norm" in settings.kwargs:
+            return True
+        limit = optimizer.defaults.get("max_grad_norm")
+        if isinstance(limit, Tensor):
+            return limit is settings.limit
+        return limit == math.inf and settings.limit is not None and wanted_limit(self.args) in (0, math.inf)
 
-    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> None:
-        """Does nothing. The norm is known only after the step, so `log` adds it."""
+    def _clip_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        if self._step_can_clip() or "max_grad_norm" in self._fusestep.kwargs:
+            return None
+        return super()._clip_grad_norm(*args, **kwargs)
+
+    def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
+        """Returns None if the step measures the norm, and `log` then adds it. The Trainer calls this on every step."""
+        settings, step_clips = self._fusestep, self._step_can_clip()
+        if isinstance(settings.limit, Tensor):
+            settings.limit.fill_(wanted_limit(self.args) if step_clips else 0)
+        if step_clips:
+            return None
+        if limit := settings.kwargs.get("max_grad_norm"):
+            grad_norm = self.accelerator.clip_grad_norm_(model.parameters(), float(limit))
+        return super()._get_grad_norm(model, grad_norm=grad_norm)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        optimizer = self._unwrapped_optimizer()
-        if "loss" in logs and "learning_rate" in logs:
+        if "loss" in logs and "learning_rate" in logs and (optimizer := self._our_optimizer()):
             rate = logs.pop("learning_rate")  # which comes last in the Trainer's own logs
-            if (norm := optimizer.grad_norm) is not None:
+            if "grad_norm" not in logs and (norm := optimizer.grad_norm) is not None:
                 logs["grad_norm"] = math.inf if self.accelerator.optimizer_step_was_skipped else norm.item()
             logs["learning_rate"] = rate
-            logs |= {key: float(optimizer.param_groups[0][key]) for key in self.fusestep_recipe.hints.logs}
+            logs |= {key: float(optimizer.param_groups[0][key]) for key in optimizer._in_trainers.logs}
         super().log(logs, *args, **kwargs)
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().train(*args, **kwargs)
+    # The weights to evaluate and to export: schedule-free's in eval mode, and the average of `ema_decay`
+
+    def _set_mode(self, mode: str) -> None:
+        if switch := getattr(self._our_optimizer(), mode, None):
+            switch()
+
+    @contextmanager
+    def _weights_to_export(self) -> Iterator[None]:
+        optimizer = self._our_optimizer()
+        if optimizer is None or self._own_weights.waiting or optimizer._stepper.swapped_by is not None:
+            yield
+            return
         self._set_mode("eval")
-        return result
+        try:
+            self._own_weights.swap_out(optimizer)
+            yield
+        finally:
+            self._own_weights.swap_in()
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._weights_to_export():
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._weights_to_export():
+            return super().predict(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        self._set_mode("eval")
-        super().save_model(*args, **kwargs)
+        with self._weights_to_export():
+            super().save_model(*args, **kwargs)
 
-    def _load_best_model(self) -> None:
-        self._set_mode("eval")
-        super()._load_best_model()
-        if hasattr(optimizer := self._unwrapped_optimizer(), "eval"):
-            optimizer.state.clear()  # or train mode would move the best weights towards the last step's
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._own_weights.swap_in_unless_replaced(self._our_optimizer())
+        first = AtTheEnd(self._end_training)  # other callbacks export the model on that event
+        self.callback_handler.callbacks.insert(0, first)
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self.callback_handler.callbacks[:] = [each for each in self.callback_handler.callbacks if each is not first]
 
-    def _save_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
-        """Gathers a Zero's state first. All ranks call this, and those that `should_save` write the file."""
-        if isinstance(optimizer := self._unwrapped_optimizer(), Zero):
+    def _end_training(self) -> None:
+        """Leaves the weights to export in the model."""
+        if (optimizer := self._our_optimizer()) is None:
+            return
+        has_average = optimizer._config.ema_decay is not None
+        # The model has the best checkpoint's weights, but the state has the last step's averages.
+        if self.args.load_best_model_at_end and (best := self.state.best_model_checkpoint) is not None:
+            if has_average and not self.args.save_only_model:
+                self._load_optimizer_and_scheduler(best)
+            elif has_average or hasattr(optimizer, "eval"):
+                optimizer.state.clear()
+        self._set_mode("eval")
+        self._own_weights.swap_out(optimizer)
+
+    # Checkpoints
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        """Adds the weights that resuming needs. All ranks call this, and those that `should_save` write the files."""
+        optimizer = self._our_optimizer()
+        if isinstance(optimizer, Zero):
             optimizer._consolidate(receives=self.args.should_save)
-        super()._save_optimizer_and_scheduler(*args, **kwargs)
+        if optimizer and self.args.should_save and not self.is_fsdp_enabled:  # FSDP's weights are saved here anyway
+            save_own_weights(optimizer, self._own_weights, Path(output_dir))
+        super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Maps the optimizer's file on the host. On several ranks, the Trainer would load all of it onto each GPU."""
+        optimizer, load = self._our_optimizer(), super()._load_optimizer_and_scheduler
+        if optimizer is None or checkpoint is None or self.is_fsdp_enabled:
+            load(checkpoint)
+            return
+        files = {Path(checkpoint, "optimizer.pt"): self.optimizer, Path(checkpoint, "scheduler.pt"): self.lr_scheduler}
+        if is_the_trainers_own(load) and all(path.is_file() for path in files):
+            for path, owner in files.items():
+                owner.load_state_dict(torch.load(path, "cpu", weights_only=True, mmap=owner is self.optimizer))
+        else:
+            load(checkpoint)
+        load_own_weights(optimizer, Path(checkpoint))

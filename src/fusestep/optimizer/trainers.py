@@ -1,16 +1,25 @@
-"""What a trainer must know to use a class where it would have used AdamW."""
+"""How a class's arguments differ from AdamW's. Trainers and `from_optimizer` go by this to change the class."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from fusestep.language.rule import Group
+
 
 class InPlaceOfAdamW(NamedTuple):
-    ignores: tuple[str, ...] = ()  # AdamW's arguments whose names mean something else to the class
-    sets: Mapping[str, Any] = {}  # arguments whose defaults do not suit a trainer's schedule
-    lowest_lr: float = 0.0  # a lower rate was meant for AdamW, and `usual_lr` takes its place
-    usual_lr: float = 0.0
-    cautions: Mapping[str, str] = {}  # for an argument that is not zero: what it does here, as a format of its value
-    groups: Callable[..., list[dict[str, Any]]] | None = None  # sorts a model's parameters, if one list will not do
-    logs: tuple[str, ...] = ()  # keys of the first group
+    ignores: tuple[str, ...] = ()
+    """AdamW's arguments whose names mean something else to the class."""
+    sets: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda given: {}
+    """From the user's keywords: the arguments with which an inherited rate or decay keeps its meaning."""
+    lowest_lr: float = 0.0
+    """A lower rate was meant for AdamW. The class's default takes its place, and groups keep their ratios."""
+    lr_unit: Callable[[Group], Any] = lambda group: 1.0
+    """The rate of AdamW's that a rate of 1 stands for in this group, or None if there is no such number."""
+    decays_without_lr: bool = False
+    """Whether `weight_decay` is what AdamW's is once it has been multiplied by the rate."""
+    groups: Callable[..., list[dict[str, Any]]] | None = None
+    """Sorts a model's parameters, if one list will not do."""
+    logs: tuple[str, ...] = ()
+    """The keys of the first group that a trainer logs."""

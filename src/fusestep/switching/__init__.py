@@ -32,6 +32,12 @@ def from_optimizer(
     recipe = recipe_for(optimizer, optimizer_class, kwargs)
     assert recipe.optimizer_class is not None
     new = recipe.optimizer_class(recipe.groups, **recipe.arguments, **recipe.options)
+    take_over(optimizer, new)
+    return new
+
+
+def take_over(optimizer: torch.optim.Optimizer, new: FusedOptimizer) -> None:
+    """Gives `new` the optimizer's state, step hooks and schedulers."""
     loader = loader_for(optimizer, new)
     replaced.disable(optimizer, state_is_gone=False)
     try:
@@ -43,12 +49,12 @@ def from_optimizer(
     optimizer.state.clear()
     new._note_unstarted()
     replaced.hand_over(optimizer, new)
-    return new
 
 
-def recipe_for(optimizer: torch.optim.Optimizer, optimizer_class: Any, kwargs: dict[str, Any]) -> Recipe:
-    """Returns the class, groups and arguments that `from_optimizer` builds with. It changes nothing."""
-    _check_arguments(optimizer, optimizer_class)
+def recipe_for(optimizer: torch.optim.Optimizer, optimizer_class: Any, kwargs: dict[str, Any], **hints: Any) -> Recipe:
+    """Returns the class, groups and arguments to build with, and changes nothing. `hints` go to `for_class`."""
+    check_class(optimizer_class)
+    _check_optimizer(optimizer)
     recipe = recipe_of(optimizer)
     if optimizer_class is None and recipe.optimizer_class is None:
         raise ValueError(
@@ -56,19 +62,22 @@ def recipe_for(optimizer: torch.optim.Optimizer, optimizer_class: Any, kwargs: d
             "algorithm by passing an optimizer_class, such as fusestep.AdamW"
         )
     if optimizer_class not in (None, recipe.optimizer_class):
-        recipe = for_class(recipe, optimizer_class, kwargs)
+        return for_class(recipe, optimizer_class, kwargs, **hints)
     return with_keywords(recipe, kwargs)
 
 
-def _check_arguments(optimizer: object, optimizer_class: object) -> None:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"optimizer must be an instance of a torch.optim.Optimizer, not {optimizer!r:.80}")
+def check_class(optimizer_class: object) -> None:
     is_ours = isinstance(optimizer_class, type) and issubclass(optimizer_class, FusedOptimizer)
     if optimizer_class is not None and (not is_ours or issubclass(optimizer_class, Zero)):  # type: ignore[arg-type]
         raise TypeError(
             f"optimizer_class must be one of fusestep's algorithms, such as fusestep.AdamW, not {optimizer_class!r}. "
             "Pass its arguments as keywords, and fusestep.Fused with rule=... for a rule"
         )
+
+
+def _check_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be an instance of a torch.optim.Optimizer, not {optimizer!r:.80}")
     name = full_name(type(optimizer))
     if isinstance(optimizer, Zero) or hasattr(optimizer, "consolidate_state_dict"):
         raise ValueError(f"{name} has only this rank's state: consolidate it, and load that into a fusestep.Zero")

@@ -1,17 +1,236 @@
-"""Turns a recipe into one for a class with other maths."""
+"""Turns one optimizer's recipe into that of another class, in which each argument has the meaning that it had.
+
+Values are translated into AdamW's terms, and from there into the new class's.
+"""
 
 from __future__ import annotations
 
+import inspect
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
+from fusestep.checkpoints.origin import without
+from fusestep.language.rule import Group
 from fusestep.optimizer import FusedOptimizer
+from fusestep.optimizer.trainers import InPlaceOfAdamW
+from fusestep.options import FLAGS, GROUP_OPTIONS
+from fusestep.options.arguments import check_range, plain
+from fusestep.switching.keywords import with_keywords
 from fusestep.switching.recipe import Recipe
 
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")  # all but the first are schedulers'
+# Names that mean the same in any two classes that both have the whole set.
+_ALIKE = (
+    {"weight_decay"},
+    {"decoupled_weight_decay"},
+    {"cautious_weight_decay"},
+    {"amsgrad"},
+    {"momentum", "dampening", "nesterov"},
+)
+_NOT_THE_USERS = {"step", "train_mode", "algorithm", "rule", "use_muon", "maximize", *FLAGS, *_RATES}
 
-def for_class(recipe: Recipe, optimizer_class: type[FusedOptimizer], kwargs: dict[str, Any]) -> Recipe:
-    """Keeps the groups, with their rates and their decay."""
-    shared = {"lr", "weight_decay"}.intersection(optimizer_class._rule.keywords)
-    groups = [{key: group[key] for key in group.keys() & {*shared, "params", "param_names"}} for group in recipe.groups]
-    return Recipe(
-        optimizer_class, groups, {key: recipe.arguments[key] for key in shared & {*recipe.arguments}}, recipe.options
+
+def for_class(
+    recipe: Recipe,
+    optimizer_class: type[FusedOptimizer],
+    kwargs: Mapping[str, Any],
+    kinds: Sequence[Group] = (),
+    adamws: Mapping[str, Any] | None = None,
+) -> Recipe:
+    """Returns the recipe for `optimizer_class`. Each group keeps its own rate and decay, and the user's keys.
+
+    Args:
+        kwargs: the user's, in the new class's terms. They replace the defaults, and the groups' copies of those.
+        kinds: the model's parameters as the class sorts them, as from `muon_groups`. Without them it sorts by itself.
+        adamws: AdamW's betas and eps, for a recipe that has none.
+    """
+    hints = optimizer_class._in_trainers
+    if hints.groups and recipe.optimizer_class and recipe.optimizer_class._in_trainers.groups is hints.groups:
+        return with_keywords(_for_a_relative(recipe, recipe.optimizer_class, optimizer_class), dict(kwargs))
+    result = _translated(_with_the_usual_rate(recipe), optimizer_class, hints.sets(kwargs) | dict(kwargs), adamws or {})
+    if hints.groups is None:
+        return result
+    sources = (dict(adamws or {}) | _as_adamws(group, recipe) for group in recipe.groups)
+    for_adamw = [{"eps": source["eps"]} if "eps" in source else {} for source in sources]
+    if kinds:
+        return result._replace(groups=_crossed(kinds, result, for_adamw))
+    if "eps" not in kwargs:
+        result = result._replace(groups=[group | each for group, each in zip(result.groups, for_adamw, strict=True)])
+    return result._replace(arguments={"assign": "auto"} | result.arguments)
+
+
+def _translated(recipe: Recipe, optimizer_class: type[FusedOptimizer], given: Group, adamws: Group) -> Recipe:
+    """Leaves in the groups only the values that differ from the constructor's."""
+    hints, own = optimizer_class._in_trainers, _hyperparameters(optimizer_class, given.get("rule"))
+    lr = _default_rate(recipe, given, own["lr"], hints.lowest_lr)
+
+    def values_of(group: Group) -> dict[str, Any]:
+        values = _alike(dict(adamws) | _as_adamws(group, recipe), own, hints.ignores)
+        values |= _rates(group, recipe, lr, hints.lowest_lr)
+        if hints.decays_without_lr and values.get("weight_decay"):
+            values["weight_decay"] = values["weight_decay"] * float(values.get("initial_lr", values["lr"]))
+        return values
+
+    arguments = values_of({})
+    replaced = {key: value for key, value in given.items() if key in arguments and key != "lr"}
+    arguments |= replaced
+    groups = []
+    for group, its_own in zip(recipe.groups, with_keywords(recipe, replaced).groups, strict=True):
+        values = without(values_of(group), *replaced.keys() - its_own.keys())
+        differing = {key: value for key, value in values.items() if not _same(value, arguments.get(key))}
+        groups.append(_users_keys(group, recipe) | differing)
+    others = without(given, *arguments)
+    if not arguments["maximize"]:  # not every class takes it
+        del arguments["maximize"]
+    return with_keywords(Recipe(optimizer_class, groups, arguments, recipe.options), others)
+
+
+def _hyperparameters(optimizer_class: type, rule: Any = None) -> dict[str, Any]:
+    """Lists those that the constructor takes, with their defaults. A subclass may pass its **kwargs on."""
+    found = dict.fromkeys(getattr(rule, "keywords", ())) | getattr(rule, "defaults", {})
+    for each in optimizer_class.__mro__:
+        if "__init__" not in vars(each):
+            continue
+        parameters = list(inspect.signature(each).parameters.values())
+        found = {p.name: p.default for p in parameters[1:] if p.kind is not p.VAR_KEYWORD} | found
+        if each.__module__.startswith("fusestep.") or all(p.kind is not p.VAR_KEYWORD for p in parameters):
+            break
+    return {"lr": None} | found
+
+
+def _same(first: object, second: object) -> bool:
+    return first is second if isinstance(first, Tensor) or isinstance(second, Tensor) else first == second
+
+
+def _hints_for(group: Group, recipe: Recipe) -> InPlaceOfAdamW:
+    if recipe.optimizer_class is None or group.get("algorithm") == "adamw":
+        return InPlaceOfAdamW()
+    return recipe.optimizer_class._in_trainers
+
+
+def _as_adamws(group: Group, recipe: Recipe) -> dict[str, Any]:
+    """Returns a group's values with the decay in AdamW's terms, and with no betas or eps that AdamW would misread."""
+    hints, usual = _hints_for(group, recipe), _hyperparameters(recipe.optimizer_class) if recipe.optimizer_class else {}
+    values = {"maximize": False} | usual | recipe.arguments | dict(group)
+    betas, eps = plain(values.pop("betas", None)), plain(values.pop("eps", None))
+    if betas is not None and "betas" not in hints.ignores:
+        values["betas"] = betas[:2]
+    if not isinstance(eps, tuple | None) and "eps" not in hints.ignores:
+        values["eps"] = eps
+    if hints.decays_without_lr and (lr := float(values.get("initial_lr", values["lr"]))):
+        values["weight_decay"] = values["weight_decay"] / lr
+    return values
+
+
+def _alike(values: Group, own: Group, ignored: Sequence[str]) -> dict[str, Any]:
+    """Returns those of AdamW's `values` that a class with the hyperparameters `own` reads in the same way."""
+    shared = (values.keys() & own.keys()).difference(ignored)
+    found = {name: values[name] for names in _ALIKE if names <= shared for name in names}
+    if "betas" in shared:  # a class may have more than two
+        found["betas"] = values["betas"] + (own["betas"][2:] if isinstance(own["betas"], tuple) else ())
+    if "eps" in shared and not isinstance(own["eps"], tuple):  # a pair is not Adam's epsilon
+        found["eps"] = values["eps"]
+    return found | {"maximize": values["maximize"]}
+
+
+def _base_rate(group: Group, recipe: Recipe) -> Any:
+    """Returns a group's rate before any schedule."""
+    return group.get("initial_lr", group.get("lr", recipe.arguments.get("lr")))
+
+
+def _is_default_rate(group: Group, recipe: Recipe) -> bool:
+    own, default = _base_rate(group, recipe), recipe.arguments.get("lr")
+    if own is None or default is None:
+        return False
+    return math.isclose(own, default, rel_tol=1e-6)  # torchao keeps its rates in float32
+
+
+def _with_the_usual_rate(recipe: Recipe) -> Recipe:
+    """Makes the first group's rate the default, if no group has the default."""
+    if any(_is_default_rate(group, recipe) for group in recipe.groups):
+        return recipe
+    return recipe._replace(arguments=recipe.arguments | {"lr": _base_rate(recipe.groups[0], recipe)})
+
+
+def _unit(group: Group, recipe: Recipe) -> Any:
+    return _hints_for(group, recipe).lr_unit(recipe.arguments | dict(group))
+
+
+def _default_rate(recipe: Recipe, given: Mapping[str, Any], usual: Any, lowest: float) -> Any:
+    if "lr" in given:
+        if given["lr"] is not None:
+            check_range("lr", plain(given["lr"]))
+        return given["lr"]
+    lr, units = recipe.arguments.get("lr"), [_unit(group, recipe) for group in recipe.groups]
+    if lr is not None and None not in units:
+        lr = lr if units[0] == 1 else lr * units[0]
+        return usual if lr < lowest else lr
+    if lowest:
+        return usual
+    raise ValueError(
+        f"this optimizer's lr={lr} is on a scale of its own, so another class cannot take it over: pass lr=..."
     )
+
+
+def _rates(group: Group, recipe: Recipe, new_default: Any, lowest: float) -> dict[str, Any]:
+    """Returns a group's new rate, and what a scheduler keeps in it on the same scale."""
+    default, old, unit = recipe.arguments.get("lr"), _base_rate(group, recipe), _unit(group, recipe)
+    if old is None or new_default is None:
+        return {"lr": new_default}
+    if _is_default_rate(group, recipe):
+        new = new_default
+    elif default and (unit is None or default * unit < lowest):
+        new = new_default * (old / default)
+    else:
+        new = old if unit in (1, None) else old * unit
+    if "initial_lr" not in group:
+        return {"lr": new}
+    factor = float(new / old) if old else 1.0
+    return {key: group[key] * factor for key in _RATES if key in group}
+
+
+def _users_keys(group: Group, recipe: Recipe) -> dict[str, Any]:
+    """Returns the parameters, their names and formats, and whatever else the old class did not read."""
+    read = {*_NOT_THE_USERS, *recipe.arguments, "weight_decay", "betas", "eps"}
+    if (old_class := recipe.optimizer_class) is not None:
+        read |= {*_hyperparameters(old_class), *old_class._other_keys}
+        if rule := group.get("rule", getattr(old_class, "_rule", None)):
+            read |= {*rule.keywords, *(state.name for state in rule.shared_states)}
+    return {key: value for key, value in group.items() if key not in read or key in GROUP_OPTIONS}
+
+
+def _crossed(kinds: Sequence[Group], recipe: Recipe, for_adamw: Sequence[Group]) -> list[dict[str, Any]]:
+    """Divides each group among the kinds. AdamW takes the parameters that no kind has, such as a loss's own."""
+    lr, adamw_lr = recipe.arguments["lr"], recipe.arguments.get("adamw_lr")
+    kinds = [kind for kind in kinds if kind.get("algorithm") != "adamw"]
+    places = {id(param): place for place, kind in enumerate(kinds) for param in kind["params"]}
+    parts = []
+    for place, kind in enumerate([*kinds, {"algorithm": "adamw"}]):
+        for group, adamws in zip(recipe.groups, for_adamw, strict=True):
+            members = [i for i, param in enumerate(group["params"]) if places.get(id(param), len(kinds)) == place]
+            if not members:
+                continue
+            part = {**kind, **group}
+            part |= {key: [group[key][i] for i in members] for key in ("params", "param_names") if key in group}
+            if place < len(kinds):
+                part.pop("betas", None)
+            else:
+                part |= adamws
+                if adamw_lr is not None and lr:
+                    part |= {key: group[key] * (adamw_lr / lr) for key in _RATES if key in group}
+            parts.append(part)
+    return parts
+
+
+def _for_a_relative(recipe: Recipe, old_class: type[FusedOptimizer], new_class: type[FusedOptimizer]) -> Recipe:
+    """Keeps the groups as they are sorted, and every key that both classes have, as Muon and NorMuon do."""
+    lost = _hyperparameters(old_class).keys() - _hyperparameters(new_class).keys()
+    groups = [{key: value for key, value in group.items() if key not in lost} for group in recipe.groups]
+    for group in groups:
+        if group.get("algorithm") != "adamw":
+            group["algorithm"] = next(name for name, rule in new_class._algorithms.items() if rule is new_class._rule)
+    arguments = {key: value for key, value in recipe.arguments.items() if key not in lost}
+    return Recipe(new_class, groups, arguments, dict(recipe.options))
