@@ -371,10 +371,12 @@ def run_step_hooks(optimizer: torch.optim.Optimizer, when: str) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]  # which schedulers look for
 
 
-def share_step_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
+def share_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
     """The dicts themselves are shared, so that the hooks' handles still remove them."""
-    target._optimizer_step_pre_hooks = source._optimizer_step_pre_hooks
-    target._optimizer_step_post_hooks = source._optimizer_step_post_hooks
+    for method in ("step", "state_dict", "load_state_dict"):
+        for name in (f"_optimizer_{method}_pre_hooks", f"_optimizer_{method}_post_hooks"):
+            if hasattr(source, name):  # a copy of an optimizer may have none
+                setattr(target, name, getattr(source, name))
 
 
 def is_schedulers_wrapper(step: Any) -> bool:

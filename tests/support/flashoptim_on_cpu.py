@@ -18,12 +18,19 @@ def interpret(monkeypatch):
     if torch.cuda.is_available():
         return
     import triton.language as tl
+    from triton.runtime import interpreter
+
+    def patch_tensor(tensor, *args, original=interpreter._patch_lang_tensor):
+        """An older interpreter calls int() on an array of one element, which a newer numpy refuses."""
+        original(tensor, *args)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
 
     def set_data(self, data, original=package._MaybeQuantizedTensor.set_data):
         with monkeypatch.context() as patch:
             patch.setattr(torch.Tensor, "is_cuda", True, raising=False)
             original(self, data)
 
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     monkeypatch.setattr(package, "torch", _TorchWithAGpu())
     monkeypatch.setattr(package, "_get_sm_count", lambda: 1)
     monkeypatch.setattr(package, "libdevice", SimpleNamespace(copysign=lambda x, sign: tl.where(sign < 0, -x, x)))

@@ -57,6 +57,62 @@ def test_a_scheduler_cannot_undo_a_new_rate():
         scheduler.step()
 
 
+@pytest.mark.parametrize("lr", [0.01, torch.tensor(0.01)], ids=["float", "tensor"])
+def test_a_scheduler_follows_a_second_switch_or_says_that_it_cannot(lr):
+    scheduler = torch.optim.lr_scheduler.StepLR(old := adamw(lr=copy.copy(lr)), 1, 0.5)
+    ours = fusestep.from_optimizer(fusestep.from_optimizer(old), state_format="int8")
+    scheduler.step()
+    assert list(map(float, values(ours, "lr"))) == pytest.approx([0.005, 0.005, 0.05])
+    fusestep.from_optimizer(ours, lr=0.03)
+    for each in (scheduler, copy.deepcopy(scheduler)):
+        with pytest.raises(RuntimeError, match="make a scheduler"):
+            each.step()
+
+
+def test_a_plateau_lowers_a_new_rate():
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(old := adamw(), factor=0.5, patience=0)
+    ours = fusestep.from_optimizer(old, lr=0.04)
+    for loss in (1, 2):
+        scheduler.step(loss)
+    assert values(ours, "lr") == [0.02, 0.02, 0.05]
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_adafactors_schedule_goes_on(steps):
+    package = pytest.importorskip("transformers.optimization")
+    theirs, ours = (package.Adafactor(make_params(SHAPES), warmup_init=True) for _ in range(2))
+    schedulers = [package.AdafactorSchedule(each) for each in (theirs, ours)]
+    for step in range(4):
+        if step == steps:
+            ours = fusestep.from_optimizer(ours, backend="torch")
+        train(theirs, ours, steps=1, start=step)
+        for scheduler in schedulers:
+            scheduler.step()
+    wanted, found = (float(scheduler.get_last_lr()[0]) for scheduler in schedulers)
+    assert found == pytest.approx(wanted, rel=1e-5)
+    assert_close(params_of(ours), params_of(theirs))
+
+
+def test_clearing_the_old_state_leaves_the_new():
+    train(old := adamw())
+    ours = fusestep.from_optimizer(old)
+    old.state.clear()
+    assert len(ours.state) == len(SHAPES)
+
+
+def test_hooks_still_save_and_load_what_they_did():
+    old, loaded = adamw(), []
+    old.register_state_dict_post_hook(lambda optimizer, saved: saved | {"tokens": 7})
+    old.register_load_state_dict_pre_hook(lambda optimizer, saved: loaded.append(saved["tokens"]))
+    ours = fusestep.from_optimizer(old)
+    ours.load_state_dict(ours.state_dict())
+    assert loaded == [7]
+
+
+def test_fused_wins_over_foreach():
+    assert all(values(fusestep.from_optimizer(adamw(foreach=True), fused=True), "fused"))
+
+
 def test_keywords_win_and_groups_keep_values_of_their_own():
     ours = fusestep.from_optimizer(bitsandbytes(), lr=0.03, weight_decay=0.5, state_format="bf16", max_grad_norm=1.0)
     assert (values(ours, "lr"), values(ours, "weight_decay")) == ([0.03, 0.03, 0.1], [0.5, 0, 0.5])
@@ -93,6 +149,11 @@ class Named(torch.optim.AdamW):
         return "mine"
 
 
+class Preset(fusestep.AdamW):
+    def __init__(self, params, lr, weight_decay):
+        super().__init__(params, lr, weight_decay=weight_decay, backend="torch")
+
+
 def patched():
     optimizer = adamw()
     optimizer.step = lambda step=optimizer.step: step()
@@ -114,6 +175,7 @@ def from_package(path, **options):
     ("make", "keywords", "words"),
     [
         (lambda: adamw(Clipping), {}, r"Clipping: it overrides the step\(\) of torch.AdamW"),
+        (lambda: adamw(Preset), {}, "Preset: its constructor is not its base class's"),
         (patched, {}, r"step\(\) has been replaced"),
         (from_package("timm_optim.adamw.AdamWLegacy", caution=True), {}, "AdamWLegacy: its caution=True"),
         (from_package("timm_optim.adopt.Adopt"), {}, "Adopt: fusestep has no class"),

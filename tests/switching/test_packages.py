@@ -134,7 +134,6 @@ def three_ways(make, tmp_path, **options):
     torch.save(theirs.state_dict(), tmp_path / "theirs")
     assert main(["convert", str(tmp_path / "theirs"), str(tmp_path / "plain")]) == 0
     routes = {"live": fusestep.from_optimizer(twin, **options)}
-    assert not twin.state
     is_read_as_adam = type(theirs).__module__ == "optimi.radam"  # their checkpoints are alike
     for name in ["theirs"] if is_read_as_adam else ["theirs", "plain"]:
         routes[name] = like(routes["live"], start)
@@ -192,6 +191,66 @@ def test_quantised_state_is_decoded_exactly(path, options, name, rounding):
     for each in (theirs, ours):
         run(each, [3])
     assert worst_difference(weights(ours), weights(theirs), start) < 1e-3
+
+
+def with_a_kernel(path, options, memory_format):
+    """Its channels differ in the size of their gradients, so a block with another's scale shows."""
+    (kernel,) = make_params([(16, 32, 3, 3)], DEVICE)
+    kernel.data = kernel.data.contiguous(memory_format=memory_format)
+    optimizer = oracles._from_package(*path.rsplit(".", 1))([kernel], **COMMON | options)
+    run_on_a_kernel(optimizer, range(3))
+    return optimizer
+
+
+def run_on_a_kernel(optimizer, steps):
+    (kernel,) = params_of(optimizer)
+    for step in steps:
+        give_gradients(step, [kernel])
+        kernel.grad = torch.empty_like(kernel).copy_(kernel.grad * torch.arange(1, 33, device=DEVICE)[:, None, None])
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        ("flashoptim.FlashAdamW", FLASH | {"fused": False}),
+        ("flashoptim.FlashSGD", FLASH | MOMENTUM | {"fused": False}),
+        ("bitsandbytes.optim.AdamW8bit", {}),
+        ("bitsandbytes.optim.AdamW32bit", {}),
+    ],
+    ids=str,
+)
+def test_channels_last(path, options):
+    theirs, twin = (with_a_kernel(path, options, torch.channels_last) for _ in range(2))
+    start, ours = weights(theirs), fusestep.from_optimizer(twin, state_format="fp32", backend="torch")
+    for each in (theirs, ours):
+        run_on_a_kernel(each, [3])
+    assert worst_difference(weights(ours), weights(theirs), start) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["AdamW8bit", "AdamW32bit"])
+def test_bitsandbytes_checkpoint_of_a_channels_last_parameter(name):
+    """As a GPU leaves it: the strides are channels_last, and the memory is that of a contiguous run."""
+    theirs = with_a_kernel(f"bitsandbytes.optim.{name}", {}, torch.contiguous_format)
+    start, saved = weights(theirs), through_a_file(theirs.state_dict())
+    entry = saved["state"][0].get("__bnb_optimizer_quant_state__", saved["state"][0])
+    for key in ("state1", "state2"):
+        entry[key] = entry[key].as_strided((16, 32, 3, 3), (288, 1, 96, 32))
+    ours = fusestep.AdamW([torch.nn.Parameter(start[0].clone())], backend="torch")
+    ours.load_state_dict(saved)
+    for each in (theirs, ours):
+        run_on_a_kernel(each, [3])
+    assert worst_difference(weights(ours), weights(theirs), start) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "state_format"),
+    [("torchao.optim._AdamW", {}, None), ("bitsandbytes.optim.AdamW", {"optim_bits": 8}, "int8")],
+    ids=str,
+)
+def test_a_copy_keeps_its_precision(path, options, state_format):
+    run(theirs := build(path, options), range(1))
+    assert fusestep.from_optimizer(copy.deepcopy(theirs)).defaults.get("state_format") == state_format
 
 
 def their_masters(optimizer):
@@ -259,6 +318,16 @@ def test_keller_jordans_muon(name, tmp_path):
         assert worst_difference(weights(ours), wanted, start) < 0.02, route
         if "Adam" in name:
             assert worst_difference(weights(ours)[:1], wanted[:1], start[:1]) < 1e-3, route
+
+
+@pytest.mark.parametrize(
+    ("keywords", "rates"),
+    [({"lr": 0.5}, [0.01, 0.5]), ({"adamw_lr": 0.3}, [0.3, 0.02]), ({"lr": 0.5, "adamw_lr": 0.3}, [0.3, 0.5])],
+    ids=str,
+)
+def test_each_rate_goes_to_its_kind_of_group(keywords, rates):
+    ours = fusestep.from_optimizer(keller_jordans_muon(), **keywords)
+    assert [group["lr"] for group in ours.param_groups] == rates
 
 
 def _each_rank_has_some_momentum():

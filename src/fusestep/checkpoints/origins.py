@@ -61,6 +61,11 @@ def _saves_memory(optimizer: Any, group: Group) -> Group:
     return NARROW
 
 
+def _adafactor_settings(optimizer: Any, group: Group) -> Group:
+    """AdafactorSchedule writes a rate into the groups, which `relative_step` ignores."""
+    return NARROW | ({"lr": None} if group["relative_step"] else {})
+
+
 def _corrects_the_rate(group: Group) -> bool:
     """Tells whether the last step's rate had the second moment's bias correction in it."""
     correction = math.sqrt(1 - group["betas"][1] ** group["k"])
@@ -201,7 +206,7 @@ ORIGINS = (
         "relative_step decay_rate",
         ("AdafactorHF",),
         "transformers.Adafactor",
-        settings=_saves_memory,
+        settings=_adafactor_settings,
     ),
     Origin("Adagrad", "lr_decay eps", ("Adagrad",), "torch.Adagrad", keeps="sum"),
     Origin("AdamWScheduleFree", "betas weight_lr_power", ("AdamWScheduleFree",), "schedulefree.AdamWScheduleFree"),

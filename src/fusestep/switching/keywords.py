@@ -14,16 +14,23 @@ from fusestep.switching.recipe import Recipe
 
 def with_keywords(recipe: Recipe, kwargs: dict[str, Any]) -> Recipe:
     """Groups that have the usual value inherit the new one. The others keep their own, except for an option."""
-    groups = [without(group, *kwargs.keys() & {*Options.__annotations__, *FLAGS}) for group in recipe.groups]
+    replaced = kwargs.keys() & {*Options.__annotations__, *FLAGS}
+    if kwargs.get("fused") or kwargs.get("foreach"):  # they exclude each other
+        replaced |= {"fused", "foreach"}
+    groups = [without(group, *replaced) for group in recipe.groups]
+    has_adamw_lr = "adamw_lr" in recipe.arguments | kwargs
     for name, value in kwargs.items():
-        usual = _usual_value(name, groups, recipe.arguments.get(name))
-        for group in groups:
-            if name in group and _value(group, name) == usual:
-                del group[name]
-                if name == "lr" and "initial_lr" in group:
+        key, heirs = name, groups
+        if has_adamw_lr and name in ("lr", "adamw_lr"):
+            key, heirs = "lr", [each for each in groups if (each.get("algorithm") == "adamw") == (name == "adamw_lr")]
+        usual = _usual_value(key, heirs, recipe.arguments.get(name))
+        for group in heirs:
+            if key in group and _value(group, key) == usual:
+                del group[key]
+                if key == "lr" and "initial_lr" in group:
                     group["initial_lr"] = value
     options = {name: value for name, value in kwargs.items() if name in Options.__annotations__}
-    arguments = recipe.arguments | without(kwargs, *options)
+    arguments = without(recipe.arguments, *replaced) | without(kwargs, *options)
     return recipe._replace(groups=groups, arguments=arguments, options=recipe.options | options)
 
 

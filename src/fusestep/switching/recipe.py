@@ -61,7 +61,12 @@ def recipe_of(optimizer: torch.optim.Optimizer) -> Recipe:
     """Changes nothing. The groups are new dicts, with the same parameters."""
     if isinstance(optimizer, FusedOptimizer):
         options = {name: optimizer.defaults[name] for name in optimizer.defaults.keys() & Options.__annotations__}
-        return Recipe(type(optimizer), _copies(optimizer), without(optimizer.defaults, *options), options)
+        recipe = Recipe(type(optimizer), _copies(optimizer), without(optimizer.defaults, *options), options)
+        try:
+            inspect.signature(type(optimizer)).bind(recipe.groups, **optimizer.defaults)
+        except TypeError as error:
+            return recipe._replace(optimizer_class=None, lacking=f"its constructor is not its base class's ({error})")
+        return recipe
     known, _ = known_class(optimizer)
     if known is None:
         return Recipe(None, _copies(optimizer), dict(optimizer.defaults), {}, "fusestep has no class with its maths")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import ChainMap
 from typing import Any, NoReturn
 
 import torch
 
 from fusestep import torch_compat
+from fusestep.optimizer import FusedOptimizer
 
 
 class _Refusal:
@@ -22,12 +23,19 @@ class _Refusal:
         raise RuntimeError("fusestep.from_optimizer did not finish moving this optimizer's state: call it again")
 
 
-class _GroupsOfNoEffect(list[dict[str, Any]]):
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        raise RuntimeError(
-            "fusestep.from_optimizer has changed this optimizer's groups or their rates, so its scheduler cannot go "
-            "on: make a scheduler for the optimizer that it returned"
-        )
+class _GroupOfNoEffect(dict[str, Any]):
+    """Refuses a new rate, which would no longer reach the optimizer that steps."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "lr":
+            raise RuntimeError(
+                "fusestep.from_optimizer has changed this optimizer's groups or their rates, so its scheduler cannot "
+                "go on: make a scheduler for the optimizer that it returned"
+            )
+        super().__setitem__(key, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
 
 
 def is_replaced(old: torch.optim.Optimizer) -> bool:
@@ -40,16 +48,21 @@ def disable(old: torch.optim.Optimizer, state_is_gone: bool) -> None:
     torch_compat.satisfy_schedulers(old)
 
 
-def hand_over(old: torch.optim.Optimizer, new: torch.optim.Optimizer) -> None:
-    """Lets the old optimizer's step hooks and schedulers act on the new one."""
-    torch_compat.share_step_hooks(old, new)
-    if _rates(old) == _rates(new):
-        old.param_groups = new.param_groups
-    elif any("initial_lr" in group for group in old.param_groups):
-        old.param_groups = _GroupsOfNoEffect(old.param_groups)
+def hand_over(old: torch.optim.Optimizer, new: FusedOptimizer) -> None:
+    """Lets the old optimizer's hooks and schedulers act on the new one."""
+    torch_compat.share_hooks(old, new)
+    # AdafactorSchedule reads the state. Clearing this view of it leaves the new optimizer's alone.
+    old.state = ChainMap({}, new.state)  # type: ignore[assignment]
+    # The list stays the same object, as an optimizer that `old` itself replaced has it too.
+    groups = old.param_groups
+    if _outline(old) == _outline(new):
+        groups[:] = new.param_groups
+        new.param_groups = groups
+        new._follow_params()
+    else:  # a scheduler would fill a tensor in place, unnoticed
+        groups[:] = [_GroupOfNoEffect(group, lr=float(group.get("lr") or 0)) for group in groups]
 
 
-def _rates(optimizer: torch.optim.Optimizer) -> list[tuple[int, float]]:
-    return [
-        (len(group["params"]), float(group.get("initial_lr", group["lr"]) or 0)) for group in optimizer.param_groups
-    ]
+def _outline(optimizer: torch.optim.Optimizer) -> list[tuple[int, float]]:
+    """Returns what a scheduler counts on: each group's size, and the rate that it started from."""
+    return [(len(group["params"]), float(group.get("initial_lr") or 0)) for group in optimizer.param_groups]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep import torch_compat
 from fusestep.checkpoints.deferred import Deferred, looked_up, scale_blocks
 from fusestep.checkpoints.origin import NARROW, QUANTISED, decoupled, without
 from fusestep.language.inputs import STEP
@@ -57,6 +58,8 @@ def settings(optimizer: Any, group: Group) -> Group:
         if names := override.keys() - _ONLY_ABOUT_STORAGE:
             raise ValueError(f"GlobalOptimManager sets {min(names)!r} for one parameter: give that a group instead")
     has_8_bits = getattr(arguments, "optim_bits", None) == 8 or type(optimizer).__name__.endswith("8bit")
+    if arguments is None:
+        has_8_bits |= any("qmap1" in entry for entry in optimizer.state.values())
     paged = {**NARROW, "offload": "state"} if getattr(optimizer, "is_paged", False) else {}
     return paged | (QUANTISED if has_8_bits else {})
 
@@ -81,6 +84,7 @@ def entry(saved: Entry, group: Group, names: tuple[tuple[str, ...], ...]) -> Ent
         values, table, scales = (plain.pop(f"{key}{number}", None) for key in ("state", "qmap", "absmax"))
         if not isinstance(values, Tensor):
             continue
+        values = _as_written(values, group)
         tensors: list[Any] = [values] if len(parts) == 1 else [*values]
         if values.dtype is torch.uint8 or table is not None:
             size = _block_size(f"state{number}", tensors, table, scales)
@@ -90,6 +94,15 @@ def entry(saved: Entry, group: Group, names: tuple[tuple[str, ...], ...]) -> Ent
     if type(plain.get(STEP)) is int:
         plain[STEP] = torch.tensor(plain[STEP], dtype=torch.float32, device="cpu")
     return plain
+
+
+def _as_written(state: Tensor, group: Group) -> Tensor:
+    """State gets the strides of a channels_last parameter, but the GPU's kernels fill it as if it were contiguous."""
+    is_live = any(isinstance(param, Tensor) for param in group["params"])
+    is_from_a_gpu = not is_live or state.device.type in ("cuda", "xpu")  # a checkpoint does not say, but nearly all are
+    if not is_from_a_gpu or state.is_contiguous() or torch_compat.is_dtensor(state):
+        return state
+    return state.as_strided([state.numel()], [1]).view(state.shape)
 
 
 def _block_size(key: str, codes: list[Tensor], table: object, scales: object) -> int:

@@ -65,11 +65,15 @@ def entry(saved: Entry, group: Group) -> Entry:
 
 
 def _decoded(codes: Tensor, scales: Tensor) -> Tensor:
-    values = on_host(codes).view(-1)
+    """Its blocks run along the memory of the codes, which may be channels_last."""
+    codes = torch_compat.local(codes)
+    values = on_host(codes.as_strided([codes.numel()], [1]))
     scales = torch_compat.local(scales).view(torch.float16)  # it saves their bits as bf16 beside bf16 weights
     if codes.dtype is torch.uint8:  # the root of a second moment
-        return scale_blocks(values.div_(255), scales, _BLOCK_SIZE).square_()
-    return scale_blocks(values.div_(values.abs().neg_().add_(254)), scales, _BLOCK_SIZE)
+        scale_blocks(values.div_(255), scales, _BLOCK_SIZE).square_()
+    else:
+        scale_blocks(values.div_(values.abs().neg_().add_(254)), scales, _BLOCK_SIZE)
+    return values.as_strided(codes.shape, codes.stride()).contiguous()
 
 
 def _error_bits(errors: Tensor, bits: int) -> Entry:

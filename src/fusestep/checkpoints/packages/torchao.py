@@ -35,9 +35,9 @@ def stand_in_classes() -> list[tuple[type, str]]:
 def settings(optimizer: Any, group: Group) -> Group:
     name = type(optimizer).__name__  # a copy of an optimizer has no attributes
     decay = {"decoupled_weight_decay": getattr(optimizer, "is_adamw", "AdamW" in name)}
-    if getattr(optimizer, "block_size", None) != float("inf"):
+    if name != "_AdamW" and getattr(optimizer, "block_size", None) != float("inf"):
         return decay | QUANTISED
-    return decay | (NARROW if optimizer.bf16_stochastic_round else {})
+    return decay | (NARROW if getattr(optimizer, "bf16_stochastic_round", False) else {})
 
 
 def entry(saved: Entry, group: Group) -> Entry:
