@@ -371,12 +371,14 @@ def run_step_hooks(optimizer: torch.optim.Optimizer, when: str) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]  # which schedulers look for
 
 
-def share_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
-    """The dicts themselves are shared, so that the hooks' handles still remove them."""
+def share_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer, but_not_from: str) -> None:
+    """Shares the dicts themselves, so that handles still work. Hooks defined in that module are removed."""
     for method in ("step", "state_dict", "load_state_dict"):
         for name in (f"_optimizer_{method}_pre_hooks", f"_optimizer_{method}_post_hooks"):
-            if hasattr(source, name):  # a copy of an optimizer may have none
-                setattr(target, name, getattr(source, name))
+            hooks = getattr(source, name, getattr(target, name))  # a copy of an optimizer may have none
+            for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", None) == but_not_from]:
+                del hooks[key]
+            setattr(target, name, hooks)
 
 
 def is_schedulers_wrapper(step: Any) -> bool:

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 import fusestep
 from fusestep.state.conversion import Converter
 from tests.support import flashoptim_on_cpu, oracles
+from tests.support.delayed_link import offloading
 from tests.support.table import assert_close, assert_same_bits, make_params, params_of, snapshot, train
 
 SHAPES = [(64, 80), (64, 80), (37,), (64, 80)]
@@ -107,6 +108,51 @@ def test_hooks_still_save_and_load_what_they_did():
     ours = fusestep.from_optimizer(old)
     ours.load_state_dict(ours.state_dict())
     assert loaded == [7]
+
+
+def test_a_packages_own_hooks_stay_behind():
+    train(old := from_package("optimi.StableAdamW")())
+    ours = fusestep.from_optimizer(old)
+    before = snapshot(ours)
+    ours.load_state_dict(ours.state_dict())
+    assert_same_bits(snapshot(ours), before)
+
+
+def backward(optimizer):
+    sum(param.square().sum() for param in params_of(optimizer)).backward()
+
+
+@pytest.mark.parametrize("offload", ["all", None])
+def test_gradients_that_wait_on_the_host_are_not_lost(offload):
+    with offloading("cpu"):
+        theirs, old = adamw(), adamw(fusestep.AdamW, offload="all")
+        for each in (theirs, old):
+            backward(each)
+        if offload is None:
+            with pytest.raises(ValueError, match="switch after the next step"):
+                fusestep.from_optimizer(old, offload=None)
+            for each in (theirs, old):
+                backward(each)
+                each.step()
+                each.zero_grad()
+        ours = fusestep.from_optimizer(old, offload=offload)
+        for _ in range(2):
+            for each in (theirs, ours):
+                backward(each)
+                each.step()
+            theirs.zero_grad()
+            old.zero_grad()
+        assert_close(params_of(ours), params_of(theirs))
+        assert_close([ours.state[params_of(ours)[0]]["exp_avg"]], [theirs.state[params_of(theirs)[0]]["exp_avg"]])
+
+
+def test_a_switch_in_the_middle_of_a_step_is_refused():
+    old = adamw(fusestep.AdamW)
+    with old.step_in_backward():
+        backward(old)
+        with pytest.raises(RuntimeError, match="out of its block"):
+            fusestep.from_optimizer(old)
+    assert [entry["step"] for entry in old.state.values()] == [1] * len(SHAPES)
 
 
 def test_fused_wins_over_foreach():

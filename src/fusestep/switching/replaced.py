@@ -9,6 +9,7 @@ import torch
 
 from fusestep import torch_compat
 from fusestep.optimizer import FusedOptimizer
+from fusestep.switching.recipe import known_class
 
 
 class _Refusal:
@@ -50,7 +51,9 @@ def disable(old: torch.optim.Optimizer, state_is_gone: bool) -> None:
 
 def hand_over(old: torch.optim.Optimizer, new: FusedOptimizer) -> None:
     """Lets the old optimizer's hooks and schedulers act on the new one."""
-    torch_compat.share_hooks(old, new)
+    known, _ = known_class(old)  # hooks that it registers itself are about its own form of the state
+    torch_compat.share_hooks(old, new, but_not_from=known.__module__ if known else "")
+    vars(old)["zero_grad"] = new.zero_grad  # one of ours with offload="all" would take the gradients back
     # AdafactorSchedule reads the state. Clearing this view of it leaves the new optimizer's alone.
     old.state = ChainMap({}, new.state)  # type: ignore[assignment]
     # The list stays the same object, as an optimizer that `old` itself replaced has it too.

@@ -13,6 +13,7 @@ from fusestep import torch_compat
 from fusestep.checkpoints import foreign
 from fusestep.checkpoints.deferred import Deferred
 from fusestep.checkpoints.loading import Loader
+from fusestep.gradients.placeholder import held_by
 from fusestep.language.inputs import STEP
 from fusestep.language.rule import Group, Rule
 from fusestep.optimizer import FusedOptimizer
@@ -26,9 +27,11 @@ from fusestep.switching.recipe import origin_of
 def loader_for(old: torch.optim.Optimizer, new: FusedOptimizer) -> Loader:
     """Checks that the state can move. Until its `move`, both optimizers train as they did."""
     if isinstance(old, FusedOptimizer):
+        old._in_backward.check_outside()
         old._stepper.check_loaded()
         old._stepper.check_own_weights("a switch made")
         old._bring_up_to_date()
+        _check_gradients(old, new)
     groups = {id(param): group for group in old.param_groups for param in group["params"]}
     for group in old.param_groups:
         if origin_of(old, group).divides_state:
@@ -41,6 +44,12 @@ def loader_for(old: torch.optim.Optimizer, new: FusedOptimizer) -> Loader:
     saved["state"] |= extras(old.state)
     tensors = new._tensors()
     return Loader(saved, new.param_groups, new.param_groups, new._stepper.describer(new.param_groups, tensors), tensors)
+
+
+def _check_gradients(old: FusedOptimizer, new: FusedOptimizer) -> None:
+    held = (held_by(param.grad) for param in old._params())
+    if new._config.offload != "all" and any(each is not None and not each.is_spent for each in held):
+        raise ValueError("gradients wait on the host, where only offload='all' reads them: switch after the next step")
 
 
 def _our_entry(old: torch.optim.Optimizer, group: Group, param: Tensor, rule: Rule) -> Entry:
