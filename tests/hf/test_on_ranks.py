@@ -8,9 +8,12 @@ import fusestep
 from tests.support.table import assert_close, sample
 from tests.support.trainers import (
     as_under_torchrun,
+    assert_trained_alike,
+    callback,
     make_trainer,
     matches_the_trainers_own,
     on_cpus,
+    pair,
     resumes_exactly,
     weights,
     with_averages,
@@ -34,6 +37,9 @@ def with_ddp(folder, options, library):
         assert isinstance(trainer.optimizer.optimizer, fusestep.Zero) == ("zero" in options)
         resumes_exactly(folder, fusestep.AdamWScheduleFree, options | {"ema_decay": 0.75})
         ends_with_the_best_average(folder / "best", options, make_trainer)
+        # With this callback the Trainer clips, which at stage 2 it does to placeholders.
+        callbacks = {"callbacks": [callback(on_pre_optimizer_step=lambda **_: None)]}
+        assert_trained_alike(*pair(folder, options=options, trainer_options=callbacks, optim="sgd", learning_rate=0.1))
 
 
 @on_cpus
