@@ -155,6 +155,25 @@ def test_plain_state(path, options, name, tmp_path):
         assert worst_difference(weights(ours), wanted, start) < 1e-3, route
 
 
+@pytest.mark.parametrize(
+    ("path", "options", "name"),
+    # The checkpoint of timm's RAdam does not say that its decay is decoupled.
+    [row for row in PLAIN if row[2] in (*SAME, "SGD") and not row[0].startswith(("torch.", "timm_optim.radam"))],
+    ids=str,
+)
+def test_torch_goes_on_from_a_converted_file(path, options, name, tmp_path):
+    run(theirs := build(path, options), range(8))
+    torch.save(theirs.state_dict(), tmp_path / "theirs")
+    assert main(["convert", str(tmp_path / "theirs"), str(tmp_path / "plain")]) == 0
+    start, torchs = weights(theirs), build(f"torch.optim.{name}", {})
+    for param, values in zip(params_of(torchs), start, strict=True):
+        param.data.copy_(values)
+    torchs.load_state_dict(torch.load(tmp_path / "plain"))
+    for each in (theirs, torchs):
+        run(each, range(8, 10))
+    assert worst_difference(weights(torchs), weights(theirs), start) < 1e-3
+
+
 @pytest.mark.parametrize(("path", "options", "name"), PLAIN, ids=str)
 def test_before_the_first_step(path, options, name):
     theirs, twin = build(path, options), build(path, options)

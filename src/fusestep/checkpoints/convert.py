@@ -55,15 +55,20 @@ def _translate(state_dict: dict[str, Any], rules: Collection[Rule]) -> None:
         return  # it is ours, and a user's rule may have any keys
     origins = [foreign.origin_of(group, state) for group in state_dict["param_groups"]]
     groups = []
-    for origin, group in zip(origins, state_dict["param_groups"], strict=True):
+    for origin, saved in zip(origins, state_dict["param_groups"], strict=True):
         foreign.check_algorithm(origin)
-        entries = foreign.translated_entries(origin, group, state)
+        entries = foreign.translated_entries(origin, saved, state)
         keywords = [name for rule in rules if foreign.has_the_maths(rule, origin) for name in rule.keywords]
-        foreign.check_switches(origin, group, {}, keywords=keywords)
+        foreign.check_switches(origin, saved, {}, keywords=keywords)
         for entry in entries.values():
             _check_plain(entry)
+        group = origin.group(saved)
+        if STEP in group and "Adam" in origin.ours:  # torch counts for each parameter
+            for entry in entries.values():
+                entry.setdefault(STEP, torch.tensor(float(group[STEP]), dtype=torch.float32, device="cpu"))
+            group = without(group, STEP)
         state.update(entries)
-        groups.append(origin.group(group))
+        groups.append(group)
     state_dict["param_groups"] = groups
 
 
