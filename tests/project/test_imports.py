@@ -66,5 +66,13 @@ def test_the_public_names():
     classes = {"SGD", "Adam", "AdamW", "AdamWTF", "Adagrad", "RMSprop", "Adan", "Lion", "Muon", "Fused", "Zero"}
     classes |= {"Adafactor", "AdafactorHF", "CAME", "Lamb", "Lars", "NorMuon", "Prodigy", "StableAdamW"}
     classes |= {"NAdam", "RAdam", "Adamax", "Adadelta", "ASGD", "Rprop", "SparseAdam", "AdamWScheduleFree", "AdEMAMix"}
-    assert set(fusestep.__all__) == classes | {"State", "rule", "ops", "functional", "hf", "muon_groups"}
+    assert set(fusestep.__all__) == classes | {
+        "State",
+        "rule",
+        "ops",
+        "functional",
+        "hf",
+        "muon_groups",
+        "from_optimizer",
+    }
     assert all(issubclass(getattr(fusestep, name), torch.optim.Optimizer) for name in classes)
