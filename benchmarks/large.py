@@ -19,10 +19,13 @@ import fusestep
 
 TOKENS, LR = 2048, 1e-5
 NARROW = {"weight_format": "master24", "state_format": "int8"}
-_GROUPED = {"num_key_value_heads": 8, "use_cache": False}
+GROUPED = {"num_key_value_heads": 8, "use_cache": False}
 MODELS = {
     "llama8b": dict(
         vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_attention_heads=32
+    ),
+    "qwen14b": dict(
+        vocab_size=152064, hidden_size=5120, intermediate_size=13824, num_hidden_layers=48, num_attention_heads=40
     ),
     "qwen32b": dict(
         vocab_size=152064, hidden_size=5120, intermediate_size=27648, num_hidden_layers=64, num_attention_heads=40
@@ -100,7 +103,7 @@ class SetUp(NamedTuple):
     resumes: bool = False
 
 
-_CARD = 23 * 2**30 / 1e9
+CARD = 23 * 2**30 / 1e9
 _STATE_IN_BACKWARD = "fusestep, state on the host, in backward", partial(in_backward, offload="state")
 SET_UPS = {
     "llama8b": [
@@ -108,26 +111,27 @@ SET_UPS = {
         SetUp("fusestep, ordinary", ordinary),
         SetUp("fusestep, in backward", in_backward),
         SetUp("fusestep, state on the host, clipped", partial(ordinary, offload="state", max_grad_norm=1.0)),
-        SetUp(*_STATE_IN_BACKWARD, (1, 4), _CARD, resumes=True),
+        SetUp(*_STATE_IN_BACKWARD, (1, 4), CARD, resumes=True),
         SetUp(
-            "fusestep, all on the host, clipped", partial(ordinary, offload="all", max_grad_norm=1.0), (1,), _CARD, True
+            "fusestep, all on the host, clipped", partial(ordinary, offload="all", max_grad_norm=1.0), (1,), CARD, True
         ),
-        SetUp("fusestep, all on the host, clip_grad_norm_", partial(clipped_by_torch, offload="all"), cap_gb=_CARD),
+        SetUp("fusestep, all on the host, clip_grad_norm_", partial(clipped_by_torch, offload="all"), cap_gb=CARD),
         SetUp(
             "fusestep AdafactorHF, stochastic, in backward",
             partial(in_backward, make=fusestep.AdafactorHF, weight_format="stochastic", **ADAFACTOR),
-            cap_gb=_CARD,
+            cap_gb=CARD,
             resumes=True,
         ),
         SetUp("transformers' Adafactor in hooks", transformers_in_hooks),
         SetUp("flashoptim's gradient release", flashoptim),
         SetUp("torchao's offload", torchao),  # last, because torch keeps the memory that it pins
     ],
+    "qwen14b": [SetUp(*_STATE_IN_BACKWARD)],
     "qwen32b": [SetUp(*_STATE_IN_BACKWARD, cap_gb=80)],
 }
 
 
-def _cap(gigabytes: float | None) -> None:
+def cap(gigabytes: float | None) -> None:
     gc.collect()
     torch.cuda.empty_cache()
     total = torch.cuda.get_device_properties().total_memory
@@ -150,10 +154,10 @@ def _train(model: torch.nn.Module, step: Callable[[Backward], None], batch: int,
 
 
 def _run(task: str, set_up: SetUp, resume: bool) -> Iterator[dict[str, Any]]:
-    _cap(set_up.cap_gb)
+    cap(set_up.cap_gb)
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**MODELS[task], **_GROUPED), dtype=torch.bfloat16).train()
+        model = AutoModelForCausalLM.from_config(LlamaConfig(**MODELS[task], **GROUPED), dtype=torch.bfloat16).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     optimizer, step = set_up.make(model)
     torch.cuda.reset_peak_memory_stats()
@@ -166,7 +170,7 @@ def _run(task: str, set_up: SetUp, resume: bool) -> Iterator[dict[str, Any]]:
             optimizer.load_state_dict(torch.load(file.name, map_location="cpu", mmap=True))
         yield _train(model, step, 1, steps=2) | {"resumed": True}
     for batch in set_up.batches[1:]:
-        _cap(None)
+        cap(None)
         yield _train(model, step, batch, steps=4)
     for param in model.parameters():  # the peers' hooks keep them alive, which would count in the next peak
         param.data = param.new_empty(0)
@@ -197,4 +201,4 @@ def run(task: str, only: str, resume: bool) -> Iterator[dict[str, Any]]:
             yield from ({"task": task, "set_up": set_up.name, **row} for row in _run(task, set_up, resume))
         except Exception:  # a peer that is missing must not cost the others their figures
             traceback.print_exc()
-    _cap(None)
+    cap(None)
