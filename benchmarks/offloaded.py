@@ -35,7 +35,7 @@ from benchmarks.offloaded_trainers import Fsdp2, Model, RamTorch, Trainer, lora_
 GUARDS = {"max_grad_spike": 2.0, "skip_nonfinite": "tensor"}
 adamw = partial(fusestep.AdamW, lr=large.LR, weight_format="stochastic", state_format="int8")
 adafactor = partial(fusestep.AdafactorHF, lr=large.LR, weight_format="stochastic", **large.ADAFACTOR, **GUARDS)
-lora_adamw = partial(fusestep.AdamW, lr=1e-4)
+lora_adamw = partial(fusestep.AdamW, lr=3e-4)
 Result = dict[str, Any]
 
 

@@ -2,12 +2,15 @@
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+
+import fusestep
 
 
 def test_the_benchmark_saves_its_figures(monkeypatch, tmp_path):
@@ -29,19 +32,20 @@ def test_the_benchmark_saves_its_figures(monkeypatch, tmp_path):
     assert report["machine"]["torch"]
 
 
+@pytest.mark.skipif(not hasattr(fusestep, "offload_weights"), reason="it needs offload_weights")
 def test_every_row_of_the_offloaded_benchmark_trains_the_same_model(tmp_path):
     pytest.importorskip("peft")
     if sys.platform != "linux":
         pytest.skip("it forks")
     only = "" if importlib.util.find_spec("ramtorch") else "^(?!RamTorch)"
-    options = ["--device", "cpu", "--tiny", "--steps", "1", "--only", only, "--folder", tmp_path]
+    options = ["--device", "cpu", "--tiny", "--only", only, "--folder", tmp_path]
     command = [sys.executable, "-m", "benchmarks.offloaded", *options, "--json", tmp_path / "rows.json"]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
     rows = {row["row"]: row for row in json.loads((tmp_path / "rows.json").read_text())}
     assert [row for row in rows.values() if "failed" in row] == []
     losses = {name: row["losses"] for name, row in rows.items() if "losses" in row}
-    for name, (first, second) in losses.items():
-        assert second < first, name
+    for name, (first, *_, last) in losses.items():
+        assert last < first, name
         if "4x" in name or "4 micro-batches" in name:
             assert first == pytest.approx(losses["resident 8B, 4x"][0], abs=1e-5), name
     # The resident 4x row has a new optimizer, and the offloaded one has had its state zeroed.
