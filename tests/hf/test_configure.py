@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import pickle
 import subprocess
 import sys
@@ -13,11 +14,14 @@ import torch
 
 import fusestep
 from fusestep.__main__ import main
-from tests.support.table import assert_moved_alike, assert_same_bits, needs_gpu, sample, snapshot, twins
+from tests.support.guards import Guards
+from tests.support.table import assert_close, assert_moved_alike, assert_same_bits, needs_gpu, sample, snapshot, twins
 from tests.support.trainers import (
+    callback,
     logged,
     make_trainer,
     matches_the_trainers_own,
+    pair,
     resumes_exactly,
     save_tiny_model,
     weights,
@@ -107,9 +111,12 @@ def test_keywords_win_and_reach_muon_groups_and_a_rule(tmp_path):
         ({"is_deepspeed_enabled": True}, {}, "DeepSpeed"),
         ({"optimizer": object()}, {}, "already has an optimizer"),
         ({"is_fsdp_enabled": True}, {"zero": True}, "leave out zero"),
-        ({}, {"step_in_backward": True}, "max_grad_norm=0 in the training arguments"),
+        ({}, {"step_in_backward": True}, "max_grad_spike=2.0.*max_grad_norm=0 in the training arguments"),
+        ({}, {"step_in_backward": True, "max_grad_spike": 0}, "max_grad_spike=2.0"),
+        ({}, {"step_in_backward": True, "max_grad_spike": 2, "max_grad_norm": 1}, "and no max_grad_norm"),
+        ({}, {"step_in_backward": True, "max_grad_spike": 0.5}, "at least 1"),
         ({}, {"zero": True, "offload": "all"}, "leave one out"),
-        ({}, {"step_in_backward": True, "max_grad_norm": 0, "skip_nonfinite": True}, "need all gradients"),
+        ({}, {"step_in_backward": True, "max_grad_norm": 0, "skip_nonfinite": True}, "needs all gradients"),
         ({}, {"optimizer_class": torch.optim.AdamW}, "one of fusestep's"),
         ({}, {"optimizer_class": fusestep.Zero}, "zero=True"),
         ({}, {"state_fromat": "int8"}, "Did you mean 'state_format'"),
@@ -201,3 +208,39 @@ def test_the_sft_example_trains_and_saves(flags, tmp_path, monkeypatch):
     state = torch.load(tmp_path / "out" / "checkpoint-2" / "optimizer.pt")["state"][0]
     assert state["step"] == 2 and "exp_avg_int8_v1" in state
     assert (tmp_path / "out" / ("adapter_model.safetensors" if flags else "model.safetensors")).exists()
+
+
+class DropsBadBatches:
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs) * (math.nan if self.state.global_step == 2 else 1)
+
+    def training_step(self, model, *args, **kwargs):
+        loss = super().training_step(model, *args, **kwargs)
+        if not loss.isfinite():
+            model.zero_grad()
+        return loss.nan_to_num()
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_nonfinite": False}], ids=str)
+def test_in_backward_a_bad_batch_is_dropped_as_without_us(options, tmp_path):
+    arguments = {"mixin": DropsBadBatches, "max_grad_norm": 0, "gradient_accumulation_steps": 1}
+    theirs, ours = pair(tmp_path, options={"step_in_backward": True, **options}, **arguments)
+    assert_close(weights(ours), weights(theirs), 2e-5)
+    assert ours.optimizer.optimizer.skipped_steps == 1 and math.isnan(logged(ours, "grad_norm")[2])
+
+
+def test_in_backward_the_spike_clip_takes_the_place_of_the_trainers(tmp_path):
+    theirs, ours = make_trainer(tmp_path, max_grad_norm=0), make_trainer(tmp_path, max_grad_norm=1.0)
+    guards = Guards(list(theirs.model.parameters()), max_grad_spike=1)
+    theirs.add_callback(callback(on_pre_optimizer_step=lambda **_: guards()))
+    fusestep.hf.configure(ours, step_in_backward=True, max_grad_spike=1)
+    theirs.train(), ours.train()
+    assert guards.spikes > 5
+    assert_close(weights(ours), weights(theirs), 2e-5)
+    guards.assert_agrees_with(ours.optimizer.optimizer, list(ours.model.parameters()), 1e-4)
+
+
+def test_outside_backward_the_trainers_clip_follows_the_spike_clip(tmp_path):
+    fusestep.hf.configure(trainer := make_trainer(tmp_path), max_grad_spike=2)
+    defaults = trainer.create_optimizer().defaults
+    assert (defaults["max_grad_spike"], defaults["max_grad_norm"]) == (2, 0.25) and "skip_nonfinite" not in defaults

@@ -148,8 +148,8 @@ def test_hooks_and_schedulers_see_one_step_and_a_later_step_says_nothing():
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("AdamW", {"max_grad_norm": 1}, "max_grad_norm needs them all.*max_tensor_grad_norm"),
-        ("AdamW", {"skip_nonfinite": True}, "skip_nonfinite needs them all"),
+        ("AdamW", {"max_grad_norm": 1}, "max_grad_norm needs them all.*max_grad_spike"),
+        ("AdamW", {"skip_nonfinite": True}, "skip_nonfinite=True needs them all.*skip_nonfinite='tensor'"),
         ("Lamb", {}, "max_grad_norm needs them all"),
         ("Prodigy", {}, "Prodigy's sum over all parameters"),
     ],

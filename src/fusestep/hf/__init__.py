@@ -29,7 +29,8 @@ def configure(
     Args:
         optimizer_class: by default, the one with the maths of `args.optim`.
         zero: shard the state among DDP's ranks, with `fusestep.Zero`. With one process there is nothing to shard.
-        step_in_backward: update during each step's last backward pass. It cannot go with a global clip.
+        step_in_backward: update during each step's last backward pass, and skip tensors whose gradients are not
+            finite. It cannot go with a global clip: `max_grad_spike` takes the place of the Trainer's.
         kwargs: win over `trainer.args`. They go to the class or, where they are theirs, to `Zero` or `muon_groups`.
             Muon's `eps` is its iteration's; that of its AdamW groups is `adam_epsilon`.
     """

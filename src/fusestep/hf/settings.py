@@ -15,6 +15,7 @@ from torch import Tensor
 from fusestep.checkpoints.origin import without
 from fusestep.hf.callbacks import callbacks_with
 from fusestep.optimizer import FusedOptimizer
+from fusestep.options.clipping import may_clip
 from fusestep.switching import check_class, recipe_for, take_over
 from fusestep.switching.recipe import Recipe
 from fusestep.zero.optimizer import Zero
@@ -73,19 +74,28 @@ class Settings:
         if self.in_backward:
             self.check_in_backward(trainer)
 
+    def _trainers_limit(self, args: Any) -> float:
+        """Returns the Trainer's clip, or 0 if `max_grad_spike` takes its place."""
+        return 0 if self.in_backward and may_clip(self.kwargs.get("max_grad_spike")) else wanted_limit(args)
+
     def check_in_backward(self, trainer: Any, optimizer: FusedOptimizer | None = None) -> None:
-        trainer_clips = wanted_limit(trainer.args) not in (0, math.inf) and "max_grad_norm" not in self.kwargs
+        trainer_clips = may_clip(self._trainers_limit(trainer.args)) and "max_grad_norm" not in self.kwargs
         if trainer_clips or (optimizer and optimizer._config.clips_globally):
             raise ValueError(
                 "step_in_backward=True updates some parameters before the other gradients exist, so it cannot clip by "
-                "their global norm, as the Trainer does by default. Set max_grad_norm=0 in the training arguments, and "
-                "pass max_tensor_grad_norm=1.0 here to clip each gradient by its own; or pass offload='all' instead"
+                "their global norm, as the Trainer does by default. Pass max_grad_spike=2.0 here, and no "
+                "max_grad_norm, to clip each gradient by its own earlier norms in that clip's place. Or set "
+                "max_grad_norm=0 in the training arguments for no clip, or pass offload='all' instead"
             )
-        if optimizer and (optimizer._config.skip_nonfinite or optimizer._rule.shared_states):
-            cause = "skip_nonfinite" if optimizer._config.skip_nonfinite else type(optimizer).__name__
+        if optimizer and optimizer._config.skip_nonfinite is True:
             raise ValueError(
-                f"step_in_backward=True cannot go with {cause}, whose sums need all gradients before any update: "
-                "pass offload='all' instead"
+                "step_in_backward=True cannot go with skip_nonfinite=True, which needs all gradients before any "
+                "update. Leave it out, and each tensor that is not finite is skipped; or pass offload='all' instead"
+            )
+        if optimizer and optimizer._rule.shared_states:
+            raise ValueError(
+                f"step_in_backward=True cannot go with {type(optimizer).__name__}, whose sums need all gradients "
+                "before any update: pass offload='all' instead"
             )
         if trainer.accelerator.scaler is not None:
             raise ValueError(
@@ -135,7 +145,7 @@ class Settings:
         # The Trainer takes the norm over the model, and a loss may have parameters outside it.
         has_same_norm = trained == {id(param) for param in model.parameters() if param.requires_grad}
         if "max_grad_norm" not in recipe.options and (has_same_norm or self.in_backward):
-            limit = wanted_limit(args)
+            limit = self._trainers_limit(args)
             self.limit = math.inf if limit in (0, math.inf) else torch.tensor(limit, dtype=torch.float64, device="cpu")
         arguments: dict[str, Any] = recipe.arguments | {"max_grad_norm": self.limit} | recipe.options
         if self.zero and args.world_size > 1:
@@ -168,4 +178,6 @@ class Settings:
         kwargs = without(self.kwargs, *self._for_zero, *self._for_groups)
         if kwargs.get("relative_step"):
             kwargs.setdefault("lr", None)
+        if self.in_backward and not kwargs.get("skip_nonfinite"):  # no code of the user's can drop a batch in time
+            kwargs["skip_nonfinite"] = "tensor"
         return recipe_for(theirs, self.optimizer_class, kwargs, kinds=kinds, adamws=adamws)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fusestep.language.expr import VECTORS, Expr, Kind, Op, Per, real, rewrite, select, walk
-from fusestep.language.inputs import Buffer, Name, Number, Role, Scope, Storage, shared
+from fusestep.language.inputs import Buffer, Name, Number, Role, Scope, Storage
 from fusestep.language.program import ALWAYS, Program, build_program
 from fusestep.language.reductions import REDUCTIONS
 from fusestep.language.schedule import Barrier, MatrixOp, Stage, Term
@@ -69,9 +69,7 @@ class Rounds:
         """Yields the stages. Without `merges_writes`, no pass that writes state computes what a later one needs."""
         cuts, last, early = self._placement
         numbers = {Number(Scope.REPORT, name): x for name, x in self._update.reports.items()}
-        for key, x in self._update.writes.items():
-            if isinstance(key, Number):
-                numbers[key] = select(self._update.applies, x, shared(str(key.name)))
+        numbers |= {key: x for key, x in self._update.writes.items() if isinstance(key, Number)}
         buffers = {key: x for key, x in self._update.writes.items() if isinstance(key, Buffer)}
         for index in range(last + 1):
             due = [cut for cut in cuts if cuts[cut] == index]

@@ -55,7 +55,7 @@ class Constant(NamedTuple):
 class Update:
     work: Storage  # the precision of element values
     writes: Mapping[Any, Expr]  # new values: by name, and by buffer once encoded; a shared state's by number
-    applies: Expr = ALWAYS  # if it is false, nothing is written
+    applies: Expr = ALWAYS  # if it is false, the parameter and its own state are not written
     reports: Mapping[str, Expr] = field(default_factory=dict)  # numbers for the optimizer to show
     asked_ndim: bool = False
     writes_vectors: bool = False
@@ -66,6 +66,11 @@ class Update:
     def outputs(self) -> list[Expr]:
         return [self.applies, *self.writes.values(), *self.reports.values(), *self.norms.values()]
 
+    @property
+    def shared_names(self) -> list[str]:
+        """The states that it writes and that are one for all parameters."""
+        return [str(key.name) for key in self.writes if isinstance(key, Number)]
+
     @cached_property
     def has_vectors(self) -> bool:
         """Whether it has a value for each row, column or matrix."""
@@ -75,8 +80,7 @@ class Update:
     def needs_all_gradients(self) -> bool:
         """Whether what it writes depends on other parameters' gradients, or is one for all."""
         parts = walk([self.applies, *self.writes.values()])
-        has_shared = any(isinstance(key, Number) for key in self.writes)
-        return has_shared or any(expr.op in REDUCTIONS and expr.per is Per.ALL for expr in parts)
+        return bool(self.shared_names) or any(expr.op in REDUCTIONS and expr.per is Per.ALL for expr in parts)
 
     def rewritten(self, change: Callable[[Expr], Expr]) -> Update:
         new = iter(rewrite(self.outputs, change))
@@ -89,6 +93,18 @@ class Update:
 
     def with_write(self, name: str, value: Expr) -> Update:
         return replace(self, writes={**self.writes, name: value})
+
+    def only_if(self, condition: Expr) -> Update:
+        """Leaves the parameter and its own state as they are unless the condition holds."""
+        return replace(self, applies=self.applies & condition)
+
+    def shared_only_if(self, condition: Expr) -> Update:
+        """Does the same for the states that are one for all. The condition must be the same for all parameters."""
+        writes = dict(self.writes)
+        for name in self.shared_names:
+            key = Number(Scope.SHARED, name)
+            writes[key] = select(condition, writes[key], shared(name))
+        return replace(self, writes=writes)
 
 
 def trace(

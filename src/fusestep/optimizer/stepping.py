@@ -97,7 +97,7 @@ class Stepping(BaseOptimizer):
     def grad_norm(self) -> Tensor | None:
         """The last global norm, unscaled and before any clip: a float64 scalar on the device.
 
-        None unless `max_grad_norm` or `skip_nonfinite` is set.
+        It includes the gradients that were skipped. None unless `max_grad_norm` or `skip_nonfinite` is set.
         """
         if not self._config.reports_norm:
             return None
@@ -107,7 +107,7 @@ class Stepping(BaseOptimizer):
 
     @property
     def skipped_steps(self) -> Tensor:
-        """How many steps have been skipped since construction: an int64 scalar on the device."""
+        """On how many steps anything was skipped, since construction: an int64 scalar on the device."""
         if (skipped := self._stepper.skipped) is None:
             return torch.zeros((), dtype=torch.int64, device=home_device(self._params()))
         return skipped.to(torch.int64, copy=True)

@@ -12,14 +12,16 @@ from torch import Tensor
 
 from fusestep.backends import BACKENDS, Backend
 from fusestep.formats import STATE_FORMATS, WEIGHT_FORMATS
-from fusestep.options.arguments import as_flag, check_choice, check_range, not_a_number, plain, suggest
+from fusestep.options.arguments import as_flag, check_choice, not_a_number, plain, suggest
 from fusestep.options.average import Average
-from fusestep.options.clipping import Clip, ReportNorm, Skip, may_clip
+from fusestep.options.clipping import Clip, ReportNorm, may_clip
+from fusestep.options.skipping import Skip, SkipTensors, checked_skip
+from fusestep.options.spikes import ClipSpikes
 from fusestep.options.tracking import TrackNorms
 from fusestep.options.transform import Transform
 
 # Each is applied to the result of the one before, so a later one sees the gradient earlier.
-_TRANSFORMS = (Average, Clip, ReportNorm, Skip, TrackNorms)
+_TRANSFORMS = (Average, Clip, ClipSpikes, SkipTensors, ReportNorm, Skip, TrackNorms)
 _READERS = {name: transform for transform in _TRANSFORMS for name in transform.numbers}
 OPTION_STATES = {state.name: state for transform in _TRANSFORMS for state in transform.states}
 
@@ -30,15 +32,17 @@ class Options(TypedDict, total=False):
     backend: Backend
     """A named back end runs or raises. "auto" picks one for each device, and warns if it has to use "torch"."""
     max_grad_norm: float | Tensor | None
-    """Clip by the L2 norm over all groups and shards. inf only measures it. For all three clips, 0 means off."""
+    """Clip by the L2 norm over all groups and shards. inf only measures it. For every clip, 0 means off."""
     max_tensor_grad_norm: float | Tensor | None
     """Clip each gradient by the norm of its whole logical tensor."""
+    max_grad_spike: float | Tensor | None
+    """Clip each gradient to this many times the running mean of its own norms."""
     max_grad_value: float | Tensor | None
     """Clamp each element of the gradients."""
     norm_group: Any
     """A process group whose ranks hold other parameters of the same model, such as pipeline stages."""
-    skip_nonfinite: bool
-    """An inf or NaN in any gradient, on any rank, makes the step change nothing."""
+    skip_nonfinite: bool | Literal["tensor"]
+    """An inf or NaN in any gradient, on any rank, skips the whole step. With "tensor", it skips that parameter."""
     ema_decay: float | Tensor | None
     """Keep a moving average of the weights, for `ema_weights()`."""
     track_norms: bool
@@ -89,7 +93,7 @@ def _checked_number(name: str, value: Any) -> float | Tensor | None:
         return None
     if isinstance(value, bool):
         raise not_a_number(name, value)
-    check_range(name, value, _READERS[name].numbers[name])
+    _READERS[name].check_number(name, value)
     if isinstance(value, Tensor):  # which is read on every step
         return value
     return None if value == 0 and _READERS[name].zero_is_off else float(value)
@@ -104,7 +108,7 @@ class Config:
     max_tensor_grad_norm: float | Tensor | None = None
     max_grad_value: float | Tensor | None = None
     norm_group: Any = None
-    skip_nonfinite: bool = False
+    skip_nonfinite: bool | Literal["tensor"] = False
     ema_decay: float | Tensor | None = None
     weight_format: str = "master"
     state_format: str = "fp32"
@@ -112,6 +116,7 @@ class Config:
     offload: str | None = None
     track_norms: bool = False
     independent_ranks: bool = False
+    max_grad_spike: float | Tensor | None = None
 
     @staticmethod
     def parse(owner: str, options: Mapping[str, Any], hyperparameters: Iterable[str]) -> Config:
@@ -130,6 +135,7 @@ class Config:
         values |= {name: _checked_number(name, values.get(name)) for name in _READERS}
         flags = [field.name for field in fields(Config) if field.type == "bool"]
         values |= {name: as_flag(name, values.get(name)) for name in flags}
+        values["skip_nonfinite"] = checked_skip(values.get("skip_nonfinite"))
         if type(seed := values.get("seed", 0)) is not int or not -(2**63) <= seed < 2**64:
             raise ValueError(f"Invalid seed: {seed!r}. It must be an int that fits in 64 bits")
         if (group := values.get("norm_group")) is not None and not hasattr(group, "allreduce"):
@@ -166,7 +172,7 @@ class Config:
     def check_tensors(self) -> None:
         """Checks the CPU tensors again, as they may have been filled. Looking at a GPU's would wait for it."""
         for name, value in self._on_the_host.items():
-            check_range(name, value, _READERS[name].numbers[name])
+            _READERS[name].check_number(name, value)
 
     @property
     def reports_norm(self) -> bool:

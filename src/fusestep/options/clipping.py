@@ -1,68 +1,32 @@
-"""The options that go by the gradient's size: unscaling, the clips, the global norm and skipping."""
+"""Unscaling, the clips with a fixed limit, and the global norm."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from fusestep.language import ops
 from fusestep.language.expr import Expr, real
 from fusestep.language.inputs import Storage, option
-from fusestep.language.reductions import tensor_sum, total
 from fusestep.language.rule import Range
 from fusestep.language.update import GRADIENT, Update
+from fusestep.options.norm import Norm, global_gradient_norm, norm_of, own_gradient_norm
 from fusestep.options.transform import UNSCALE, Transform
 
-_EPSILON = 1e-6  # clip_grad_norm_'s
-# Squares of float64 gradients are summed in three ranges, each scaled so that it neither overflows nor vanishes.
-_EDGE, _SCALE = 2.0**400, 2.0**600
 _TINY, _LIFT = 2.0**-100, 2.0**-60
 
 
 def may_clip(limit: object) -> bool:
-    return isinstance(limit, Tensor) or limit not in (None, math.inf)
+    return isinstance(limit, Tensor) or limit not in (None, 0, math.inf)
 
 
-class _Norm(NamedTuple):
-    """size × unit, kept apart because the product may be past float64."""
-
-    size: Expr
-    unit: Expr | float = 1.0
-
-    def coefficient(self, limit: Expr) -> Expr:
-        return ops.minimum((limit / self.unit) / (self.size + _EPSILON / self.unit), 1.0)
-
-
-def _norm(x: Expr, factor: Expr | float, work: Storage, total_name: str | None = None) -> _Norm:
-    """Takes the norm of `factor·x`: over the tensor, or over all parameters if it has a name."""
-    if work is Storage.FLOAT64:
-        is_large, is_small = abs(x) > _EDGE, abs(x) < 1 / _EDGE
-        ranges = [ops.where(is_large | is_small, 0, x), ops.where(is_large, x * (1 / _SCALE), 0)]
-        ranges.append(ops.where(is_small, x * _SCALE, 0))
-    elif total_name is None:
-        return _Norm(ops.sqrt(tensor_sum(x, squares=True)) * factor)
-    else:
-        ranges = [x, real(0), real(0)]  # other parameters may be float64
-    middle, large, small = (
-        tensor_sum(part, squares=True) if total_name is None else total(f"{total_name} {index}", part, squares=True)
-        for index, part in enumerate(ranges)
-    )
-    lower = ops.where(middle != 0, middle + small / _SCALE / _SCALE, small)
-    squares = ops.where(large != 0, large + middle / _SCALE / _SCALE, lower)
-    return _Norm(ops.sqrt(squares) * factor, ops.where(large != 0, _SCALE, ops.where(middle != 0, 1, 1 / _SCALE)))
-
-
-def _limit(name: str) -> Expr:
+def read_limit(name: str) -> Expr:
     """Reads a clip's limit. 0 means off, also when it comes in a tensor."""
     return ops.where(option(name) == 0, math.inf, option(name))
-
-
-def _gradient_norm(work: Storage) -> _Norm:
-    return _norm(GRADIENT, abs(UNSCALE), work, "gradient")
 
 
 @dataclass(frozen=True)
@@ -77,30 +41,46 @@ class Clip(Transform):
     by_norm: bool
 
     @classmethod
-    def chosen_by(cls, options: Mapping[str, Any]) -> Transform:
-        return cls(*(may_clip(options[name]) for name in cls.numbers))
+    def chosen_by(cls, options: Mapping[str, Any]) -> Transform | None:
+        # `ClipSpikes` does all of this too.
+        return cls._with_limits(options) if options["max_grad_spike"] is None else None
+
+    @classmethod
+    def _with_limits(cls, options: Mapping[str, Any]) -> Transform:
+        return cls(*(may_clip(options[name]) for name in Clip.numbers))
 
     def __call__(self, update: Update) -> Update:
-        g = GRADIENT * UNSCALE
-        if self.by_value:
-            g = ops.clamp(g, -_limit("max_grad_value"), _limit("max_grad_value"))
-        if self.by_tensor or self.by_norm:
-            coefficient = self._coefficient(g, update.work)
-            # For huge gradients the coefficient is below float32's range, so it is applied as two factors.
-            lift = ops.where(coefficient < _TINY, _LIFT, 1)
-            g = g * lift * (coefficient / lift)
-        return update.with_gradient(g)
-
-    def _coefficient(self, g: Expr, work: Storage) -> Expr:
-        if not self.by_tensor:
-            norm = _norm(g, 1.0, work, "clamped gradient") if self.by_value else _gradient_norm(work)
-            return norm.coefficient(_limit("max_grad_norm"))
-        own = _norm(g, 1.0, work) if self.by_value else _norm(GRADIENT, abs(UNSCALE), work)
-        coefficient = own.coefficient(_limit("max_tensor_grad_norm"))
+        work = update.work
+        if self.by_tensor:
+            own = self._own_norm(work)
+            return self._scaled_by_tensor(update, own, self._own_coefficient(own))
         if not self.by_norm:
-            return coefficient
-        clipped = _Norm(ops.sqrt(total("clipped gradient", (own.size * coefficient * own.unit) ** 2)))
-        return coefficient * clipped.coefficient(_limit("max_grad_norm"))
+            return update.with_gradient(self._clamped)
+        norm = norm_of(self._clamped, 1.0, work, "clamped gradient") if self.by_value else global_gradient_norm(work)
+        return self._scaled(update, norm.coefficient(read_limit("max_grad_norm")))
+
+    @property
+    def _clamped(self) -> Expr:
+        g, limit = GRADIENT * UNSCALE, read_limit("max_grad_value")
+        return ops.clamp(g, -limit, limit) if self.by_value else g
+
+    def _own_norm(self, work: Storage) -> Norm:
+        return norm_of(self._clamped, 1.0, work) if self.by_value else own_gradient_norm(work)
+
+    def _own_coefficient(self, own: Norm) -> Expr:
+        return own.coefficient(read_limit("max_tensor_grad_norm")) if self.by_tensor else real(1)
+
+    def _scaled_by_tensor(self, update: Update, own: Norm, coefficient: Expr) -> Update:
+        """Scales each gradient by its own coefficient. A global clip after that needs no other pass."""
+        if self.by_norm:
+            clipped = norm_of(own.size * coefficient * own.unit, 1.0, Storage.FLOAT64, "clipped gradient")
+            coefficient = coefficient * clipped.coefficient(read_limit("max_grad_norm"))
+        return self._scaled(update, coefficient)
+
+    def _scaled(self, update: Update, coefficient: Expr) -> Update:
+        # For huge gradients the coefficient is below float32's range, so it is applied as two factors.
+        lift = ops.where(coefficient < _TINY, _LIFT, 1)
+        return update.with_gradient(self._clamped * lift * (coefficient / lift))
 
 
 class ReportNorm(Transform):
@@ -109,26 +89,5 @@ class ReportNorm(Transform):
         return cls() if options["skip_nonfinite"] or options["max_grad_norm"] is not None else None
 
     def __call__(self, update: Update) -> Update:
-        norm = _gradient_norm(update.work)
+        norm = global_gradient_norm(update.work)
         return replace(update, reports={**update.reports, "grad_norm": norm.size * norm.unit})
-
-
-@dataclass(frozen=True)
-class Skip(Transform):
-    """Leaves everything as it is after an overflow, and reports "skipped"."""
-
-    nonfinite: bool  # also after any inf or NaN in the gradients
-    together: bool  # ranks that hold other parameters hear of this rank's overflow
-
-    @classmethod
-    def chosen_by(cls, options: Mapping[str, Any]) -> Transform:
-        takes_norms = ReportNorm.chosen_by(options) is not None or may_clip(options["max_tensor_grad_norm"])
-        return cls(options["skip_nonfinite"], together=takes_norms and options["norm_group"] is not None)
-
-    def __call__(self, update: Update) -> Update:
-        overflows = total("overflows", option("found_inf") != 0) if self.together else option("found_inf")
-        # A grad_scale on the device cannot be checked beforehand, and a batch may have no tokens.
-        applies = (overflows == 0) & (UNSCALE > 0) & (math.inf > UNSCALE)
-        if self.nonfinite:
-            applies &= _gradient_norm(update.work).size < math.inf
-        return replace(update, applies=update.applies & applies, reports={**update.reports, "skipped": real(~applies)})

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from fusestep.language.inputs import option
 from fusestep.language.rule import Range, State
 from fusestep.language.update import GRADIENT, Update
+from fusestep.options.arguments import check_range
 
 UNSCALE = 1 / (option("grad_scale") * option("amp_scale"))
 
@@ -17,7 +18,7 @@ UNSCALE = 1 / (option("grad_scale") * option("amp_scale"))
 class OptionState(State):
     """A state that an option keeps for each parameter. It is never narrowed.
 
-    Where a checkpoint lacks it, or its parameter was resized, it starts afresh at the next step.
+    Where a checkpoint lacks it, or it no longer has its parameter's shape, it starts afresh at the next step.
     """
 
     option: str  # that switches it on
@@ -38,6 +39,10 @@ class Transform:
     def chosen_by(cls, options: Mapping[str, Any]) -> Transform | None:
         """Makes the transform that these options ask for, if they ask for one."""
         raise NotImplementedError
+
+    @classmethod
+    def check_number(cls, name: str, value: Any) -> None:
+        check_range(name, value, cls.numbers[name])
 
     def __call__(self, update: Update) -> Update:
         raise NotImplementedError

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -12,10 +11,10 @@ from torch import Tensor
 
 from fusestep.backends.interface import run_calls
 from fusestep.backends.torch import evaluate
-from fusestep.formats.base import FP32
+from fusestep.formats.base import FP32, Format, Plain
 from fusestep.formats.encoding import encode
-from fusestep.language.expr import Op
-from fusestep.language.inputs import Number, Role, Scope, Storage
+from fusestep.language.expr import PER_WORDS, Op
+from fusestep.language.inputs import Name, Number, Role, Scope, Storage
 from fusestep.language.program import Node
 from fusestep.language.schedule import Schedule
 from fusestep.language.scheduler import schedule
@@ -34,9 +33,11 @@ from fusestep.state.layout import home_device
 def _without_a_rule(transforms: tuple[Transform, ...]) -> Schedule:
     """Its barriers and reports are those of a rank that has no gradients, which must still join the others."""
     update = Update(Storage.FLOAT32, {Role.WEIGHT: GRADIENT})
+    formats: dict[Name, Format] = {Role.WEIGHT: FP32, Role.GRADIENT: FP32}
     for transform in transforms:
         update = transform(update)
-    encoded = encode(update, defaultdict(lambda: FP32), (), 0, ("", ""))
+        formats |= {state.name: Plain(Storage.FLOAT32, PER_WORDS[state.per]) for state in transform.states}
+    encoded = encode(update, formats, (), 0, ("", ""))
     return schedule(encoded, FP32.buffers(Role.GRADIENT)[0], sharded_axes=None, writes_early=False)
 
 

@@ -36,8 +36,9 @@ def flat_shard_problem(schedule: Schedule, sees_shape: bool, has_norm_group: boo
     )
     if sees_shape or has_tensor_sums or schedule.matrix_ops:
         return (
-            "FSDP1 gives each rank a flat piece of it, but this algorithm, max_tensor_grad_norm or track_norms needs "
-            "whole tensors. Use FSDP2's fully_shard (fsdp_version=2 in accelerate)"
+            "FSDP1 gives each rank a flat piece of it, but this algorithm, max_tensor_grad_norm, max_grad_spike, "
+            "skip_nonfinite='tensor' or track_norms needs whole tensors. "
+            "Use FSDP2's fully_shard (fsdp_version=2 in accelerate)"
         )
     if schedule.barriers and not has_norm_group:
         return (

@@ -81,10 +81,10 @@ class InBackward:
         params = list(map(describer.param, indices))
         if any(param.update.needs_all_gradients for param in params):
             cause, remedy = f"{owner}'s sum over all parameters", "use another algorithm"
-            if config.skip_nonfinite:
-                cause, remedy = "skip_nonfinite", "leave it out"
+            if config.skip_nonfinite is True:
+                cause, remedy = "skip_nonfinite=True", "skip each tensor by itself, with skip_nonfinite='tensor'"
             elif config.clips_globally:
-                cause, remedy = "max_grad_norm", "clip with max_tensor_grad_norm, and measure with max_grad_norm=inf"
+                cause, remedy = "max_grad_norm", "clip with max_grad_spike=2.0, and measure with max_grad_norm=inf"
             raise ValueError(
                 f"step_in_backward() updates some parameters before the other gradients exist, but {cause} needs them "
                 f"all. {_INSTEAD}, with offload='all' if they do not fit, or {remedy}"

@@ -176,8 +176,8 @@ class Step:
         stepper, tensors = self._stepper, self.tensors
         stepper.reports = self._reports[0] if self._reports else {}
         if len(self._reports) > 1 and "grad_norm" in stepper.reports:
-            norms = torch.stack([each["grad_norm"] for each in self._reports])
-            stepper.reports = {**stepper.reports, "grad_norm": torch.linalg.vector_norm(norms)}
+            norms, skips = (torch.stack([each[name] for each in self._reports]) for name in ("grad_norm", "skipped"))
+            stepper.reports = {"grad_norm": torch.linalg.vector_norm(norms), "skipped": skips.amax()}
         if stepper.reports:
             self._count_skip(stepper.reports["skipped"])
         if stepper.norms:
