@@ -2,6 +2,7 @@ import dataclasses
 import gc
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -66,6 +67,8 @@ def pytest_unconfigure():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    if optim := sys.modules.get("bitsandbytes.optim"):  # the Trainer leaves overrides there, for any later optimizer
+        optim.GlobalOptimManager.get_instance().initialize()
 
 
 @pytest.fixture(params=TARGETS, ids=str)

@@ -33,6 +33,7 @@ from fusestep.algorithms.sparse_adam import SparseAdam
 from fusestep.algorithms.stable_adamw import StableAdamW
 from fusestep.checkpoints.renamed import add_old_names as _add_old_names
 from fusestep.language.rule import State, rule
+from fusestep.offload.model import offload_weights
 from fusestep.switching import from_optimizer
 from fusestep.zero.optimizer import Zero
 
@@ -70,6 +71,7 @@ __all__ = [
     "functional",
     "hf",
     "muon_groups",
+    "offload_weights",
     "ops",
     "rule",
 ]

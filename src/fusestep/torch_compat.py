@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Tensor = TypeVar("_Tensor", bound=Tensor)
@@ -38,6 +39,11 @@ def torch_library() -> ctypes.CDLL | None:
 def opaque_to_compile(function: _Function) -> _Function:
     """`torch.compiler.disable`, without importing the compiler until the first call."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def skipped_by_compile(function: _Function) -> _Function:
+    """torch.compile leaves it to Python, but still compiles what it calls."""
+    return torch._disable_dynamo(function, recursive=False)  # type: ignore[return-value]
 
 
 def opaque_context(function: Callable[_Args, Iterator[None]]) -> Callable[_Args, AbstractContextManager[None]]:
@@ -268,6 +274,56 @@ def reduce_scatter_flat(output: Tensor, whole: Tensor, group: Any) -> Any:
 def reattach_hooks(param: Tensor) -> None:
     """Connects its gradient hooks to autograd again, which `torch.utils.swap_tensors` undoes."""
     param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
+
+
+def through_gradient_hooks(param: Tensor, grad: Tensor) -> Tensor:
+    """Runs the hooks from `register_hook`, each of which may replace the gradient."""
+    for hook in list((param._backward_hooks or {}).values()):
+        if (replaced := hook(grad)) is not None:
+            grad = replaced
+    return grad
+
+
+def run_post_accumulate_hooks(param: Tensor) -> None:
+    for hook in list((param._post_accumulate_grad_hooks or {}).values()):
+        hook(param)
+
+
+def follow_grad_dtype(target: Any, source: Any) -> None:
+    if getattr(target, "grad_dtype", None) != getattr(source, "grad_dtype", None):
+        target.grad_dtype = source.grad_dtype
+
+
+def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.nn.Parameter]]:
+    return [(name, param) for name, param in module._parameters.items() if param is not None]
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """Returns the innermost pair that is in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def without_modes() -> AbstractContextManager[Any]:
+    """Hides operations from dispatch modes. Selective checkpointing's expects the same ones when it recomputes."""
+    return torch._C._DisableTorchDispatch()
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[Tensor] = []
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen += [each for each in args if isinstance(each, Tensor)]
+        return operation(*args, **(kwargs or {}))
+
+
+@contextmanager
+def seen_tensors() -> Iterator[list[Tensor]]:
+    """Gives the tensors that operations inside are given, after autocast. Nothing is saved for backward."""
+    saving_nothing = torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, torch.empty)
+    with _disable_current_modes(), saving_nothing, _Watcher() as watcher:
+        yield watcher.seen
 
 
 def backward_id() -> int | None:

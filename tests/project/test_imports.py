@@ -74,5 +74,6 @@ def test_the_public_names():
         "hf",
         "muon_groups",
         "from_optimizer",
+        "offload_weights",
     }
     assert all(issubclass(getattr(fusestep, name), torch.optim.Optimizer) for name in classes)

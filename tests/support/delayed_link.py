@@ -49,6 +49,7 @@ class Event:
 class DelayedLink(host.HostLink):
     def __init__(self):
         self.device, self.inward, self.outward = torch.device("cpu"), Stream(), Stream()
+        self.ahead = Stream()
         self.kernels, self.bytes_copied = Stream(is_immediate=True), 0
         self._pool = Pool(partial(Block, -1), self.wait)
 

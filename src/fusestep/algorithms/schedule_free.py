@@ -12,6 +12,7 @@ from fusestep.backends.interface import run_calls
 from fusestep.language import ops
 from fusestep.language.expr import Expr
 from fusestep.language.rule import ANY, FRACTION, POSITIVE, Group, Range, State, algorithm
+from fusestep.offload.weights import device_of
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options import Options
 from fusestep.state.decoding import calls_to_set_master_weight, master_weight
@@ -169,7 +170,7 @@ class AdamWScheduleFree(FusedOptimizer):
         torch_compat.reshard(torch_compat.fsdp_modules_of(params))
         self._note_mode(False, {id(param) for group, param in self._own_params() if self._is_training(group, param)})
         for key, (weight, entry, share) in moves.items():
-            values = torch_compat.local(master_weight(weight, entry))
+            values = torch_compat.local(master_weight(weight, entry)).to(device_of(weight))
             values.lerp_(torch_compat.local(entry["z"]).to(values), share)
             note = self._still_training.add if train else self._still_training.remove
             run_calls([*calls_to_set_master_weight(weight, entry, values), partial(note, key)])

@@ -13,10 +13,12 @@ from fusestep import torch_compat
 from fusestep.sharding.placements import Sharding
 from fusestep.state.schema import Entry
 
+_MOST_ELEMENTS_ON_A_GPU = 2**26  # a larger tensor is decoded on the host, which is slower but has room
+
 
 @dataclass(frozen=True)
 class Deferred:
-    """A tensor of the shape and sharding of `like`. `decode` gives this rank's values, in `dtype` and on the host."""
+    """A tensor of the shape and sharding of `like`. `decode` gives this rank's values, in `dtype`."""
 
     like: Tensor
     decode: Callable[[], Tensor]
@@ -40,24 +42,28 @@ class Deferred:
         return shard if sharding is None else sharding.wrap(shard, (*self.like.shape, *self.more_dims))
 
 
-def on_host(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+def copied(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Returns a contiguous copy of this rank's part."""
-    return torch_compat.local(tensor).detach().cpu().to(dtype, copy=True, memory_format=torch.contiguous_format)
+    shard = torch_compat.local(tensor).detach()
+    if shard.numel() > _MOST_ELEMENTS_ON_A_GPU:
+        shard = shard.cpu()
+    return shard.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def scaled(tensor: Tensor, factor: float) -> Deferred:
     dtype = torch.promote_types(tensor.dtype, torch.float32)
-    return Deferred(tensor, lambda: on_host(tensor, dtype).mul_(factor), dtype)
+    return Deferred(tensor, lambda: copied(tensor, dtype).mul_(factor), dtype)
 
 
 def looked_up(codes: Tensor, table: Tensor) -> Tensor:
     """Returns the table's value for each code, flat."""
-    return on_host(table).index_select(0, on_host(codes, torch.int32).view(-1))
+    indices = copied(codes, torch.int32).view(-1)
+    return copied(table).to(indices.device).index_select(0, indices)
 
 
 def scale_blocks(values: Tensor, scales: Tensor, size: int) -> Tensor:
     """Multiplies each block of flat values by its scale, in place. The last block may be short."""
-    scales, whole = on_host(scales).view(-1), len(values) // size
+    scales, whole = copied(scales).to(values.device).view(-1), len(values) // size
     values[: whole * size].view(whole, size).mul_(scales[:whole, None])
     values[whole * size :].mul_(scales[-1:])
     return values

@@ -68,6 +68,10 @@ def add_listener(param: Tensor, listener: Callable[[Tensor], None]) -> None:
     _hook_of(param).listeners.append(listener)
 
 
+def has_listener(param: Tensor) -> bool:
+    return id(param) in _hooks and bool(_hooks[id(param)].listeners)
+
+
 def remove_listener(params: Iterable[Tensor], listener: Callable[[Tensor], None]) -> None:
     for param in params:
         if (hook := _hooks.get(id(param))) is not None:

@@ -1,11 +1,14 @@
-"""offload="all": gradients wait in pinned host memory. They are added up and measured on the GPU, so no bit differs."""
+"""Gradients that wait in pinned host memory: with offload="all", and those of offloaded weights.
+
+They are added up and measured on the GPU, so no bit differs. One that a step in backward is about to use stays there.
+"""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,7 +16,7 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.backends.interface import Call, run_calls
-from fusestep.gradients import transforms
+from fusestep.gradients import hooks, transforms
 from fusestep.gradients.held import HeldGradient
 from fusestep.gradients.measuring import Measurer
 from fusestep.gradients.placeholder import can_be_held, held_by, hold
@@ -21,6 +24,7 @@ from fusestep.gradients.readers import check_no_later_reader
 from fusestep.gradients.source import Gradients
 from fusestep.language.inputs import Role
 from fusestep.offload import host, staging
+from fusestep.offload.weights import HostWeight, device_of, host_weight
 from fusestep.options import Config
 from fusestep.options.transform import Transform
 from fusestep.runtime.params import Tensors
@@ -35,10 +39,15 @@ _NORM_PIECE = 2**22  # elements that the host widens at a time
 class _Pinned:
     """A parameter's pinned memory. Pinning is slow, so each of its gradients takes it over from the one before."""
 
-    def __init__(self, link: host.HostLink, like: Tensor) -> None:
-        self.link, self.values = link, link.zeros(like.shape, like.dtype, Role.GRADIENT)
+    def __init__(self, link: host.HostLink, shape: torch.Size, dtype: torch.dtype) -> None:
+        self.link, self.shape, self.dtype = link, shape, dtype
         self.written = link.event()  # after the last copy to it
         self.generation = 0  # counts the gradients that have had it
+
+    @cached_property
+    def values(self) -> Tensor:
+        with torch.inference_mode(False):
+            return self.link.zeros(self.shape, self.dtype, Role.GRADIENT)
 
 
 class _Mover:
@@ -88,8 +97,8 @@ class _Mover:
 
 
 class HostGradient(HeldGradient):
-    whereabouts = "offload='all' keeps the gradient in host memory"
-    alternative = "use offload='state'"
+    whereabouts = "offload='all' or offload_weights keeps the gradient in host memory"
+    alternative = "use offload='state' and no offload_weights, or edit it in a hook from Parameter.register_hook"
 
     def __init__(self, pinned: _Pinned, mover: _Mover) -> None:
         super().__init__(pinned.link.device)
@@ -97,14 +106,20 @@ class HostGradient(HeldGradient):
         self._pinned, self._mover, self._generation = pinned, mover, pinned.generation
         self._squares: Any = None  # of `stored`, if there is one
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def store(self) -> None:
+    def add(self, grad: Tensor) -> None:
+        super().add(grad.to(self._pinned.link.device))
+
+    def _check_memory_is_its_own(self) -> None:
         if self._generation != self._pinned.generation:
             raise RuntimeError(
                 "this placeholder was taken out of .grad, and a later gradient has its host memory. To keep a "
                 "gradient past zero_grad(), use offload='state'"
             )
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def store(self) -> None:
+        self._check_memory_is_its_own()
         with self._mover.lock:
             if self.arrived is None:
                 return
@@ -130,6 +145,18 @@ class HostGradient(HeldGradient):
         run_calls(calls)
         return total
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def on_device(self) -> Tensor:
+        """Returns its whole value, for a step in backward."""
+        self._check_memory_is_its_own()
+        self.scale_for_a_step()
+        pinned, total = self._pinned, self.arrived
+        if total is None:
+            total = torch.zeros(pinned.shape, dtype=pinned.dtype, device=pinned.link.device)
+        with self._mover.lock:
+            return total if self.stored is None else self._plus_stored(total.resolve_conj().resolve_neg().contiguous())
+
     def for_a_step(self) -> tuple[Tensor, Tensor]:
         """Returns the pinned tensor, which the inward stream may then read, and its sum of squares."""
         self.store()
@@ -152,7 +179,7 @@ class HostGradient(HeldGradient):
 
 
 class OnHost(Gradients):
-    """Small and sparse gradients take little memory, so they stay in `.grad`."""
+    """Small and sparse gradients take little memory, so they stay in `.grad`, unless their weights are offloaded."""
 
     moves_gradients = True
 
@@ -160,58 +187,98 @@ class OnHost(Gradients):
         super().__init__()
         self._config, self._mover = config, _Mover(resources)
         self._pinned: dict[int, _Pinned] = {}  # by the parameter's id
-        self._is_checked = False
+        self._in_a_step: list[HostWeight] = []
+        self._is_checked = self._has_room = False
+
+    def takes(self, param: Tensor) -> bool:
+        return self._config.offload == "all" or host_weight(param) is not None
 
     def set_params(self, params: Sequence[Tensor]) -> None:
         super().set_params(params)
         for key in self._pinned.keys() - set(map(id, params)):
             del self._pinned[key]
+        for weight in filter(None, map(host_weight, params)):
+            weight.owner = partial(hooks.owner_of, weight.param)
 
     def transforms(self, layout: Layout) -> tuple[Transform, ...]:
         return (transforms.ApplyScale(), transforms.UseMeasuredSquares()) if layout.gradient_on_host else ()
 
+    def receive(self, param: Tensor, grad: Tensor) -> None:
+        """Takes the gradient of an offloaded weight, which `.grad` could not hold on another device."""
+        with self._mover.lock:
+            self._hold(param, grad.dtype)
+            param.grad.held.add(grad)  # type: ignore[union-attr]
+
     def on_gradient(self, param: Tensor) -> None:
         with self._mover.lock:
-            grad = param.grad
-            if grad is None or host.link_to(param.device) is None:
-                return
-            self._check_once()
-            is_new = not isinstance(held_by(grad), HostGradient) and can_be_held(grad) and not grad.is_sparse
-            if is_new and (link := Layout(param, offload="all").link):
-                hold(param, HostGradient(self._pinned_for(param, grad, link), self._mover))
-            if isinstance(held := held_by(param.grad), HostGradient):
+            if (held := self._held(param)) is not None and not hooks.has_listener(param):
+                self._check_room_once()
                 held.store()
 
-    def _pinned_for(self, param: Tensor, grad: Tensor, link: host.HostLink) -> _Pinned:
+    def _held(self, param: Tensor) -> HostGradient | None:
+        """Leaves a placeholder in `.grad`, if the gradient is one that moves."""
+        grad = param.grad
+        if grad is None or not self.takes(param) or host.link_to(device_of(param)) is None:
+            return None
+        self._check_once()
+        if host_weight(param) or not grad.is_sparse:
+            self._hold(param, grad.dtype)
+        return held if isinstance(held := held_by(param.grad), HostGradient) else None
+
+    def _hold(self, param: Tensor, dtype: torch.dtype) -> None:
+        if isinstance(held_by(param.grad), HostGradient) or not can_be_held(param.grad):
+            return
+        layout = Layout(param, offload=self._config.offload)
+        if layout.link is None or not layout.gradient_on_host:
+            return
         pinned = self._pinned.get(id(param))
-        if pinned is None or (pinned.link, pinned.values.shape, pinned.values.dtype) != (link, grad.shape, grad.dtype):
-            self._mover.resources.staging.ring(link)  # so that the optimizer waits for this link's copies
-            with torch.inference_mode(False):
-                pinned = self._pinned[id(param)] = _Pinned(link, grad)
-        return pinned
+        if pinned is None or (pinned.link, pinned.shape, pinned.dtype) != (layout.link, param.shape, dtype):
+            self._mover.resources.staging.ring(layout.link)  # so that the optimizer waits for this link's copies
+            pinned = self._pinned[id(param)] = _Pinned(layout.link, param.shape, dtype)
+        hold(param, HostGradient(pinned, self._mover))
+
+    def _trained(self) -> list[Tensor]:
+        return [param for param in self._params.values() if param.requires_grad]
 
     def _check_once(self) -> None:
         if self._is_checked:
             return
-        params = [param for param in self._params.values() if param.requires_grad]
-        if any(map(torch_compat.is_dtensor, params)):
+        if any(map(torch_compat.is_dtensor, self._trained())):
             raise RuntimeError(
                 "offload='all' takes each gradient out of .grad, but FSDP2 or tensor parallelism needs it there: use "
                 "offload='state'"
             )
-        check_no_later_reader(params, self._config, "offload='all'", "Use offload='state'")
-        host.check_room(sum(param.nbytes for param in params if Layout(param, offload="all").link))
+        check_no_later_reader(self._trained(), self._config, "offload='all'", "Use offload='state'")
         self._is_checked = True
+
+    def _check_room_once(self) -> None:
+        if not self._has_room:
+            moving = (
+                param for param in self._trained() if Layout(param, offload=self._config.offload).gradient_on_host
+            )
+            host.check_room(sum(param.nbytes for param in moving))
+            self._has_room = True
 
     def read(self, tensors: Tensors, members: Sequence[int] | None) -> None:
         scales, squares = {}, {}
         for index in range(len(tensors.keys)) if members is None else members:
             param = tensors.keys[index]
-            self.on_gradient(param)  # it may have been assigned, or have come before the hook
+            with self._mover.lock:
+                held = self._held(param)  # it may have been assigned, or have come before the hook
             tensors.grads[index] = param.grad
-            if isinstance(held := held_by(param.grad), HostGradient):
+            if held is not None and members is not None:
+                tensors.grads[index] = held.on_device()
+            elif held is not None:
+                self._check_room_once()
                 tensors.grads[index], squares[index] = held.for_a_step()
                 scales[index] = held.scale_for_a_step()
+            if held is not None and (weight := host_weight(param)):
+                self._in_a_step.append(weight)
+                weight.lend()
         transforms.send(transforms.SCALE, scales, len(tensors.keys), self._mover.resources)
         transforms.send(transforms.SQUARES, squares, len(tensors.keys), self._mover.resources)
         self._mover.free_all()
+
+    def release(self) -> None:
+        while self._in_a_step:
+            self._in_a_step.pop().take_back()

@@ -31,12 +31,16 @@ class Gradients:
         hooks.remove_owner([self._params.pop(key) for key in gone], self._reference)
         for param in params:
             owner = hooks.owner_of(param)
-            if not self.moves_gradients:
+            if not self.takes(param):
                 if owner is not None and owner.gives_way:
                     hooks.remove_owner([param], owner._reference)
             elif owner in (None, self) or owner.gives_way or id(param) not in self._params:
                 hooks.set_owner(param, self._reference)
                 self._params[id(param)] = param
+
+    def takes(self, param: Tensor) -> bool:
+        """Tells whether it must hear of this parameter's gradient."""
+        return self.moves_gradients
 
     def on_gradient(self, param: Tensor) -> None:
         """Moves a gradient that backward has just put in `.grad`, or added to it."""

@@ -38,6 +38,7 @@ class HostLink:
         self.device = device
         self.inward: Any = torch.Stream(device)
         self.outward: Any = torch.Stream(device)
+        self.ahead: Any = torch.Stream(device)  # inward too, for blocks' weights, which must not hold the state up
         self._pinner = Pinner(device)
         self._pool = Pool(self._new_block, self._pinner.wait)
 
@@ -86,6 +87,7 @@ class HostLink:
         """Blocks until the host may read and write its memory."""
         self.inward.synchronize()
         self.outward.synchronize()
+        self.ahead.synchronize()
 
 
 @cache

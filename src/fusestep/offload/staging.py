@@ -20,6 +20,7 @@ class Transfer(NamedTuple):
     host: Tensor  # bytes
     offset: int  # in the slot
     comes_back: bool
+    on_device: Tensor | None = None  # the same bytes, if they are there already and need no slot
 
 
 class Slot(NamedTuple):
@@ -37,6 +38,7 @@ class Ring:
 
     def __init__(self, link: HostLink) -> None:
         self.link, self._slots, self._turn = link, list[Slot](), 0
+        self.writes_weights = False
 
     def reserve(self, size: int) -> None:
         link = self.link
@@ -54,18 +56,27 @@ class Ring:
     def through(self, slot: Slot, transfers: Sequence[Transfer], work: Sequence[Call]) -> list[Call]:
         """Returns the calls that copy in, do the `work` in the current stream, and copy back."""
         link, current, (memory, filled, used, free) = self.link, self.link.current(), slot
-        staged = [memory[each.offset : each.offset + len(each.host)] for each in transfers]
+        staged = [each for each in transfers if each.on_device is None]
+        parts = [memory[each.offset : each.offset + len(each.host)] for each in staged]
         calls: list[Call] = [
             partial(link.inward.wait_event, free),
-            *link.copies(link.inward, [(part, each.host) for part, each in zip(staged, transfers, strict=True)]),
+            *link.copies(link.inward, [(part, each.host) for part, each in zip(parts, staged, strict=True)]),
             partial(filled.record, link.inward),
             partial(current.wait_event, filled),
             *work,
         ]
-        if not (back := [(each.host, part) for part, each in zip(staged, transfers, strict=True) if each.comes_back]):
-            return [*calls, partial(free.record, current)]
-        calls += [partial(used.record, current), partial(link.outward.wait_event, used)]
-        return [*calls, *link.copies(link.outward, back), partial(free.record, link.outward)]
+        if back := [(each.host, part) for part, each in zip(parts, staged, strict=True) if each.comes_back]:
+            calls += [partial(used.record, current), partial(link.outward.wait_event, used)]
+            calls += [*link.copies(link.outward, back), partial(free.record, link.outward)]
+        else:
+            calls.append(partial(free.record, current))
+        return calls + self.back_from_the_device(transfers)
+
+    def back_from_the_device(self, transfers: Sequence[Transfer]) -> list[Call]:
+        """Returns the calls that copy back what was on the device already, after the current stream's work."""
+        link = self.link
+        back = [(each.host, each.on_device) for each in transfers if each.on_device is not None and each.comes_back]
+        return [partial(link.outward.wait_stream, link.current()), *link.copies(link.outward, back)] if back else []
 
 
 class Staging:
@@ -80,8 +91,11 @@ class Staging:
         return self._rings[link]
 
     def join(self) -> None:
-        for link in self._rings:
+        """Ends a step. The host waits only for weights, because anyone may read a parameter."""
+        for link, ring in self._rings.items():
             link.join()
+            if ring.writes_weights:
+                link.wait()
 
     def wait(self) -> None:
         for link in self._rings:

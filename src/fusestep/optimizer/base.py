@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep.language.rule import Group, Rule
+from fusestep.offload.weights import any_on_host
 from fusestep.optimizer.groups import (
     ParamsWithOptions,
     append_group,
@@ -111,7 +112,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         """Lists the weights and the state as they are now. A step fills in the gradients."""
         if not isinstance(self.state, dict):
             self.state = StateStore(self.state)
-        if self._config.offload or self._step_strategy.follows_params:
+        if self._config.offload or self._step_strategy.follows_params or any_on_host():
             self._follow_params()
         params = self._params()
         return Tensors(self._step_strategy.weights(params), [None] * len(params), self.state, params)

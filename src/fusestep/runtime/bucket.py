@@ -42,7 +42,8 @@ def bucket_key(param: ParamInfo) -> tuple[Any, ...]:
     layout = param.layout
     mesh = layout.sharding.mesh if layout.sharding and param.schedule.matrix_ops else None
     alone = (param.index, param.sparse_dims) if param.skips_zeros else None
-    return param.schedule, layout.device, layout.opaque, alone, mesh, param.tiles, layout.link, layout.gradient_on_host
+    on_host = layout.weights_on_host, layout.state_on_host, layout.gradient_on_host
+    return param.schedule, layout.device, layout.opaque, alone, mesh, param.tiles, on_host
 
 
 def sort_into_buckets(params: Iterable[ParamInfo], turns: Mapping[int, int]) -> Iterator[list[ParamInfo]]:

@@ -211,7 +211,8 @@ class ParamInfo:
             self.spans += aliasing.spans_of(tensor, self.index)
         if aliasing.overlaps_itself(self.spans):
             raise self.error("its weights and state tensors share memory. Clone them apart")
-        in_place = not (self.sparse or layout.opaque or layout.gradient_on_host or Role.WEIGHT in self.out_of_order)
+        is_streamed = layout.gradient_on_host or layout.weights_on_host
+        in_place = not (self.sparse or layout.opaque or is_streamed or Role.WEIGHT in self.out_of_order)
         self.record = guard.record(weight, entry, self.schema.buffers, self.grad_dtype if in_place else None)
 
     def readable(self, grad: Tensor) -> Tensor:

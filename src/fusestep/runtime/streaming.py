@@ -17,9 +17,10 @@ from fusestep import torch_compat
 from fusestep.backends import interface
 from fusestep.backends.interface import Call, Row, TableKernel, Tiled
 from fusestep.language.expr import Per
-from fusestep.language.inputs import BLOCK
+from fusestep.language.inputs import BLOCK, Role
 from fusestep.offload import staging
 from fusestep.offload.staging import Ring, Transfer
+from fusestep.offload.weights import host_weight
 from fusestep.runtime.launches import TableLaunch
 from fusestep.runtime.params import Tensors
 from fusestep.runtime.table import pinned
@@ -51,6 +52,7 @@ class StreamedLaunch(TableLaunch):
         program, layout, tables = self.program, self._params[0].layout, self._tables
         self._ring, self._written, self._kernel = ring, written, kernel
         self._on_host = [which for which in program.used if layout.is_on_host(program.buffers[which])]
+        ring.writes_weights |= layout.weights_on_host
         self._windows = list(self._cut())
         ring.reserve(max(span.offset + span.end - span.start for window in self._windows for span in window.spans))
 
@@ -126,10 +128,12 @@ class StreamedLaunch(TableLaunch):
         yield _Window(range(window_start, self._tables.item_count), range(spans[0].row, spans[-1].row + 1), spans)
 
     def _transfer(self, tensors: Tensors, span: _Span) -> Transfer:
-        index = self._params[span.row].index
-        tensor = tensors.stored(index, self._keys[span.buffer]) if span.buffer else tensors.grads[index]
+        index, key = self._params[span.row].index, self._keys[span.buffer]
+        tensor = tensors.stored(index, key) if span.buffer else tensors.grads[index]
         host = flat(torch_compat.local(tensor), torch.uint8)[span.start : span.end]  # type: ignore[arg-type]
-        return Transfer(host, span.offset, span.buffer in self.program.stored)
+        lent = weight.lent if key is Role.WEIGHT and (weight := host_weight(tensor)) else None
+        on_device = None if lent is None else flat(lent, torch.uint8)[span.start : span.end]
+        return Transfer(host, span.offset, span.buffer in self.program.stored, on_device)
 
     def _launches_now(self, tensors: Tensors) -> list[Call]:
         link, present = self._ring.link, self._table.gradients
@@ -140,15 +144,20 @@ class StreamedLaunch(TableLaunch):
             rows[first : first + len(window.rows), Row.FIRST_ITEM] -= window.items.start
             if not (spans := [span for span in window.spans if present[span.row]]):
                 continue
-            slot = self._ring.next_slot()
-            for span in spans:
+            transfers = [self._transfer(tensors, span) for span in spans]
+            slot = self._ring.next_slot() if any(each.on_device is None for each in transfers) else None
+            for span, transfer in zip(spans, transfers, strict=True):
                 row = first + span.row - window.rows.start
-                address = slot.memory.data_ptr() + span.offset - span.start
+                part = slot.memory[span.offset :] if slot and transfer.on_device is None else transfer.on_device
+                address = part.data_ptr() - span.start  # type: ignore[union-attr]
                 if span.buffer:
                     rows[row, interface.buffer_word(span.buffer)] = address
                 else:
                     gradients[row] = address
-            calls += self._ring.through(slot, [self._transfer(tensors, span) for span in spans], launch())
+            if slot:
+                calls += self._ring.through(slot, transfers, launch())
+            else:
+                calls += [*launch(), *self._ring.back_from_the_device(transfers)]
         if self.program.changes_state:
             calls.append(partial(self._written.record, link.outward))
         send = partial(self._words.copy_, pinned(words, self._table.device), non_blocking=True)

@@ -14,6 +14,7 @@ from fusestep.formats import DTYPE_FORMATS
 from fusestep.language.expr import AXES, VECTORS, Per
 from fusestep.language.inputs import BLOCK, Buffer, Role
 from fusestep.offload import host
+from fusestep.offload.weights import device_of, host_weight
 from fusestep.sharding.placements import Shape, Sharding, contiguous_strides
 from fusestep.state.strides import is_backed, is_dense, same_strides
 
@@ -34,8 +35,7 @@ def gradient_dtype(weight: Tensor) -> torch.dtype:
 
 def home_device(weights: Sequence[Tensor]) -> torch.device:
     """Returns where the global norm and the count of skipped steps live."""
-    devices = (torch_compat.local(weight).device for weight in weights)
-    return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
+    return next((device for device in map(device_of, weights) if device.type == "cuda"), torch.device("cpu"))
 
 
 def first_block_dim(shape: Sequence[int]) -> int | None:
@@ -52,20 +52,28 @@ def stored_shape(buffer: Buffer, shape: Shape) -> Shape:
 class Layout:
     """Describes a parameter without keeping it alive."""
 
-    def __init__(self, param: Tensor, flattens: bool = False, offload: str | None = None) -> None:
-        """It is a matrix in each last two dimensions or, with `flattens`, one of its first dimension by the rest."""
+    def __init__(
+        self, param: Tensor, flattens: bool = False, offload: str | None = None, gradient_stays: bool = False
+    ) -> None:
+        """It is a matrix in each last two dimensions or, with `flattens`, one of its first dimension by the rest.
+
+        With `gradient_stays`, its gradient is on the device, whatever is offloaded.
+        """
         shard = torch_compat.local(param)
         self.shape: Shape = tuple(param.shape)
         self.local_shape: Shape = tuple(shard.shape)
         self.row_dim = min(len(self.shape) - 2, 0) if flattens else len(self.shape) - 2  # a vector is one row
-        self.dtype, self.device = param.dtype, shard.device
+        self.dtype, self.device = param.dtype, device_of(param)
         self.scalar_device = scalar_device(self.device)
         self.sharding = Sharding.of(param)
         self.opaque = not torch_compat.has_memory(shard)  # only torch operations can reach it
         self.numel = shard.numel() * (2 if self.dtype.is_complex else 1)
         is_worth_it = offload and not self.opaque and math.prod(self.shape) >= host.FEWEST_ELEMENTS
-        self.link = host.link_to(self.device) if is_worth_it else None  # if its state is on the host
-        self.gradient_on_host = self.link is not None and offload == "all"
+        self.weights_on_host = host_weight(param) is not None
+        self.state_on_host = bool(is_worth_it) and host.link_to(self.device) is not None
+        gradient_moves = self.weights_on_host or (self.state_on_host and offload == "all")
+        self.gradient_on_host = gradient_moves and not gradient_stays
+        self.link = host.link_to(self.device) if self.weights_on_host or self.state_on_host else None
         dense = not self.opaque and self.link is None and is_dense(shard)
         self.strides: Shape = shard.stride() if dense else contiguous_strides(self.local_shape)
 
@@ -173,7 +181,9 @@ class Layout:
         """Tells whether kernels reach it through staging memory."""
         if buffer.name is Role.GRADIENT:
             return self.gradient_on_host
-        return self.link is not None and buffer.per >= Per.BLOCK and isinstance(buffer.key, str)
+        if buffer.key is Role.WEIGHT:
+            return self.weights_on_host
+        return self.state_on_host and buffer.per >= Per.BLOCK and isinstance(buffer.key, str)
 
     def host_bytes(self, buffers: Iterable[Buffer]) -> int:
         return int(self.numel * sum(buffer.bytes_per_element for buffer in buffers if self.is_on_host(buffer)))

@@ -14,7 +14,9 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.gradients import hooks
+from fusestep.gradients.placeholder import held_by
 from fusestep.gradients.readers import check_no_later_reader
+from fusestep.offload.weights import device_of
 from fusestep.runtime.aliasing import sharing_memory, spans_of
 from fusestep.runtime.params import Tensors
 from fusestep.runtime.planner import Planner, find_repeats
@@ -38,7 +40,7 @@ class _Chunk:
 
 
 def _stream_of(tensor: Tensor) -> Any:
-    return torch.cuda.current_stream(tensor.device) if torch_compat.local(tensor).is_cuda else None
+    return torch.cuda.current_stream(device) if (device := device_of(tensor)).type == "cuda" else None
 
 
 class InBackward:
@@ -116,6 +118,7 @@ class InBackward:
 
     def run(self, step: Step, knows_scale: bool) -> Iterator[None]:
         """Takes the step, as the body of a context manager."""
+        step.is_in_backward = True
         arrivals = _Arrivals(self._stepper, step, self._chunks, self._limit)
         check = partial(check_graph, params=step.tensors.keys, knows_scale=knows_scale)
         try:
@@ -195,6 +198,7 @@ class _Arrivals:
             self._streams.add(stream)
             if came_on not in (None, stream):
                 stream.wait_stream(came_on)
+                grad = held.arrived if (held := held_by(grad)) else grad
                 if grad is not None and torch_compat.has_memory(torch_compat.local(grad)):
                     torch_compat.local(grad).record_stream(stream)
         self._stepped.update(waiting)

@@ -50,6 +50,7 @@ class Describer:
         config: Config,
         gradients: Gradients,
         warn_once: Warner,
+        in_backward: bool = False,
     ) -> None:
         for index, (group, each) in enumerate(zip(groups, settings, strict=True)):
             check_forms(each.rule, group, index)
@@ -57,6 +58,7 @@ class Describer:
                 check_choice(name, getattr(each, name), choices)
         self._groups, self._settings, self._tensors = groups, settings, tensors
         self.config, self._gradients, self._warn_once = config, gradients, warn_once
+        self._in_backward = in_backward
         self._starts = [0, *accumulate(len(group["params"]) for group in groups)]
 
     def _position(self, index: int) -> tuple[int, int]:
@@ -74,8 +76,8 @@ class Describer:
             raise ValueError(f"{self.name(index)} cannot be updated: {problem}")
         group = self._position(index)[0]
         settings = self._settings[group]
-        stays = isinstance(grad, Tensor) and is_sparse(grad)  # on the GPU, whatever the option
-        layout = Layout(weight, settings.flattens, "state" if settings.offload and stays else settings.offload)
+        gradient_stays = self._in_backward or (isinstance(grad, Tensor) and is_sparse(grad))
+        layout = Layout(weight, settings.flattens, settings.offload, gradient_stays)
         in_use, has_blocks = settings.states_for(layout.shape), layout.has_blocks
         if has_blocks and not layout.has_blocks_in_rows:
             has_blocks = not traced(settings, in_use, True, Storage.FLOAT32, layout.form).has_vectors

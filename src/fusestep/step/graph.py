@@ -10,12 +10,18 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
+from fusestep.offload.weights import host_weight
 
 _SCALER_DEPTH = 4  # the scaled loss may have been divided, or added to others
 
 
 def _inputs(node: Any) -> list[Any]:
     return [each for each, _ in node.next_functions if each is not None]
+
+
+def _parameter_of(node: Any) -> object:
+    leaf = getattr(node, "variable", None)
+    return weight.param if (weight := host_weight(leaf)) else leaf
 
 
 def check_graph(losses: Sequence[Any], params: Sequence[Tensor], knows_scale: bool) -> None:
@@ -27,11 +33,11 @@ def check_graph(losses: Sequence[Any], params: Sequence[Tensor], knows_scale: bo
         seen |= new
         stack += new
     # Other models may be training in other threads.
-    is_ours = any(id(getattr(node, "variable", None)) in sizes for node in seen)
+    is_ours = any(id(_parameter_of(node)) in sizes for node in seen)
     if not knows_scale and (is_ours or any(map(torch_compat.is_dtensor, params))):
         _check_no_scaler(roots)
     for node in filter(torch_compat.is_compiled_node, seen):
-        inside = {id(getattr(each, "variable", None)) for each in _inputs(node)} & sizes.keys()
+        inside = {id(_parameter_of(each)) for each in _inputs(node)} & sizes.keys()
         if 2 * len(inside) > len(sizes) > 1 and 2 * sum(sizes[key] for key in inside) > sum(sizes.values()):
             warnings.warn(
                 "fusestep: this model is compiled whole, so all its gradients exist at once, and step_in_backward() "

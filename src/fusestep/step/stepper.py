@@ -56,9 +56,15 @@ class Stepper:
     def new_planner(self, members: Sequence[int] | None = None) -> Planner:
         return Planner(self.resources, self.config.transforms, self.config.norm_group, members)
 
-    def describer(self, groups: Sequence[Group], tensors: Tensors, settings: list[Settings] | None = None) -> Describer:
+    def describer(
+        self,
+        groups: Sequence[Group],
+        tensors: Tensors,
+        settings: list[Settings] | None = None,
+        in_backward: bool = False,
+    ) -> Describer:
         settings = settings or self.reader.read(groups)[0].settings
-        return Describer(groups, settings, tensors, self.config, self.strategy.gradients, self.warn_once)
+        return Describer(groups, settings, tensors, self.config, self.strategy.gradients, self.warn_once, in_backward)
 
     def init_state(self, groups: Sequence[Group], tensors: Tensors, sharing: bool = False) -> None:
         """Creates all state that is missing. With `sharing`, other processes may step it before this one does."""
@@ -108,11 +114,12 @@ class Step:
         if self.capturing:
             check_capturable(groups, self.reading.rules, {"grad_scale": scales[0], **stepper.config.numbers})
         self._reports: list[Mapping[Any, Tensor]] = []
+        self.is_in_backward = False  # where gradients are used as they come, on the device
         self._had_gradients = False
         self._visited: set[int] = set()  # by a kernel. It is kept only for the tracked norms
 
     def describer(self) -> Describer:
-        return self._stepper.describer(self.groups, self.tensors, self.reading.settings)
+        return self._stepper.describer(self.groups, self.tensors, self.reading.settings, self.is_in_backward)
 
     def _describe(self, indices: list[int]) -> list[ParamInfo]:
         return self.describer().params_for_a_step(indices)

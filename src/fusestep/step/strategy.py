@@ -10,6 +10,7 @@ from torch import Tensor
 from fusestep.gradients.host import OnHost
 from fusestep.gradients.source import Gradients
 from fusestep.language.rule import Group
+from fusestep.offload.weights import host_weight
 from fusestep.options import Config
 from fusestep.runtime.resources import Resources
 
@@ -20,10 +21,13 @@ class Strategy:
     follows_params = False  # whether it must hear of them before every step
 
     def __init__(self, config: Config, resources: Resources) -> None:
+        self._config, self._resources = config, resources
         self.gradients = OnHost(config, resources) if config.offload == "all" else Gradients()
 
     def set_params(self, groups: Sequence[Group], params: list[Tensor]) -> None:
         """Follows the parameters, which may have changed."""
+        if not self.gradients.moves_gradients and any(map(host_weight, params)):
+            self.gradients = OnHost(self._config, self._resources)
         self.gradients.set_params(params)
 
     def weights(self, params: list[Tensor]) -> list[Tensor]:

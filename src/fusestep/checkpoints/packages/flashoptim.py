@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.checkpoints.deferred import Deferred, on_host, scale_blocks
+from fusestep.checkpoints.deferred import Deferred, copied, scale_blocks
 from fusestep.checkpoints.origin import NARROW, QUANTISED, without
 from fusestep.formats.corrected import ErrorBits
 from fusestep.language.inputs import Role
@@ -67,7 +67,7 @@ def entry(saved: Entry, group: Group) -> Entry:
 def _decoded(codes: Tensor, scales: Tensor) -> Tensor:
     """Its blocks run along the memory of the codes, which may be channels_last."""
     codes = torch_compat.local(codes)
-    values = on_host(codes.as_strided([codes.numel()], [1]))
+    values = copied(codes.as_strided([codes.numel()], [1]))
     scales = torch_compat.local(scales).view(torch.float16)  # it saves their bits as bf16 beside bf16 weights
     if codes.dtype is torch.uint8:  # the root of a second moment
         scale_blocks(values.div_(255), scales, _BLOCK_SIZE).square_()
@@ -80,7 +80,7 @@ def _error_bits(errors: Tensor, bits: int) -> Entry:
     """It saves 8 bits as numbers in the weights' dtype, and 16 as the bits of that dtype."""
     (key,) = buffers_by_key(Role.WEIGHT, ErrorBits(bits))
     if bits == 8:
-        return {key: Deferred(errors, partial(on_host, errors, torch.int8), torch.int8)}
+        return {key: Deferred(errors, partial(copied, errors, torch.int8), torch.int8)}
     if errors.itemsize != 2:
         raise ValueError(f"flashoptim's 'error_bits' was cast to {errors.dtype}: load the original")
-    return {key: Deferred(errors, lambda: on_host(errors, errors.dtype).view(-1).view(torch.uint8), torch.uint8, (2,))}
+    return {key: Deferred(errors, lambda: copied(errors, errors.dtype).view(-1).view(torch.uint8), torch.uint8, (2,))}

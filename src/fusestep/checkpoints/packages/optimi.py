@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.checkpoints.deferred import Deferred, on_host, scaled
+from fusestep.checkpoints.deferred import Deferred, copied, scaled
 from fusestep.checkpoints.origin import renamed, without
 from fusestep.formats.corrected import KahanTerm
 from fusestep.language.inputs import STEP, Role
@@ -56,7 +56,7 @@ def entry(saved: Entry, group: Group) -> Entry:
     term = saved.get("kahan_comp")
     # Where there is none, its Triton kernels want one zero.
     if isinstance(term, Tensor) and term.is_floating_point() and (term.numel() != 1 or term.any()):
-        plain[_KAHAN_KEY] = Deferred(term, lambda: on_host(term, torch.bfloat16), torch.bfloat16)
+        plain[_KAHAN_KEY] = Deferred(term, lambda: copied(term, torch.bfloat16), torch.bfloat16)
     return plain
 
 

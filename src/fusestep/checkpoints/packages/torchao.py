@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.checkpoints.deferred import Deferred, looked_up, on_host, scale_blocks
+from fusestep.checkpoints.deferred import Deferred, copied, looked_up, scale_blocks
 from fusestep.checkpoints.origin import NARROW, QUANTISED
 from fusestep.language.rule import Group
 from fusestep.state.schema import Entry
@@ -49,8 +49,8 @@ def entry(saved: Entry, group: Group) -> Entry:
 
 
 def _decoded(state: Any) -> Tensor:
-    codes = state.codes.cpu()
+    codes = state.codes
     if type(state).__name__ == "OptimState4bit":
         codes = torch.stack([codes >> 4, codes & 15], dim=-1)
-    values = on_host(codes).view(-1) if codes.is_floating_point() else looked_up(codes, state.qmap)
+    values = copied(codes).view(-1) if codes.is_floating_point() else looked_up(codes, state.qmap)
     return scale_blocks(values, state.scale, len(values) // len(state.scale))

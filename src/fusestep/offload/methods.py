@@ -1,0 +1,107 @@
+"""What stands in the place of some modules' methods once a model's weights are offloaded."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fusestep import torch_compat
+from fusestep.offload.schedule import Schedule
+from fusestep.offload.weights import host_weight
+
+
+class Method:
+    """Is an attribute of one module. It does not keep that alive, and is copied and pickled with it."""
+
+    name: ClassVar[str]
+
+    def __init__(self, module: nn.Module, schedule: Schedule, index: int | None, earlier: Any) -> None:
+        """`earlier` is the module's own attribute of that name, if it had one."""
+        self._module, self._schedule, self._index, self._earlier = weakref.ref(module), schedule, index, earlier
+
+    @classmethod
+    def install(cls, module: nn.Module, schedule: Schedule, index: int | None = None) -> None:
+        vars(module)[cls.name] = cls(module, schedule, index, vars(module).get(cls.name))
+
+    @staticmethod
+    def uninstall_all(module: nn.Module) -> None:
+        for name, method in list(vars(module).items()):
+            if isinstance(method, Method) and method._earlier is None:
+                del vars(module)[name]
+            elif isinstance(method, Method):
+                vars(module)[name] = method._earlier
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        module = self._module()
+        return self._earlier or getattr(type(module), self.name).__get__(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._module(), self._schedule, self._index, self._earlier)
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Is where torch.compile starts again. It would not start in a forward of torch.nn's."""
+    return function(*args, **kwargs)
+
+
+class ParentsForward(Method):
+    name = "forward"
+
+    @torch_compat.skipped_by_compile
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._schedule.around_blocks():
+            return _call(self.__wrapped__, args, kwargs)
+
+
+class BlocksForward(Method):
+    name = "forward"
+
+    @torch_compat.skipped_by_compile
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._index is not None
+        with self._schedule.forward(self._index):
+            result = _call(self.__wrapped__, args, kwargs)
+        _watch_outputs(result, (args, kwargs), self._schedule, self._index)
+        return result
+
+
+@torch_compat.opaque_to_compile
+def _watch_outputs(result: Any, inputs: Any, schedule: Schedule, index: int) -> None:
+    """Announces the block's backward even to a function that saves no tensor, and keeps a weight for itself."""
+    if torch.is_grad_enabled():
+        given = set(map(id, torch_compat.leaves(inputs)))
+        for output in torch_compat.leaves(result):
+            if isinstance(output, Tensor) and output.grad_fn is not None and id(output) not in given:
+                output.grad_fn.register_prehook(lambda _: schedule.backward(index))
+
+
+class BlocksApply(Method):
+    """`to()`, `cuda()` and the like go through this. They may cast a weight, but not move it."""
+
+    name = "_apply"
+
+    def __call__(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        assert self._index is not None
+        block = self._schedule.blocks[self._index]
+        block.is_listed = False
+        self._schedule.list_weights(block)
+        staying = [each for weight in block.weights for each in (weight.param, weight.param.grad)]
+        return self.__wrapped__(partial(_without_moving, convert, {*map(id, staying)}), *args, **kwargs)
+
+
+def _without_moving(convert: Callable[[Tensor], Tensor], staying: set[int], tensor: Tensor) -> Tensor:
+    if id(tensor) not in staying:
+        return convert(tensor)
+    sample = convert(torch.empty((2,) * tensor.dim(), dtype=tensor.dtype, device="cpu"))
+    if sample.is_cpu or sample.is_meta:
+        return convert(tensor)
+    if not sample.is_contiguous() and host_weight(tensor):
+        channels_last = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+        return tensor.to(sample.dtype, memory_format=channels_last)
+    return tensor.to(sample.dtype)

@@ -1,0 +1,165 @@
+"""A parameter that lives in pinned host memory, and its copy on the device while a block needs it."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from fusestep import torch_compat
+from fusestep.backends.interface import run_calls
+from fusestep.language.inputs import Role
+from fusestep.offload.casts import CachedCasts
+from fusestep.offload.host import HostLink
+
+_by_id: weakref.WeakValueDictionary[int, HostWeight] = weakref.WeakValueDictionary()  # of a parameter or its stand-in
+
+
+def host_weight(param: object) -> HostWeight | None:
+    """Returns what `offload_weights` keeps for a parameter or its stand-in, unless that has been moved since."""
+    weight = _by_id.get(id(param))
+    return weight if weight is not None and weight.param.is_cpu else None
+
+
+def any_on_host() -> bool:
+    return bool(_by_id)
+
+
+def device_of(param: Tensor) -> torch.device:
+    """Returns where a parameter is computed with and updated."""
+    weight = host_weight(param)
+    return torch_compat.local(param).device if weight is None else weight.link.device
+
+
+class HostWeight:
+    """The parameter itself never moves. A block computes with its stand-in, a leaf whose data is the copy."""
+
+    def __init__(self, param: Parameter, link: HostLink) -> None:
+        self.param, self.link = param, link
+        self.copy: Tensor | None = None  # on the device
+        self.lent: Tensor | None = None  # the copy, while a step may update it in the place of one that it streams
+        self.owner: Callable[[], Any] = lambda: None  # gives the `Gradients` that takes its gradient
+        self.casts = CachedCasts()
+        self._stand_in: Parameter | None = None
+        self._copy_of: object = None  # the version and the address of the parameter when it was copied
+        self._stream: Any = None  # whose allocation the copy is
+        self._arrived, self._written = link.event(), link.event()
+        self._pinned_as: object = None
+        self._strides: tuple[int, ...] = ()
+        self.pin()
+        _by_id[id(param)] = self
+
+    def pin(self) -> None:
+        """Moves its values to contiguous pinned memory, unless they are there. Its copies keep its strides."""
+        param = self.param
+        if self._pinned_as == (param.data_ptr(), param.shape, param.stride()):
+            return
+        self._strides = torch.empty_like(param, device="meta").stride()
+        if not (param.is_cpu and param.is_contiguous() and self.link.is_pinned(param)):
+            with torch.inference_mode(False):
+                param.data = self.link.zeros(param.shape, param.dtype, Role.WEIGHT).copy_(param.detach())
+        self._pinned_as = param.data_ptr(), param.shape, param.stride()
+
+    @property
+    def _is_up_to_date(self) -> bool:
+        return self.copy is not None and self._copy_of == (torch_compat.version(self.param), self.param.data_ptr())
+
+    def fetch(self) -> None:
+        """Starts to copy it to the device, unless it is there or on its way."""
+        if self._is_up_to_date:
+            return
+        self.release()
+        self.pin()
+        param, link = self.param, self.link
+        with torch.inference_mode(False):
+            copy = torch.empty_strided(param.shape, self._strides, dtype=param.dtype, device=link.device)
+        self._stream = link.current()
+        link.ahead.wait_stream(self._stream)  # whose kernels may have used this memory
+        link.ahead.wait_event(self._written)
+        note = partial(vars(self).update, copy=copy, _copy_of=(torch_compat.version(param), param.data_ptr()))
+        run_calls([*link.copies(link.ahead, [(copy, param.detach())]), partial(self._arrived.record, link.ahead), note])
+
+    def on_device(self) -> Tensor:
+        """Returns the copy, which the current stream may use from now on."""
+        self.fetch()
+        assert self.copy is not None
+        current = self.link.current()
+        current.wait_event(self._arrived)
+        if current != self._stream:
+            self.copy.record_stream(current)
+        return self.copy
+
+    def stand_in(self) -> Parameter:
+        """Returns the same leaf every time, so that autograd adds up its gradients as it would the parameter's."""
+        param, copy, stand_in = self.param, self.on_device(), self._stand_in
+        with torch.inference_mode(False):
+            if stand_in is None or (stand_in.dtype, stand_in.shape) != (param.dtype, param.shape):
+                stand_in = self._new_stand_in(copy)
+            stand_in.data = copy
+            stand_in.requires_grad_(param.requires_grad)
+        torch_compat.follow_grad_dtype(stand_in, param)
+        self.casts.restore(copy)
+        return stand_in
+
+    def _new_stand_in(self, copy: Tensor) -> Parameter:
+        can_be_trained = copy.is_floating_point() or copy.is_complex()
+        stand_in = Parameter(copy, requires_grad=can_be_trained)
+        if can_be_trained:
+            stand_in.register_post_accumulate_grad_hook(_pass_gradient_on)
+        # Code that has kept the stand-in past its block's turn gets NaNs.
+        self._nothing = copy.new_full((), math.nan if can_be_trained else 0).expand(copy.shape)
+        _by_id.pop(id(self._stand_in), None)
+        self._stand_in, _by_id[id(stand_in)] = stand_in, self
+        return stand_in
+
+    def keep_edits(self) -> None:
+        """Takes over what a forward has written to the stand-in, as an embedding with `max_norm` does."""
+        assert self.copy is not None
+        self.link.wait()
+        self.param.data.copy_(self.copy)
+
+    def release(self) -> None:
+        """Lets go of the copy. Its memory may be used again once the copies to it and from it have ended."""
+        if self.copy is None:
+            return
+        self._stream.wait_event(self._arrived)
+        self._stream.wait_event(self._written)
+        if self._stand_in is not None:
+            self._stand_in.data = self._nothing
+        self.casts.release()
+        self.copy = None
+
+    def lend(self) -> None:
+        """Begins a step, which then need not copy it in."""
+        self.pin()
+        is_usable = self._is_up_to_date and self.copy is not None and self.copy.is_contiguous()
+        self.lent = self.on_device() if is_usable else None
+
+    def take_back(self) -> None:
+        """Ends a step, whose copies back to the host have been started."""
+        self._written.record(self.link.outward)
+        self.lent = None
+
+
+@torch_compat.opaque_to_compile
+def _pass_gradient_on(stand_in: Tensor) -> None:
+    """Gives the parameter its stand-in's gradient, and runs its hooks as autograd would."""
+    grad, weight = stand_in.grad, _by_id.get(id(stand_in))
+    stand_in.grad = None
+    if grad is None or weight is None:
+        return
+    param = weight.param
+    grad = torch_compat.through_gradient_hooks(param, grad)
+    if (owner := weight.owner()) is not None:
+        owner.receive(param, grad)
+    elif param.grad is None:  # no fusestep optimizer has it, so it gets an ordinary gradient
+        param.grad = grad.to(param.device, memory_format=torch.contiguous_format, copy=True)
+    else:
+        param.grad.add_(grad.to(param.device))
+    torch_compat.run_post_accumulate_hooks(param)
