@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import fusestep
-
 
 def test_the_benchmark_saves_its_figures(monkeypatch, tmp_path):
     from benchmarks import __main__ as benchmark
@@ -32,7 +30,6 @@ def test_the_benchmark_saves_its_figures(monkeypatch, tmp_path):
     assert report["machine"]["torch"]
 
 
-@pytest.mark.skipif(not hasattr(fusestep, "offload_weights"), reason="it needs offload_weights")
 def test_every_row_of_the_offloaded_benchmark_trains_the_same_model(tmp_path):
     pytest.importorskip("peft")
     if sys.platform != "linux":

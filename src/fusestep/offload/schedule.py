@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -35,7 +35,7 @@ class Block:
     def __init__(self, module: nn.Module) -> None:
         self.module = weakref.ref(module)
         self.weights: list[HostWeight] = []
-        self.places: list[tuple[dict[str, Any], str, HostWeight]] = []  # a module's attributes, and a name among them
+        self.places: list[tuple[Any, str, HostWeight]] = []  # each with a weak proxy of a module, and a name in it
         self.is_listed = False  # in this pass
         # By their indices: the blocks that ran before it and after it, the last time.
         self.before: int | None = None
@@ -43,12 +43,15 @@ class Block:
 
     def show(self) -> None:
         """Makes `module.weight` the stand-in. `parameters()` and `state_dict()` still give the parameter."""
-        for attributes, name, weight in self.places:
-            attributes[name] = weight.stand_in()
+        for module, name, weight in self.places:
+            stand_in = weight.stand_in()
+            with suppress(ReferenceError):  # a graph may outlive its model
+                vars(module)[name] = stand_in
 
     def hide(self) -> None:
-        for attributes, name, _ in self.places:
-            attributes.pop(name, None)
+        for module, name, _ in self.places:
+            with suppress(ReferenceError):
+                vars(module).pop(name, None)
 
 
 class Schedule:
@@ -75,13 +78,13 @@ class Schedule:
 
     def list_weights(self, block: Block) -> None:
         """Follows the block's parameters, which may have been replaced or added, and pins those that are new."""
-        if block.is_listed:
+        if block.is_listed or (root := block.module()) is None:
             return
         places = []
-        for module in block.module().modules():  # type: ignore[union-attr]
+        for module in root.modules():
             for name, param in torch_compat.own_parameters(module):
                 if param.is_cpu and param not in self._resident and param.numel():
-                    places.append((vars(module), name, host_weight(param) or HostWeight(param, self._link)))
+                    places.append((weakref.proxy(module), name, host_weight(param) or HostWeight(param, self._link)))
         block.places, block.weights = places, list(dict.fromkeys(weight for *_, weight in places))
         block.is_listed = True
 
@@ -126,7 +129,7 @@ class Schedule:
         try:
             self._running.append(block)
             self._start_forward(index)
-            stand_ins = {weight: attributes[name] for attributes, name, weight in block.places}
+            stand_ins = {weight: vars(module)[name] for module, name, weight in block.places}
             versions = list(map(torch_compat.version, stand_ins.values()))
             saves = torch.is_grad_enabled()
             with saving_by_reference(block.weights, partial(self.backward, index)) if saves else nullcontext():
