@@ -29,6 +29,7 @@ from tests.support.table import (
     make_params,
     needs_gpu,
     params_of,
+    sample,
     snapshot,
     twins,
 )
@@ -56,15 +57,18 @@ def assert_as_transcribed(algorithm, target, options):
     assert_close(params, exact, 1e-5)
 
 
-@pytest.mark.turn(2)
+@pytest.mark.only_with_all
 @every_algorithm
 def test_every_algorithm_has_both_guards_before_a_global_clip(algorithm, target):
     assert_as_transcribed(algorithm, target, BOTH | {"max_grad_norm": 25.0})
 
 
-@pytest.mark.parametrize("name", ["sgd", "prodigy"])
+def test_every_back_end_has_both_guards_before_a_global_clip(target):
+    assert_as_transcribed(BY_NAME["sgd"], target, BOTH | {"max_grad_norm": 25.0})
+
+
 @pytest.mark.parametrize(
-    "options", [BOTH, BOTH | CLIPS, {"skip_nonfinite": "tensor", "max_grad_norm": 25.0}], ids="+".join
+    ("name", "options"), [("prodigy", BOTH), ("sgd", {"skip_nonfinite": "tensor", "max_grad_norm": 25.0})], ids=str
 )
 def test_a_skipped_tensor_is_in_no_sum_for_the_others(name, options, native):
     assert_as_transcribed(BY_NAME[name], native, options)
@@ -88,18 +92,24 @@ def assert_skipped_is_absent(algorithm, target, formats, shapes=SHAPES):
         assert ours.tensor_norms["grad"].isfinite().tolist() == [bool(grad.isfinite().all()) for grad in grads]
 
 
-@pytest.mark.turn(3)
+@pytest.mark.only_with_all
 @every_algorithm
 @every_format
 def test_a_skipped_tensor_keeps_every_bit(algorithm, formats, native):
     assert_skipped_is_absent(algorithm, native, formats)
 
 
-@pytest.mark.parametrize("algorithm_", [MUON, NORMUON], ids=str)
-def test_a_skipped_matrix_leaves_its_batch_alone(algorithm_, native):
-    assert_skipped_is_absent(algorithm_, native, FORMATS[2], MATRICES[1:5])
+def test_a_skipped_tensor_keeps_its_codes_its_count_and_its_average(native):
+    assert_skipped_is_absent(ADAMW, native, FORMATS[2])
 
 
+@pytest.mark.only_with_all
+@pytest.mark.parametrize("algorithm", [MUON, NORMUON], ids=str)
+def test_a_skipped_matrix_leaves_its_batch_alone(algorithm, target):
+    assert_skipped_is_absent(algorithm, target, FORMATS[2], MATRICES[1:5])
+
+
+@pytest.mark.only_with_all
 def test_every_back_end_skips_narrow_formats(target):
     assert_skipped_is_absent(ADAMW, target, FORMATS[2], [(133,), (7, 37)])
 
@@ -177,7 +187,7 @@ def test_shared_state_moves_unless_every_tensor_is_skipped(native):
         assert [param.tolist() for param in params] == [[0, 0], [1, -1]]
 
 
-@pytest.mark.parametrize("name", ["adamw", "adafactor"])
+@pytest.mark.parametrize("name", list(sample(["adamw", "adafactor"], 2)))
 @pytest.mark.parametrize("offload", [None, "state", "all"])
 def test_the_bits_are_the_same_in_backward_and_offloaded(name, offload, link):
     shapes = [(70, 48), (90, 37), (3, 40, 32), (5,), (3001,)]
@@ -204,7 +214,7 @@ def test_the_guards_and_a_global_clip_share_one_norm(offload, reads, link):
     assert sum(program.bytes_moved > 0 for program in passes) == reads
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "SparseAdam"])
+@pytest.mark.parametrize("name", list(sample(["SparseAdam", "SGD", "Adagrad"], 3)))
 def test_sparse_gradients(name, native):
     params = make_params([(9, 20)] * 2, native.device)
     exact = twins(params, torch.float64)

@@ -18,6 +18,7 @@ from fusestep.backends.triton.kernel import resources
 from fusestep.backends.triton.source import generate
 from fusestep.language.expr import Per
 from fusestep.linalg import triton as matrices
+from tests.support.guards import BOTH
 from tests.support.table import (
     ADAMW,
     BY_NAME,
@@ -69,6 +70,7 @@ def general_cases():
     cases = [Case(algorithm) for algorithm in sample(WITH_FUNCTIONS, 8, 2)]
     cases += [Case(BY_NAME["came"])]
     cases += [Case(ADAMW, formats) for formats in sample(FORMATS[1:4], 3, 1)]
+    cases += [Case(each, FORMATS[2], BOTH) for each in sample((ADAMW, BY_NAME["adafactor_hf"], BY_NAME["prodigy"]), 3)]
     return cases + [Case(ADAMW, formats, EVERYTHING) for formats in sample((Formats(torch.float64), FORMATS[5]), 2)]
 
 

@@ -88,13 +88,17 @@ class Loader:
             if problem := foreign.clip_problem(saved, describer.config.max_grad_norm):
                 raise refusal(problem)
         describer.check_host_memory(param for param, _ in self._entries)
-        for name, state in OPTION_STATES.items():
-            if any(name in entry and name not in param.schema.formats for param, entry in self._entries):
-                warnings.warn(
-                    f"fusestep: the checkpoint has the {state.meaning} of {state.of}, which is dropped. "
-                    f"Pass {state.option} to keep it",
-                    stacklevel=4,
-                )
+        dropped = {
+            state.option: state
+            for name, state in OPTION_STATES.items()
+            if any(name in entry and name not in param.schema.formats for param, entry in self._entries)
+        }
+        for option, state in dropped.items():
+            warnings.warn(
+                f"fusestep: the checkpoint has the {state.meaning} of {state.of}, which is dropped. "
+                f"Pass {option} to keep it",
+                stacklevel=4,
+            )
 
     def _check_it_has_the_rules_state(self) -> None:
         """Tells rules apart by the names of their states, as they may have the same keywords."""
