@@ -206,6 +206,24 @@ def test_the_bits_are_the_same_in_backward_and_offloaded(name, offload, link):
         assert_close([each.grad_norm], [plain.grad_norm], 1e-12)
 
 
+def test_in_backward_only_a_bad_batch_may_be_cleared():
+    """The first parameter is unused, so its neighbours' gradients are still waiting when backward ends."""
+    params = make_params([(4,)] * 40)
+    start, ours = twins(params), fusestep.SGD(params, skip_nonfinite="tensor")
+
+    def backward_and_clear(factor):
+        with ours.step_in_backward():
+            (factor * torch.cat(params[1:]).sum()).backward()
+            assert params[1].grad is not None
+            ours.zero_grad()
+
+    backward_and_clear(math.nan)
+    assert_close(params, start, 0)
+    assert ours.skipped_steps == 1
+    with pytest.raises(RuntimeError, match="were cleared"):
+        backward_and_clear(1)
+
+
 @pytest.mark.parametrize(("offload", "reads"), [(None, 2), ("all", 1)])
 def test_the_guards_and_a_global_clip_share_one_norm(offload, reads, link):
     ours, _ = offloaded.pair(ADAMW, offload, shapes=[(70, 48)], **BOTH, max_grad_norm=1)

@@ -221,7 +221,8 @@ class _Arrivals:
         present = {index for index, param in enumerate(self._params) if param.grad is not None}
         if again := present & self._stepped:
             raise self._second_gradient(min(again))
-        if not all(present.issuperset(chunk.waiting) for chunk in self._chunks):
+        are_cleared = not all(present.issuperset(chunk.waiting) for chunk in self._chunks)
+        if are_cleared and not self._step.has_skipped():  # a loop may drop the rest of a bad batch
             raise RuntimeError(
                 "gradients were cleared inside step_in_backward() before their update: it frees them itself"
             )

@@ -161,6 +161,10 @@ class Step:
         else:
             self._reports.append(plan.reports)
 
+    def has_skipped(self) -> bool:
+        """Tells whether a run so far has skipped anything. It waits for the device."""
+        return any(reports["skipped"] for reports in self._reports)
+
     def _only_makes_state(self) -> bool:
         """Makes the state, and returns True, if this step is only how torch.distributed.checkpoint asks for it."""
         self._stepper.staging.wait()
