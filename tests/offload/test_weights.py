@@ -178,7 +178,9 @@ def test_unusual_models(make, in_backward):
 
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("how", ["method", "wrapper"])
-def test_compiled_blocks(how, when):
+def test_compiled_blocks(how, when, monkeypatch):
+    if DEVICE == "cuda":  # or each compilation would time its sums, and might choose another order
+        monkeypatch.setattr("torch._inductor.config.deterministic", True, raising=False)
     torch.compiler.reset()
     graphs = []
 

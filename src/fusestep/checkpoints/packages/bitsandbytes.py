@@ -88,7 +88,7 @@ def entry(saved: Entry, group: Group, names: tuple[tuple[str, ...], ...]) -> Ent
         tensors: list[Any] = [values] if len(parts) == 1 else [*values]
         if values.dtype is torch.uint8 or table is not None:
             size = _block_size(f"state{number}", tensors, table, scales)
-            rows = zip(tensors, scales.reshape(len(parts), -1), strict=True)
+            rows = zip(tensors, _scales_of_each(scales, tensors, size), strict=True)
             tensors = [Deferred(codes, partial(_decoded, codes, table, row, size)) for codes, row in rows]
         plain.update(zip(parts, tensors, strict=True))
     if type(plain.get(STEP)) is int:
@@ -115,6 +115,14 @@ def _block_size(key: str, codes: list[Tensor], table: object, scales: object) ->
         if len(codes) * math.ceil(codes[0].numel() / size) == scales.numel():
             return size
     raise ValueError(f"bitsandbytes' {key!r} has {codes[0].numel()} values for {scales.shape[-1]} blocks: {remedy}")
+
+
+def _scales_of_each(scales: Tensor, codes: list[Tensor], size: int) -> list[Tensor]:
+    rows = [*scales.reshape(len(codes), -1)]
+    # After a short last block, its GPU kernel starts the second tensor's scales one early, and never writes the last.
+    if len(rows) == 2 and codes[0].numel() % size and rows[1][-1] == 0:
+        rows[1] = scales.flatten()[len(rows[0]) - 1 : -1]
+    return rows
 
 
 def _decoded(codes: Tensor, table: Tensor, scales: Tensor, size: int) -> Tensor:
