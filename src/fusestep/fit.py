@@ -1,0 +1,150 @@
+"""The GPU and host bytes that each set-up takes, worked out from a model on the meta device."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from fusestep import AdafactorHF, AdamW
+from fusestep.gradients import host as host_gradients
+from fusestep.language.inputs import Buffer
+from fusestep.offload import finding, host, schedule, staging
+from fusestep.offload.model import _parameters_outside
+from fusestep.optimizer import FusedOptimizer
+from fusestep.runtime.hyperparameters import Settings
+from fusestep.state.layout import Layout
+from fusestep.state.schema import Schema, choose_schema
+
+
+class SetUp(NamedTuple):
+    name: str
+    make: Callable[..., FusedOptimizer] = AdamW
+    offload: str | None = None
+    in_backward: bool = False
+    offloads_weights: bool = False
+
+
+class Bytes(NamedTuple):
+    """What is on the GPU, by kind, and all that is on the host."""
+
+    weights: int
+    state: int
+    gradients: int  # the most at one time
+    staging: int
+    host: int
+
+    @property
+    def gpu(self) -> int:
+        return self.weights + self.state + self.gradients + self.staging
+
+
+_master24 = partial(AdamW, weight_format="master24", state_format="int8")
+_stochastic = partial(AdamW, weight_format="stochastic", state_format="int8")
+_adafactor = partial(AdafactorHF, weight_format="stochastic")
+RESIDENT = (
+    SetUp("AdamW, as it comes"),
+    SetUp("AdamW, master24, int8", _master24),
+    SetUp("AdamW, master24, int8, in backward", _master24, in_backward=True),
+    SetUp('AdamW, master24, int8, offload="state"', _master24, "state"),
+    SetUp('AdamW, master24, int8, offload="state", in backward', _master24, "state", in_backward=True),
+    SetUp('AdamW, master24, int8, offload="all"', _master24, "all"),
+    SetUp("AdafactorHF, stochastic, in backward", _adafactor, in_backward=True),
+)
+OFFLOADED = (
+    SetUp('AdamW, stochastic, int8, offload="state", in backward', _stochastic, "state", True, offloads_weights=True),
+    SetUp("AdafactorHF, stochastic, in backward", _adafactor, in_backward=True, offloads_weights=True),
+    SetUp('AdamW, stochastic, int8, offload="all"', _stochastic, "all", offloads_weights=True),
+)
+LORA_RANK = 16
+LORA = SetUp(f"frozen, with AdamW on LoRA of rank {LORA_RANK}", offloads_weights=True)
+
+
+def estimate(model: nn.Module, set_up: SetUp) -> Bytes:
+    """Returns what training those of the model's parameters that require a gradient takes, less the activations."""
+    blocks = finding.repeated_blocks(model) if set_up.offloads_weights else []
+    on_host = set(model.parameters()) - _parameters_outside(model, set(blocks))
+    block_sizes = sorted(_bytes(on_host.intersection(block.parameters())) for block in blocks)
+    weights = _bytes([*model.parameters(), *model.buffers()]) - _bytes(on_host)
+    weights += sum(block_sizes[-schedule.BLOCKS_ON_DEVICE :])
+
+    trained = [param for param in model.parameters() if param.requires_grad]
+    optimizer = set_up.make(trained)
+    (settings,) = optimizer._stepper.reader.read(optimizer.param_groups)[0].settings
+    state, state_on_host, moving, streamed = 0, 0, [], []
+    for param in trained:
+        layout = _layout(param, set_up, param in on_host)
+        buffers = _schema(settings, layout).buffers.values()
+        offloaded = sum(_buffer_bytes(layout, buffer) for buffer in buffers if layout.is_on_host(buffer))
+        state += sum(_buffer_bytes(layout, buffer) for buffer in buffers) - offloaded
+        state_on_host += offloaded
+        streamed.append(offloaded + param.nbytes * (layout.weights_on_host + layout.gradient_on_host))
+        if layout.gradient_on_host:
+            moving.append(param)
+
+    if set_up.in_backward:
+        runs = _chunks(optimizer)
+        gradients = max(_bytes(trained[index] for index in run) for run in runs)
+    else:
+        runs = [list(range(len(trained)))]
+        gradients = _bytes(trained) - _bytes(moving) + _bytes_leaving(moving)
+    gradients += _bytes_of_tied_parts(model)
+    slot = min(max(sum(streamed[index] for index in run) for run in runs), staging.SLOT_BYTES)
+    return Bytes(weights, state, gradients, staging._SLOTS * slot, _bytes(on_host) + state_on_host + _bytes(moving))
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _buffer_bytes(layout: Layout, buffer: Buffer) -> int:
+    shape, _, dtype = layout._local_form(buffer)
+    return math.prod(shape) * dtype.itemsize
+
+
+def _layout(param: Tensor, set_up: SetUp, weights_on_host: bool) -> Layout:
+    """Returns the layout that it would have beside a GPU. The meta device has no link, and so offloads nothing."""
+    layout = Layout(param)
+    layout.weights_on_host = weights_on_host
+    layout.state_on_host = set_up.offload is not None and layout.numel >= host.FEWEST_ELEMENTS
+    gradient_moves = weights_on_host or (layout.state_on_host and set_up.offload == "all")
+    layout.gradient_on_host = gradient_moves and not set_up.in_backward
+    return layout
+
+
+def _schema(settings: Settings, layout: Layout) -> Schema:
+    kept = settings.states_for(layout.shape), settings.wide, settings.counted, settings.transforms
+    formats = settings.weight_format, settings.state_format
+    return choose_schema(settings.rule, *kept, *formats, layout.dtype, layout.has_blocks)
+
+
+def _chunks(optimizer: FusedOptimizer) -> list[list[int]]:
+    """Returns the indices of the parameters that a step in backward updates together."""
+    optimizer._in_backward._make_chunks(optimizer._tensors())
+    return [chunk.members for chunk in optimizer._in_backward._chunks]
+
+
+def _bytes_leaving(moving: Sequence[Tensor]) -> int:
+    """Counts the largest gradient as it arrives, and those that are still being copied to the host."""
+    largest = max((param.nbytes for param in moving), default=0)
+    return min(largest + host_gradients._MOST_BYTES_LEAVING, _bytes(moving))
+
+
+def _bytes_of_tied_parts(model: nn.Module) -> int:
+    """Autograd holds two parts of a tied weight's gradient while it makes their sum."""
+    uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False) if param.requires_grad)
+    return 2 * max((param.nbytes for param, count in uses.items() if count > 1), default=0)
+
+
+def add_lora(model: nn.Module, linear_layers: Iterable[nn.Module]) -> None:
+    """Freezes the model, and gives each of these layers the parameters of an adapter."""
+    model.requires_grad_(False)
+    for layer in linear_layers:
+        weight = layer.get_parameter("weight")
+        rows, columns = weight.shape
+        layer.register_parameter("lora_a", nn.Parameter(weight.new_zeros(LORA_RANK, columns)))
+        layer.register_parameter("lora_b", nn.Parameter(weight.new_zeros(rows, LORA_RANK)))
