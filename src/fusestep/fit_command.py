@@ -77,5 +77,5 @@ def _lines(model: nn.Module, linear_layers: Sequence[nn.Module]) -> Iterator[str
         yield _row(model, fit.LORA)
     yield ""
     yield "This leaves out the activations, which include the logits, and what Python, torch and CUDA take themselves."
-    yield f"A loss in chunks adds two more of the head's gradient. The largest gradient takes {largest / 1e9:.2f} GB,"
-    yield "and accumulating over micro-batches adds one more of that. In backward, it keeps all the gradients."
+    yield f"The largest weight takes {largest / 1e9:.2f} GB. If it is trained, add that much for gradient accumulation,"
+    yield "and twice that for a loss in chunks, if it is the head. A step in backward saves nothing with accumulation."
