@@ -72,6 +72,20 @@ def test_few_blocks_are_on_the_device_at_once(casts, reentrant, link):
     assert not any(each() is not None and each().nbytes() for each in storages)
 
 
+def test_a_recomputation_frees_its_activations_at_once(link):
+    model = fusestep.offload_weights(Model(), DEVICE)
+    model.reentrant = False
+    inputs = []
+    for block in model.blocks:
+        block.norm.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))
+    gc.disable()
+    try:
+        model(tokens(0)).backward()
+        assert [each() is None for each in inputs] == [True] * 12
+    finally:
+        gc.enable()
+
+
 def test_deleting_the_model_frees_its_weights_at_once(link):
     models = pair(Model())
     both = optimizers(models)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fusestep import torch_compat
-from fusestep.offload.schedule import Schedule
+from fusestep.offload.schedule import Call, Schedule
 from fusestep.offload.weights import host_weight
 
 
@@ -50,24 +50,25 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-class ParentsForward(Method):
+class Forward(Method):
+    """Of a block or, with no index, of a module that calls blocks."""
+
     name = "forward"
 
     @torch_compat.skipped_by_compile
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._schedule.around_blocks():
-            return _call(self.__wrapped__, args, kwargs)
-
-
-class BlocksForward(Method):
-    name = "forward"
-
-    @torch_compat.skipped_by_compile
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        assert self._index is not None
-        with self._schedule.forward(self._index):
-            result = _call(self.__wrapped__, args, kwargs)
-        _watch_outputs(result, (args, kwargs), self._schedule, self._index)
+        call, module = Call(self._index), self._module()
+        try:
+            with self._schedule.begin(call):
+                if self._earlier is None:  # a bound method would be compiled once for each block
+                    result = _call(type(module).forward, (module, *args), kwargs)  # type: ignore[union-attr]
+                else:
+                    result = _call(self._earlier, args, kwargs)
+            call.has_returned = True
+        finally:
+            self._schedule.end(call)
+        if self._index is not None:
+            _watch_outputs(result, (args, kwargs), self._schedule, self._index)
         return result
 
 

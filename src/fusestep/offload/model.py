@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fusestep import torch_compat
 from fusestep.offload import finding, host
-from fusestep.offload.methods import BlocksApply, BlocksForward, Method, ParentsForward
+from fusestep.offload.methods import BlocksApply, Forward, Method
 from fusestep.offload.schedule import Schedule, check_one_rank
 from fusestep.offload.weights import HostWeight, host_weight
 
@@ -55,10 +55,10 @@ def offload_weights(
         Method.uninstall_all(module)
     schedule = Schedule(device, offloaded, list(resident))
     for index, block in enumerate(offloaded):
-        BlocksForward.install(block, schedule, index)
+        Forward.install(block, schedule, index)
         BlocksApply.install(block, schedule, index)
     for parent in finding.parents_of(offloaded, model):
-        ParentsForward.install(parent, schedule)
+        Forward.install(parent, schedule)
     model.to(device)  # which has the blocks list their weights, and keep them from then on
     del weights
     return model

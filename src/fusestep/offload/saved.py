@@ -21,20 +21,21 @@ def saving_by_reference(weights: Iterable[HostWeight], before_use: Callable[[], 
     Other tensors go to the hooks that were in force, such as activation checkpointing's.
     """
     by_address = {each.copy.data_ptr(): each for each in weights if each.copy is not None}
-    outer_pack, outer_unpack = torch_compat.saved_tensor_hooks() or (_with_version, _if_unchanged)
+    outer = torch_compat.saved_tensor_hooks() or (_with_version, _if_unchanged)
+    return torch.autograd.graph.saved_tensors_hooks(partial(_pack, by_address, *outer), partial(_unpack, before_use))
 
-    @torch_compat.opaque_to_compile
-    def pack(tensor: Tensor) -> _Unpack:
-        if torch_compat.is_plain(tensor) and (weight := by_address.get(tensor.untyped_storage().data_ptr())):
-            view = tensor.storage_offset(), tensor.shape, tensor.stride()
-            return partial(_view_of, weight, torch_compat.version(weight.param), tensor.dtype, view)
-        return partial(outer_unpack, outer_pack(tensor))
 
-    def unpack(packed: _Unpack) -> Tensor:
-        before_use()
-        return packed()
+@torch_compat.opaque_to_compile
+def _pack(by_address: dict[int, HostWeight], outer_pack: Any, outer_unpack: Any, tensor: Tensor) -> _Unpack:
+    if torch_compat.is_plain(tensor) and (weight := by_address.get(tensor.untyped_storage().data_ptr())):
+        view = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return partial(_view_of, weight, torch_compat.version(weight.param), tensor.dtype, view)
+    return partial(outer_unpack, outer_pack(tensor))
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+def _unpack(before_use: Callable[[], None], packed: _Unpack) -> Tensor:
+    before_use()
+    return packed()
 
 
 def _with_version(tensor: Tensor) -> tuple[Tensor, int]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -54,6 +55,16 @@ class Block:
                 vars(module).pop(name, None)
 
 
+@dataclass(eq=False)
+class Call:
+    """One forward of a block or, with no index, of a module that calls blocks."""
+
+    index: int | None
+    block: Block | None = None
+    is_outermost: bool = False
+    has_returned: bool = False
+
+
 class Schedule:
     """No copy outlasts a forward and its backward, because the user may then write to a parameter unseen."""
 
@@ -67,11 +78,10 @@ class Schedule:
             self.blocks[first].after, self.blocks[second].before = second, first
         self._lock = threading.RLock()
         self._on_device: list[Block] = []  # the one that was wanted longest ago is first
-        self._running: list[Block] = []  # whose forwards have not returned
+        self._calls: list[Call] = []  # that have not ended
         self._in_backward: Block | None = None
         self._backward: tuple[int | None, object] = None, None  # its id, and a token that its end holds
         self._last: int | None = None  # in this forward
-        self._depth = 0  # of the calls of the blocks' parents
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Schedule, (self._link.device, [block.module() for block in self.blocks], list(self._resident))
@@ -88,76 +98,59 @@ class Schedule:
         block.places, block.weights = places, list(dict.fromkeys(weight for *_, weight in places))
         block.is_listed = True
 
-    @torch_compat.opaque_context
-    def around_blocks(self) -> Iterator[None]:
-        """Is the context of a forward that calls the blocks. Only inside one are they fetched ahead."""
-        is_outermost = self._is_idle
-        if is_outermost:
-            self._release_all()
-            self._last = None
-        try:
-            self._depth += 1
-            yield
-        except BaseException:
-            if is_outermost:
-                self._release_all()
-            raise
-        finally:
-            self._depth -= 1
-        if is_outermost:
-            self._end_forward()
-
     @property
-    def _is_idle(self) -> bool:
-        return not self._depth and not self._running and torch_compat.backward_id() is None
+    def _running(self) -> list[Block]:
+        return [call.block for call in self._calls if call.block is not None]
 
-    def _end_forward(self) -> None:
-        if torch.is_grad_enabled():
-            self._link.ahead.synchronize()  # the last blocks stay for backward
-        else:
+    @torch_compat.opaque_to_compile
+    def begin(self, call: Call) -> AbstractContextManager[Any]:
+        """Begins a forward, which may be a recomputation in backward, and returns its context. `end` must follow."""
+        in_backward = torch_compat.backward_id() is not None
+        call.is_outermost = not self._calls and not in_backward
+        if call.is_outermost:
+            self._check_it_can_run()
             self._release_all()
-
-    @torch_compat.opaque_context
-    def forward(self, index: int) -> Iterator[None]:
-        """Is the context of a block's forward, which may be a recomputation in backward."""
-        block, is_alone = self.blocks[index], self._is_idle
-        check_one_rank()
-        if self._link.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("a block with offloaded weights cannot be captured in a CUDA graph")
-        if is_alone:
-            self._release_all()
-        try:
-            self._running.append(block)
-            self._start_forward(index)
-            stand_ins = {weight: vars(module)[name] for module, name, weight in block.places}
-            versions = list(map(torch_compat.version, stand_ins.values()))
-            saves = torch.is_grad_enabled()
-            with saving_by_reference(block.weights, partial(self.backward, index)) if saves else nullcontext():
-                yield
-            for (weight, stand_in), version in zip(stand_ins.items(), versions, strict=True):
-                weight.casts.note(stand_in)
-                if torch_compat.version(stand_in) != version:
-                    weight.keep_edits()
-        finally:
-            self._running.pop()
-            self._hide(block)
-            if is_alone:
-                self._end_forward()
-
-    def _start_forward(self, index: int) -> None:
-        block = self.blocks[index]
-        if torch_compat.backward_id() is not None:
+        if call.index is None:
+            self._last = None if call.is_outermost else self._last
+            self._calls.append(call)
+            return nullcontext()
+        call.block = block = self.blocks[call.index]
+        self._calls.append(call)
+        if in_backward:
             self._expect_the_end_of_backward()
             if block is not self._in_backward:
-                self._bring(index, "before")
-            self._show(block)
-            return
-        block.before = self._last
-        if self._last is not None:
-            self.blocks[self._last].after = index
-        self._last = index
-        self._bring(index, "after" if self._depth else None)
+                self._bring(call.index, "before")
+        else:
+            block.before = self._last
+            if self._last is not None:
+                self.blocks[self._last].after = call.index
+            self._last = call.index
+            # The user may write to the next block before calling it, unless a parent's forward does the calling.
+            self._bring(call.index, None if call.is_outermost else "after")
         self._show(block)
+        if not torch.is_grad_enabled():
+            return nullcontext()
+        return saving_by_reference(block.weights, partial(self.backward, call.index))
+
+    def _check_it_can_run(self) -> None:
+        check_one_rank()
+        if self._link.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a model with offloaded weights cannot be captured in a CUDA graph")
+
+    @torch_compat.opaque_to_compile
+    def end(self, call: Call) -> None:
+        if call not in self._calls:
+            return
+        self._calls.remove(call)
+        if call.block is not None:
+            self._hide(call.block)
+        if call.block is not None and call.has_returned:
+            for weight in call.block.weights:
+                weight.after_forward()
+        if call.is_outermost and call.has_returned and torch.is_grad_enabled():
+            self._link.ahead.synchronize()  # the last blocks stay for backward
+        elif call.is_outermost:
+            self._release_all()
 
     @torch_compat.opaque_to_compile
     def backward(self, index: int) -> None:
@@ -173,7 +166,8 @@ class Schedule:
         self._show(block)
 
     def _expect_the_end_of_backward(self) -> None:
-        if self._backward[0] == torch_compat.backward_id() or self._depth:  # a forward may differentiate too
+        is_in_a_forward = any(call.is_outermost for call in self._calls)  # which may differentiate too
+        if is_in_a_forward or self._backward[0] == torch_compat.backward_id():
             return
         self._backward = torch_compat.backward_id(), (token := object())
         end = partial(self._end_backward, token)
@@ -182,7 +176,7 @@ class Schedule:
 
     def _end_backward(self, token: object) -> None:
         with self._lock:
-            if token is self._backward[1] and not self._running:
+            if token is self._backward[1] and not self._calls:
                 self._release_all()
 
     def _bring(self, index: int, direction: str | None) -> None:

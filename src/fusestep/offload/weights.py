@@ -47,6 +47,7 @@ class HostWeight:
         self.owner: Callable[[], Any] = lambda: None  # gives the `Gradients` that takes its gradient
         self.casts = CachedCasts()
         self._stand_in: Parameter | None = None
+        self._edits = 0  # the stand-in's version when the parameter last had its values
         self._copy_of: object = None  # the version and the address of the parameter when it was copied
         self._stream: Any = None  # whose allocation the copy is
         self._arrived, self._written = link.event(), link.event()
@@ -114,15 +115,20 @@ class HostWeight:
             stand_in.register_post_accumulate_grad_hook(_pass_gradient_on)
         # Code that has kept the stand-in past its block's turn gets NaNs.
         self._nothing = copy.new_full((), math.nan if can_be_trained else 0).expand(copy.shape)
+        self._edits = torch_compat.version(stand_in)
         _by_id.pop(id(self._stand_in), None)
         self._stand_in, _by_id[id(stand_in)] = stand_in, self
         return stand_in
 
-    def keep_edits(self) -> None:
-        """Takes over what a forward has written to the stand-in, as an embedding with `max_norm` does."""
-        assert self.copy is not None
-        self.link.wait()
-        self.param.data.copy_(self.copy)
+    def after_forward(self) -> None:
+        """Takes over what a forward has made of the stand-in: a cast, or an edit as by an embedding's `max_norm`."""
+        if self._stand_in is None or self.copy is None:
+            return
+        self.casts.note(self._stand_in)
+        if (version := torch_compat.version(self._stand_in)) != self._edits:
+            self.link.wait()
+            self.param.data.copy_(self.copy)
+            self._edits = version
 
     def release(self) -> None:
         """Lets go of the copy. Its memory may be used again once the copies to it and from it have ended."""
