@@ -67,8 +67,9 @@ SET_UPS = [
     ],
     [
         *(Row(f"FSDP2 8B, {n}x", _fsdp2, n) for n in (4, 8)),
-        Row("FSDP2 8B clipped, 4 micro-batches of 1x", _fsdp2, 1, 4, {"clip": True}),
-        Row("FSDP2 8B clipped, no sync, 4 micro-batches of 1x", _fsdp2, 1, 4, {"clip": True, "sync": False}),
+        Row("FSDP2 8B, no clip, 4 micro-batches of 1x", _fsdp2, 1, 4),
+        Row("FSDP2 8B, no clip, no sync, 4 micro-batches of 1x", _fsdp2, 1, 4, {"sync": False}),
+        Row("FSDP2 8B clipped, 4 micro-batches of 1x", _fsdp2, 1, 4, {"clip": True}),  # its norm takes long on a CPU
     ],
     [Row("RamTorch 8B, 4x", partial(RamTorch, shapes="llama8b"))],
 ]

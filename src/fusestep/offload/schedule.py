@@ -1,4 +1,4 @@
-"""Decides which blocks are on the device: the one that is running, the one before it, and the next two."""
+"""Decides which blocks are on the device: the one that is running, the two before it, and the next two."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from fusestep.offload.saved import saving_by_reference
 from fusestep.offload.weights import HostWeight, host_weight
 
 BLOCKS_AHEAD = 2
-BLOCKS_ON_DEVICE = BLOCKS_AHEAD + 2
+# A step may update the start of one block with the end of the next, and its copy back must not hold up a third.
+BLOCKS_ON_DEVICE = BLOCKS_AHEAD + 3
 
 
 def check_one_rank() -> None:
