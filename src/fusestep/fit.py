@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -12,13 +11,13 @@ from torch import Tensor, nn
 
 from fusestep import AdafactorHF, AdamW
 from fusestep.gradients import host as host_gradients
-from fusestep.language.inputs import Buffer
 from fusestep.offload import finding, host, schedule, staging
-from fusestep.offload.model import _parameters_outside
 from fusestep.optimizer import FusedOptimizer
+from fusestep.optimizer.base import settings_of
 from fusestep.runtime.hyperparameters import Settings
 from fusestep.state.layout import Layout
 from fusestep.state.schema import Schema, choose_schema
+from fusestep.step.backward import chunked
 
 
 class SetUp(NamedTuple):
@@ -67,43 +66,38 @@ LORA = SetUp(f"frozen, with AdamW on LoRA of rank {LORA_RANK}", offloads_weights
 def estimate(model: nn.Module, set_up: SetUp) -> Bytes:
     """Returns what training those of the model's parameters that require a gradient takes, less the activations."""
     blocks = finding.repeated_blocks(model) if set_up.offloads_weights else []
-    on_host = set(model.parameters()) - _parameters_outside(model, set(blocks))
+    on_host = set(model.parameters()) - finding.parameters_outside(model, set(blocks))
     block_sizes = sorted(_bytes(on_host.intersection(block.parameters())) for block in blocks)
     weights = _bytes([*model.parameters(), *model.buffers()]) - _bytes(on_host)
     weights += sum(block_sizes[-schedule.BLOCKS_ON_DEVICE :])
 
-    trained = [param for param in model.parameters() if param.requires_grad]
+    trained: list[Tensor] = [param for param in model.parameters() if param.requires_grad]
     optimizer = set_up.make(trained)
-    (settings,) = optimizer._stepper.reader.read(optimizer.param_groups)[0].settings
+    (settings,) = settings_of(optimizer)
     state, state_on_host, moving, streamed = 0, 0, [], []
     for param in trained:
         layout = _layout(param, set_up, param in on_host)
         buffers = _schema(settings, layout).buffers.values()
-        offloaded = sum(_buffer_bytes(layout, buffer) for buffer in buffers if layout.is_on_host(buffer))
-        state += sum(_buffer_bytes(layout, buffer) for buffer in buffers) - offloaded
+        offloaded = sum(layout.bytes_of(buffer) for buffer in buffers if layout.is_on_host(buffer))
+        state += sum(layout.bytes_of(buffer) for buffer in buffers) - offloaded
         state_on_host += offloaded
         streamed.append(offloaded + param.nbytes * (layout.weights_on_host + layout.gradient_on_host))
         if layout.gradient_on_host:
             moving.append(param)
 
     if set_up.in_backward:
-        runs = _chunks(optimizer)
+        runs, _ = chunked(trained)
         gradients = max(_bytes(trained[index] for index in run) for run in runs)
     else:
         runs = [list(range(len(trained)))]
         gradients = _bytes(trained) - _bytes(moving) + _bytes_leaving(moving)
     gradients += _bytes_of_tied_parts(model)
     slot = min(max(sum(streamed[index] for index in run) for run in runs), staging.SLOT_BYTES)
-    return Bytes(weights, state, gradients, staging._SLOTS * slot, _bytes(on_host) + state_on_host + _bytes(moving))
+    return Bytes(weights, state, gradients, staging.SLOTS * slot, _bytes(on_host) + state_on_host + _bytes(moving))
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
-
-
-def _buffer_bytes(layout: Layout, buffer: Buffer) -> int:
-    shape, _, dtype = layout._local_form(buffer)
-    return math.prod(shape) * dtype.itemsize
 
 
 def _layout(param: Tensor, set_up: SetUp, weights_on_host: bool) -> Layout:
@@ -122,16 +116,10 @@ def _schema(settings: Settings, layout: Layout) -> Schema:
     return choose_schema(settings.rule, *kept, *formats, layout.dtype, layout.has_blocks)
 
 
-def _chunks(optimizer: FusedOptimizer) -> list[list[int]]:
-    """Returns the indices of the parameters that a step in backward updates together."""
-    optimizer._in_backward._make_chunks(optimizer._tensors())
-    return [chunk.members for chunk in optimizer._in_backward._chunks]
-
-
 def _bytes_leaving(moving: Sequence[Tensor]) -> int:
     """Counts the largest gradient as it arrives, and those that are still being copied to the host."""
     largest = max((param.nbytes for param in moving), default=0)
-    return min(largest + host_gradients._MOST_BYTES_LEAVING, _bytes(moving))
+    return min(largest + host_gradients.MOST_BYTES_LEAVING, _bytes(moving))
 
 
 def _bytes_of_tied_parts(model: nn.Module) -> int:

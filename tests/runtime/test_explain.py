@@ -35,6 +35,12 @@ def test_the_bytes_that_a_step_moves(name, options, moved):
     assert f" {moved} moved" in getattr(fusestep, name)(make_params([(64, 64)]), **options).explain()
 
 
+@pytest.mark.parametrize("make", [fusestep.AdafactorHF, fusestep.Adafactor, fusestep.Muon])
+def test_matrices_on_the_meta_device_are_explained(make):
+    texts = [make([torch.nn.Parameter(torch.zeros(64, 64, device=device))]).explain() for device in ("meta", "cpu")]
+    assert len({text.splitlines()[1].split(" held")[0] for text in texts}) == 1
+
+
 def test_a_model_on_the_meta_device_is_explained_as_it_will_be_once_it_has_memory():
     def held(device):
         params = [torch.nn.Parameter(torch.zeros(64, 64, dtype=torch.bfloat16, device=device))]

@@ -77,6 +77,6 @@ def offloading(device, slot_bytes=2**12):
         mock.patch.object(host, "link_to", lambda each: link if each.type == device else None),
         mock.patch.object(host, "FEWEST_ELEMENTS", 100),
         mock.patch.object(staging, "SLOT_BYTES", slot_bytes),
-        mock.patch.object(staging, "_SLOTS", 3),
+        mock.patch.object(staging, "SLOTS", 3),
     ):
         yield link

@@ -32,7 +32,7 @@ from fusestep.runtime.resources import Resources
 from fusestep.state.layout import Layout
 from fusestep.state.strides import flat
 
-_MOST_BYTES_LEAVING = 2**29  # of gradients that are still on the GPU; then backward waits
+MOST_BYTES_LEAVING = 2**29  # of gradients that are still on the GPU; then backward waits
 _NORM_PIECE = 2**22  # elements that the host widens at a time
 
 
@@ -79,7 +79,7 @@ class _Mover:
         ]
 
     def free_some(self) -> None:
-        while len(self._leaving) > 1 and self._bytes_leaving > _MOST_BYTES_LEAVING:
+        while len(self._leaving) > 1 and self._bytes_leaving > MOST_BYTES_LEAVING:
             self._free_oldest()
 
     def free_all(self) -> None:
@@ -107,7 +107,8 @@ class HostGradient(HeldGradient):
         self._squares: Any = None  # of `stored`, if there is one
 
     def add(self, grad: Tensor) -> None:
-        super().add(grad.to(self._pinned.link.device))
+        with self._mover.lock:  # a loss that reads the parameter itself gives it a gradient in the CPU's thread
+            super().add(grad.to(self._pinned.link.device))
 
     def _check_memory_is_its_own(self) -> None:
         if self._generation != self._pinned.generation:

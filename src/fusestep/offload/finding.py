@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)  # which are never called
 _SMALLEST_SHARE = 0.05  # of the largest list. A smaller one is more likely a head or an embedding's layers
@@ -51,6 +51,14 @@ def parents_of(blocks: Iterable[nn.Module], model: nn.Module) -> list[nn.Module]
     known = set(blocks)
     callable_ones = (module for module in model.modules() if type(module).forward is not nn.Module.forward)
     return [module for module in callable_ones if not known.isdisjoint(called_members(module.children()))]
+
+
+def parameters_outside(module: nn.Module, blocks: set[nn.Module]) -> set[Tensor]:
+    """Returns those that some module outside the blocks has, though a block may be tied to them."""
+    if module in blocks:
+        return set()
+    inner = (parameters_outside(child, blocks) for child in module.children())
+    return set[Tensor](module.parameters(recurse=False)).union(*inner)
 
 
 def evenly_spaced(blocks: list[nn.Module], count: int) -> list[nn.Module]:

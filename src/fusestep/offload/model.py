@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fusestep import torch_compat
 from fusestep.offload import finding, host
@@ -46,7 +46,7 @@ def offload_weights(
     device = _checked_device(device)
     if (link := host.link_to(device)) is None:
         return model
-    resident = _parameters_outside(model, set(offloaded))
+    resident = finding.parameters_outside(model, set(offloaded))
     on_host = {name: p for name, p in model.named_parameters() if p not in resident and p.numel()}
     _check_weights(on_host, link)
 
@@ -103,14 +103,6 @@ def _checked_device(given: torch.device | str | int) -> torch.device:
         cause = "there is no CUDA GPU" if device.type == "cuda" else "only a CUDA GPU is supported"
         raise ValueError(f"offload_weights cannot use device={given!r}, because {cause}. Pass 'cpu' to change nothing")
     return torch.empty(0, device=device).device  # with its index
-
-
-def _parameters_outside(module: nn.Module, blocks: set[nn.Module]) -> set[Tensor]:
-    """Returns those that some module outside the blocks has, though a block may be tied to them."""
-    if module in blocks:
-        return set()
-    inner = (_parameters_outside(child, blocks) for child in module.children())
-    return set[Tensor](module.parameters(recurse=False)).union(*inner)
 
 
 def _check_weights(named: dict[str, nn.Parameter], link: host.HostLink) -> None:

@@ -13,7 +13,7 @@ from fusestep.backends.interface import Call
 from fusestep.offload.host import HostLink
 
 SLOT_BYTES = 2**27
-_SLOTS = 10
+SLOTS = 10
 
 
 class Transfer(NamedTuple):
@@ -45,12 +45,12 @@ class Ring:
         if not self._slots or len(self._slots[0].memory) < size:
             link.join()
             self._slots = []
-            memory = [torch.empty(size, dtype=torch.uint8, device=link.device) for _ in range(_SLOTS)]
+            memory = [torch.empty(size, dtype=torch.uint8, device=link.device) for _ in range(SLOTS)]
             link.inward.wait_stream(link.current())  # whose kernels may have used this memory
             self._slots = [Slot(each, link.event(), link.event(), link.event()) for each in memory]
 
     def next_slot(self) -> Slot:
-        self._turn = (self._turn + 1) % _SLOTS
+        self._turn = (self._turn + 1) % SLOTS
         return self._slots[self._turn]
 
     def through(self, slot: Slot, transfers: Sequence[Transfer], work: Sequence[Call]) -> list[Call]:

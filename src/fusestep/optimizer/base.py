@@ -22,6 +22,7 @@ from fusestep.optimizer.groups import (
 )
 from fusestep.optimizer.trainers import InPlaceOfAdamW
 from fusestep.options import FLAGS, Config, Options, check_flags
+from fusestep.runtime.hyperparameters import Settings
 from fusestep.runtime.params import Tensors
 from fusestep.runtime.resources import Resources
 from fusestep.sharding.flat import is_being_partitioned
@@ -164,3 +165,8 @@ class BaseOptimizer(torch.optim.Optimizer):
         if not rule.built_in:
             check_users_rule(rule, group)
         rule.check_new_group(group, index)
+
+
+def settings_of(optimizer: BaseOptimizer) -> list[Settings]:
+    """Returns what each of its groups says now, apart from the numbers."""
+    return optimizer._stepper.reader.read(optimizer.param_groups)[0].settings

@@ -124,7 +124,7 @@ class ParamInfo:
 
     def _check_matrices(self) -> None:
         layout, owner, whole = self.layout, self.settings.owner, bool(self.schedule.matrix_ops)
-        if layout.dtype.is_complex or layout.opaque or (whole and layout.row_dim < 0):
+        if layout.dtype.is_complex or layout.is_subclass or (whole and layout.row_dim < 0):
             kind = "complex parameters" if layout.dtype.is_complex else "vectors or tensor subclasses"
             remedy = (
                 "give it to another algorithm" if self.settings.rule.built_in else "branch on p.ndim, or leave it out"

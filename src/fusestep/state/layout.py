@@ -82,6 +82,11 @@ class Layout:
         self.strides = contiguous_strides(self.local_shape)
 
     @property
+    def is_subclass(self) -> bool:
+        """Whether it will stay opaque. A tensor on the meta device is yet to be given memory."""
+        return self.opaque and self.device.type != "meta"
+
+    @property
     def form(self) -> tuple[int, bool]:
         """All that a trace knows of it: its number of dimensions, and whether it may have several matrices."""
         return len(self.shape), self.row_dim > 0
@@ -128,7 +133,7 @@ class Layout:
     def has_blocks(self) -> bool:
         """Whether no shard boundary cuts a block, so that the scales can be sharded like the parameter."""
         dim = first_block_dim(self.shape)
-        if dim is None or (self.opaque and self.device.type != "meta") or self.dtype.is_complex:
+        if dim is None or self.is_subclass or self.dtype.is_complex:
             return False
         if self.sharding is None:
             return True
@@ -201,6 +206,10 @@ class Layout:
         if shape != self.local_shape:
             return shape, (*(stride * shape[-1] for stride in self.strides), 1), dtype
         return shape, self.strides, self.dtype if self.dtype.is_complex else dtype
+
+    def bytes_of(self, buffer: Buffer) -> int:
+        shape, _, dtype = self._local_form(buffer)
+        return math.prod(shape) * dtype.itemsize
 
     def zeros(self, buffer: Buffer, param: Tensor) -> Tensor:
         shape, strides, dtype = self._local_form(buffer)

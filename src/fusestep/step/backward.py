@@ -43,6 +43,25 @@ def _stream_of(tensor: Tensor) -> Any:
     return torch.cuda.current_stream(device) if (device := device_of(tensor)).type == "cuda" else None
 
 
+def chunked(params: list[Tensor]) -> tuple[list[list[int]], int]:
+    """Returns the indices of the parameters that are updated together, and the limit on a chunk's elements.
+
+    It goes by the whole tensors' sizes, so that all ranks make the same.
+    """
+    repeats = find_repeats(params)
+    sizes = {i: p.numel() if p.requires_grad else 0 for i, p in enumerate(params) if i not in repeats}
+    limit = min(_MOST_ELEMENTS, sum(sizes.values()) // _FEWEST_CHUNKS)
+    lists: list[list[int]] = []
+    room = 0
+    for index, size in sizes.items():
+        if not lists or size > max(room, 0):
+            lists.append([])
+            room = limit
+        lists[-1].append(index)
+        room -= size
+    return lists, limit
+
+
 class InBackward:
     """What lasts from step to step. Wrappers that copy an optimizer's attributes, such as Lightning's, share it."""
 
@@ -94,23 +113,12 @@ class InBackward:
         describer.check_state([param for param in params if not describer.is_ready(param)])
 
     def _make_chunks(self, tensors: Tensors) -> None:
-        """Goes by the whole tensors' sizes, so that all ranks make the same."""
-        repeats = find_repeats(tensors.keys)
-        sizes = {i: p.numel() if p.requires_grad else 0 for i, p in enumerate(tensors.keys) if i not in repeats}
-        self._limit = min(_MOST_ELEMENTS, sum(sizes.values()) // _FEWEST_CHUNKS)
+        lists, self._limit = chunked(tensors.keys)
         # Parameters that share memory are updated at the end: backward may still read one after the other's hook.
-        shards = {index: torch_compat.local(tensors.weights[index]) for index in sizes}
+        shards = {index: torch_compat.local(tensors.weights[index]) for members in lists for index in members}
         shared = sharing_memory(
             span for index, shard in shards.items() if torch_compat.has_memory(shard) for span in spans_of(shard, index)
         )
-        lists: list[list[int]] = []
-        room = 0
-        for index, size in sizes.items():
-            if not lists or size > max(room, 0):
-                lists.append([])
-                room = self._limit
-            lists[-1].append(index)
-            room -= size
         self._chunks = []
         for members in lists:
             hooked = [index for index in members if tensors.keys[index].requires_grad and index not in shared]
