@@ -298,6 +298,14 @@ def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.nn.Paramete
     return [(name, param) for name, param in module._parameters.items() if param is not None]
 
 
+def own_parameter(module: torch.nn.Module, name: str) -> torch.nn.Parameter | None:
+    return module._parameters.get(name)
+
+
+def mapped(function: Callable[[Any], Any], nested: Any) -> Any:
+    return torch.utils._pytree.tree_map(function, nested)
+
+
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     """Returns the innermost pair that is in force."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -351,6 +359,29 @@ def before_backward(callback: Callable[[Sequence[Any]], None]) -> Iterator[None]
         is_inside = False
         if autograd._engine_run_backward is watched:  # unless another thread has wrapped it since
             autograd._engine_run_backward = run_backward
+
+
+@functools.cache
+def around_backward_with_inputs(wrapper: Callable[..., Any]) -> None:
+    """From now on, a backward pass that names its inputs goes through `wrapper`. No hook of autograd's sees those.
+
+    It is given a function that runs the pass, the inputs, whether some may be unused, and whether it fills `.grad`.
+    """
+    autograd: Any = torch.autograd
+    run_backward = autograd._engine_run_backward
+
+    @skipped_by_compile
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if len(args) < 5 or not args[4]:
+            return run_backward(*args, **kwargs)
+        accumulates = kwargs["accumulate_grad"]
+
+        def run(inputs: Sequence[Any], allows_unused: bool) -> Any:
+            return run_backward(*args[:4], inputs, allows_unused, accumulate_grad=accumulates)
+
+        return wrapper(run, args[4], args[5] if len(args) > 5 else kwargs["allow_unreachable"], accumulates)
+
+    autograd._engine_run_backward = wrapped
 
 
 def _has_unpack_hook(saved: Any) -> bool:

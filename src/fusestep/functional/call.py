@@ -19,6 +19,7 @@ from fusestep.functional.counts import Counts, calls_to_advance, check_counts, c
 from fusestep.language.inputs import STEP, Role
 from fusestep.language.rule import Range, Rule
 from fusestep.language.update import Constant
+from fusestep.offload.weights import any_on_host, host_weight
 from fusestep.options import Config
 from fusestep.options.arguments import as_flag, check_range
 from fusestep.runtime.capture import is_capturing
@@ -84,7 +85,7 @@ class FunctionalStep:
             raise TypeError(f"{name} has a None, so it must be a list, into which the new tensor can be written")
         if new and is_nonzero(self.values["dampening"]) and self._skips():
             return  # leaving them None is the only record that the next step is still the first
-        buffers = list(given)
+        params, buffers = _as_cpu_tensors(params), list(given)
         for index in new:
             if isinstance(params[index], Tensor) and not write_problem(params[index]):
                 plain = FP64 if PLAIN_FORMATS[params[index].dtype] is FP64 else FP32
@@ -111,7 +112,7 @@ class FunctionalStep:
             raise RuntimeError("the functional forms cannot be captured in a CUDA graph: use the optimizer classes")
         hyperparameters = Hyperparameters({}, self.grad_scale, None, self.found_inf)
         settings = hyperparameters.read_group(self.rule, self.values, self.rule.name, _TRANSFORMS)
-        params, grads = _as_list("params", params), _as_list("grads", grads)
+        params, grads = _as_cpu_tensors(_as_list("params", params)), _as_list("grads", grads)
         arguments = {s.name: name for s, name, on in zip(self.rule.states, lists, settings.in_use, strict=True) if on}
         columns = {key: _as_list(name, lists[name]) for key, name in arguments.items()}
         counts = list(step) if isinstance(step, Sequence) else None
@@ -198,6 +199,11 @@ def _as_list(name: str, items: Any) -> list[Any]:
     if isinstance(items, Tensor) or items is None:
         raise TypeError(f"{name} must be a list of tensors, not a {type(items).__name__}")
     return list(items)
+
+
+def _as_cpu_tensors(params: Sequence[Any]) -> list[Any]:
+    """Has offloaded weights updated on the host, where the caller has their gradients and their state."""
+    return [param.detach() if host_weight(param) else param for param in params] if any_on_host() else list(params)
 
 
 def _check_lists(params: list[Any], others: Mapping[str, list[Any] | None]) -> None:

@@ -37,6 +37,9 @@ class CachedCasts:
         if cast is not None and not any(each.storage() is cast.untyped_storage() for each in self._casts):
             self._casts.append(_Cast(weakref.ref(cast.untyped_storage()), dtype))
 
+    def has(self, tensor: Tensor) -> bool:
+        return any(cast.storage() is tensor.untyped_storage() for cast in self._casts)
+
     def release(self) -> None:
         for cast in self._casts:
             if (storage := cast.storage()) is not None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fusestep import torch_compat
 from fusestep.offload.schedule import Call, Schedule
-from fusestep.offload.weights import host_weight
+from fusestep.offload.weights import StandIn, host_weight
 
 
 class Method:
@@ -64,12 +64,25 @@ class Forward(Method):
                     result = _call(type(module).forward, (module, *args), kwargs)  # type: ignore[union-attr]
                 else:
                     result = _call(self._earlier, args, kwargs)
+            if self._index is not None:
+                result = _without_stand_ins(result)
             call.has_returned = True
-        finally:
             self._schedule.end(call)
+        except BaseException:  # unlike `finally`, this also completes an `end` that was interrupted
+            call.has_returned = False
+            self._schedule.end(call)
+            raise
         if self._index is not None:
             _watch_outputs(result, (args, kwargs), self._schedule, self._index)
         return result
+
+
+@torch_compat.opaque_to_compile
+def _without_stand_ins(result: Any) -> Any:
+    """Puts a view in the place of a weight that a block returns. That keeps its values past the block's turn."""
+    if type(result) is Tensor or not any(isinstance(each, StandIn) for each in torch_compat.leaves(result)):
+        return result
+    return torch_compat.mapped(lambda each: each.view_as(each) if isinstance(each, StandIn) else each, result)
 
 
 @torch_compat.opaque_to_compile

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,15 @@ from fusestep.offload.weights import HostWeight
 _Unpack = Callable[[], Tensor]
 
 
-def saving_by_reference(weights: Iterable[HostWeight], before_use: Callable[[], None]) -> Any:
+def saving_by_reference(weights: Sequence[HostWeight], before_use: Callable[[], None]) -> Any:
     """Returns a context for a block's forward. In backward, `before_use` comes before each use of a saved tensor.
 
     Other tensors go to the hooks that were in force, such as activation checkpointing's.
     """
     by_address = {each.copy.data_ptr(): each for each in weights if each.copy is not None}
     outer = torch_compat.saved_tensor_hooks() or (_with_version, _if_unchanged)
-    return torch.autograd.graph.saved_tensors_hooks(partial(_pack, by_address, *outer), partial(_unpack, before_use))
+    pack, unpack = partial(_pack, by_address, *outer), partial(_unpack, weights, before_use)
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 @torch_compat.opaque_to_compile
@@ -33,9 +34,13 @@ def _pack(by_address: dict[int, HostWeight], outer_pack: Any, outer_unpack: Any,
     return partial(outer_unpack, outer_pack(tensor))
 
 
-def _unpack(before_use: Callable[[], None], packed: _Unpack) -> Tensor:
+def _unpack(weights: Sequence[HostWeight], before_use: Callable[[], None], packed: _Unpack) -> Tensor:
     before_use()
-    return packed()
+    tensor = packed()
+    # With create_graph=True another graph keeps it, and a cast's memory goes when its block does.
+    if torch.is_grad_enabled() and torch_compat.is_plain(tensor) and any(each.casts.has(tensor) for each in weights):
+        return tensor.clone()
+    return tensor
 
 
 def _with_version(tensor: Tensor) -> tuple[Tensor, int]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from fusestep import torch_compat
 from fusestep.offload import host
+from fusestep.offload.inputs import with_stand_ins
 from fusestep.offload.saved import saving_by_reference
 from fusestep.offload.weights import HostWeight, host_weight
 
@@ -30,6 +31,14 @@ def check_one_rank() -> None:
         raise RuntimeError(
             f"offload_weights is for one process, and there are {ranks} ranks. Shard each block with FSDP2's "
             "fully_shard(block, offload_policy=CPUOffloadPolicy()) instead"
+        )
+
+
+def _check_is_a_leaf(name: str, param: Tensor) -> None:
+    if not param.is_leaf:
+        raise RuntimeError(
+            f"{name!r} in an offloaded block is a CPU tensor that was computed from others, as for functional_call, "
+            "and they would get no gradient. Move it to the GPU first"
         )
 
 
@@ -48,12 +57,16 @@ class Block:
         for module, name, weight in self.places:
             stand_in = weight.stand_in()
             with suppress(ReferenceError):  # a graph may outlive its model
-                vars(module)[name] = stand_in
+                if torch_compat.own_parameter(module, name) is weight.param:  # a forward may have replaced it
+                    vars(module)[name] = stand_in
 
     def hide(self) -> None:
         for module, name, _ in self.places:
             with suppress(ReferenceError):
-                vars(module).pop(name, None)
+                was_assigned = vars(module).pop(name, None) is None
+                # A forward that ties two weights has registered a stand-in.
+                if was_assigned and (weight := host_weight(torch_compat.own_parameter(module, name))):
+                    setattr(module, name, weight.param)
 
 
 @dataclass(eq=False)
@@ -83,6 +96,7 @@ class Schedule:
         self._in_backward: Block | None = None
         self._backward: tuple[int | None, object] = None, None  # its id, and a token that its end holds
         self._last: int | None = None  # in this forward
+        torch_compat.around_backward_with_inputs(with_stand_ins)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Schedule, (self._link.device, [block.module() for block in self.blocks], list(self._resident))
@@ -95,6 +109,7 @@ class Schedule:
         for module in root.modules():
             for name, param in torch_compat.own_parameters(module):
                 if param.is_cpu and param not in self._resident and param.numel():
+                    _check_is_a_leaf(name, param)
                     places.append((weakref.proxy(module), name, host_weight(param) or HostWeight(param, self._link)))
         block.places, block.weights = places, list(dict.fromkeys(weight for *_, weight in places))
         block.is_listed = True
@@ -107,9 +122,9 @@ class Schedule:
     def begin(self, call: Call) -> AbstractContextManager[Any]:
         """Begins a forward, which may be a recomputation in backward, and returns its context. `end` must follow."""
         in_backward = torch_compat.backward_id() is not None
-        call.is_outermost = not self._calls and not in_backward
-        if call.is_outermost:
+        if not self._calls and not in_backward:
             self._check_it_can_run()
+            call.is_outermost = True
             self._release_all()
         if call.index is None:
             self._last = None if call.is_outermost else self._last
@@ -140,14 +155,17 @@ class Schedule:
 
     @torch_compat.opaque_to_compile
     def end(self, call: Call) -> None:
-        if call not in self._calls:
-            return
-        self._calls.remove(call)
+        """Ends a forward. If it raises or is interrupted, it must be called again."""
+        if call in self._calls:
+            self._calls.remove(call)
         if call.block is not None:
-            self._hide(call.block)
-        if call.block is not None and call.has_returned:
-            for weight in call.block.weights:
-                weight.after_forward()
+            try:
+                for weight in call.block.weights:
+                    weight.take_edits()
+                    if call.has_returned:
+                        weight.note_cast()
+            finally:
+                self._hide(call.block)
         if call.is_outermost and call.has_returned and torch.is_grad_enabled():
             self._link.ahead.synchronize()  # the last blocks stay for backward
         elif call.is_outermost:

@@ -27,6 +27,13 @@ def host_weight(param: object) -> HostWeight | None:
     return weight if weight is not None and weight.param.is_cpu else None
 
 
+def stand_in_of(param: object) -> Parameter | None:
+    """Returns the leaf that has an offloaded parameter's place in autograd's graphs, if it takes a gradient."""
+    weight = host_weight(param)
+    stand_in = weight.leaf if weight is not None and weight.param is param else None
+    return stand_in if stand_in is not None and stand_in.requires_grad else None
+
+
 def any_on_host() -> bool:
     return bool(_by_id)
 
@@ -35,6 +42,12 @@ def device_of(param: Tensor) -> torch.device:
     """Returns where a parameter is computed with and updated."""
     weight = host_weight(param)
     return torch_compat.local(param).device if weight is None else weight.link.device
+
+
+class StandIn(Parameter):
+    """Its `.data` shares its version counter, so that a write through that is noticed."""
+
+    data: Any = property(Tensor.detach, Tensor.data.__set__)  # type: ignore[attr-defined]
 
 
 class HostWeight:
@@ -46,7 +59,7 @@ class HostWeight:
         self.lent: Tensor | None = None  # the copy, while a step may update it in the place of one that it streams
         self.owner: Callable[[], Any] = lambda: None  # gives the `Gradients` that takes its gradient
         self.casts = CachedCasts()
-        self._stand_in: Parameter | None = None
+        self.leaf: StandIn | None = None  # its stand-in
         self._edits = 0  # the stand-in's version when the parameter last had its values
         self._copy_of: object = None  # the version and the address of the parameter when it was copied
         self._stream: Any = None  # whose allocation the copy is
@@ -98,7 +111,7 @@ class HostWeight:
 
     def stand_in(self) -> Parameter:
         """Returns the same leaf every time, so that autograd adds up its gradients as it would the parameter's."""
-        param, copy, stand_in = self.param, self.on_device(), self._stand_in
+        param, copy, stand_in = self.param, self.on_device(), self.leaf
         with torch.inference_mode(False):
             if stand_in is None or (stand_in.dtype, stand_in.shape) != (param.dtype, param.shape):
                 stand_in = self._new_stand_in(copy)
@@ -108,27 +121,42 @@ class HostWeight:
         self.casts.restore(copy)
         return stand_in
 
-    def _new_stand_in(self, copy: Tensor) -> Parameter:
+    def _new_stand_in(self, copy: Tensor) -> StandIn:
         can_be_trained = copy.is_floating_point() or copy.is_complex()
-        stand_in = Parameter(copy, requires_grad=can_be_trained)
+        stand_in = StandIn(copy, requires_grad=can_be_trained)
         if can_be_trained:
             stand_in.register_post_accumulate_grad_hook(_pass_gradient_on)
         # Code that has kept the stand-in past its block's turn gets NaNs.
         self._nothing = copy.new_full((), math.nan if can_be_trained else 0).expand(copy.shape)
         self._edits = torch_compat.version(stand_in)
-        _by_id.pop(id(self._stand_in), None)
-        self._stand_in, _by_id[id(stand_in)] = stand_in, self
+        _by_id.pop(id(self.leaf), None)
+        self.leaf, _by_id[id(stand_in)] = stand_in, self
         return stand_in
 
-    def after_forward(self) -> None:
-        """Takes over what a forward has made of the stand-in: a cast, or an edit as by an embedding's `max_norm`."""
-        if self._stand_in is None or self.copy is None:
+    def note_cast(self) -> None:
+        if self.leaf is not None and self.copy is not None:
+            self.casts.note(self.leaf)
+
+    def take_edits(self) -> None:
+        """Gives the parameter what a forward has written to the stand-in, as an embedding's `max_norm` does."""
+        leaf, copy = self.leaf, self.copy
+        if leaf is None or copy is None or leaf.data_ptr() == self._nothing.data_ptr():
             return
-        self.casts.note(self._stand_in)
-        if (version := torch_compat.version(self._stand_in)) != self._edits:
+        was_assigned = leaf.data_ptr() != copy.data_ptr()  # to its `.data`
+        if not was_assigned and torch_compat.version(leaf) == self._edits:
+            return
+        if (leaf.shape, leaf.dtype) != (copy.shape, copy.dtype):
+            self.leaf = None
+            raise RuntimeError(
+                f"a block's forward gave its offloaded {copy.dtype} weight of shape {tuple(copy.shape)} another shape "
+                "or dtype. Do that outside the forward, or leave the block out of blocks="
+            )
+        with torch_compat.without_modes():
             self.link.wait()
-            self.param.data.copy_(self.copy)
-            self._edits = version
+            self.param.data.copy_(leaf.detach())
+            if was_assigned:
+                copy.data.copy_(leaf.detach())
+        self._edits = torch_compat.version(leaf)
 
     def release(self) -> None:
         """Lets go of the copy. Its memory may be used again once the copies to it and from it have ended."""
@@ -136,15 +164,16 @@ class HostWeight:
             return
         self._stream.wait_event(self._arrived)
         self._stream.wait_event(self._written)
-        if self._stand_in is not None:
-            self._stand_in.data = self._nothing
+        if self.leaf is not None:
+            self.leaf.data = self._nothing
         self.casts.release()
         self.copy = None
 
     def lend(self) -> None:
-        """Begins a step, which then need not copy it in."""
+        """Begins a step, which then need not copy it in. Outside backward, the user may have written to it unseen."""
         self.pin()
-        is_usable = self._is_up_to_date and self.copy is not None and self.copy.is_contiguous()
+        is_in_backward = torch_compat.backward_id() is not None
+        is_usable = is_in_backward and self._is_up_to_date and self.copy is not None and self.copy.is_contiguous()
         self.lent = self.on_device() if is_usable else None
 
     def take_back(self) -> None:
@@ -165,7 +194,8 @@ def _pass_gradient_on(stand_in: Tensor) -> None:
     if (owner := weight.owner()) is not None:
         owner.receive(param, grad)
     elif param.grad is None:  # no fusestep optimizer has it, so it gets an ordinary gradient
-        param.grad = grad.to(param.device, memory_format=torch.contiguous_format, copy=True)
+        order = torch.preserve_format if grad.is_sparse else torch.contiguous_format
+        param.grad = grad.to(param.device, memory_format=order, copy=True)
     else:
         param.grad.add_(grad.to(param.device))
     torch_compat.run_post_accumulate_hooks(param)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.offload import host
+from fusestep.offload.weights import host_weight
 from fusestep.optimizer.base import BaseOptimizer
 from fusestep.runtime.explain import explain
 from fusestep.state.layout import home_device
@@ -85,8 +86,8 @@ class Stepping(BaseOptimizer):
 
     def share_memory(self) -> None:
         """Creates all state and moves it to shared memory, for training in several processes."""
-        if self._config.offload and any(host.link_to(param.device) for param in self._params()):
-            raise RuntimeError("pinned memory cannot be shared between processes: leave out offload")
+        if any(host_weight(p) or (self._config.offload and host.link_to(p.device)) for p in self._params()):
+            raise RuntimeError("pinned memory cannot be shared between processes: do not offload state or weights")
         self._stepper.init_state(self.param_groups, self._tensors(), sharing=True)
         for param in self._params():
             for tensor in self.state[param].values():

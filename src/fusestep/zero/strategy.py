@@ -13,6 +13,7 @@ from fusestep import torch_compat
 from fusestep.formats import STATE_FORMATS
 from fusestep.gradients.sharded import Averaged, Reduced
 from fusestep.language.rule import Group
+from fusestep.offload.weights import any_on_host, host_weight
 from fusestep.options import Config
 from fusestep.runtime.aliasing import MemoryMap, spans_of
 from fusestep.runtime.resources import Resources
@@ -61,6 +62,11 @@ class ZeroStrategy(Strategy):
             self.gradients = Reduced(self.shards.of, group, reduce_dtype, resources)
 
     def set_params(self, groups: Sequence[Group], params: list[Tensor]) -> None:
+        if any_on_host() and any(map(host_weight, params)):
+            raise RuntimeError(
+                "Zero cannot shard the weights that offload_weights keeps on the host, and one rank has nothing to "
+                "share: use the optimizer's class itself, with offload='state'"
+            )
         formats = {id(p): group.get("state_format", self._state_format) for group in groups for p in group["params"]}
         self.shards.state_formats = formats
         for key in self.shards.by_id.keys() - formats.keys():
