@@ -115,6 +115,21 @@ def test_a_block_that_returns_a_weight():
     assert_trains_alike(pair(ReturnsAWeight(ReturnsAWeight.Block)))
 
 
+class CallsLayers(Model):
+    def forward(self, tokens):
+        x = self.blocks[4].norm(self.embed(tokens))
+        for block in self.blocks:
+            x = block(x)
+        return self.blocks[0].up(x).float().square().mean()
+
+
+@pytest.mark.parametrize("context", [torch.enable_grad, autocast], ids=["plain", "autocast"])
+def test_a_model_that_calls_its_blocks_layers(context):
+    models = pair(CallsLayers())
+    assert_trains_alike(models, context=context)
+    assert not any("forward" in vars(block.up) for block in models[0].blocks)
+
+
 def test_an_edit_between_a_forward_with_no_backward_and_the_step():
     models = pair(Model())
     for model, optimizer in zip(models, optimizers(models), strict=True):
@@ -195,7 +210,7 @@ def test_an_interruption_at_any_line_of_a_forward():
 
     lines = 1
     while is_interrupted(lines):
-        assert not any("weight" in vars(module) for module in model.modules()), lines
+        assert not any({"weight", "forward"} & vars(block.up).keys() for block in model.blocks), lines
         for each in models:
             each.blocks[1].gain.data.add_(0.01)
         assert bits(models[0](tokens(0))) == bits(models[1](tokens(0))), lines

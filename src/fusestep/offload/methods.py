@@ -20,7 +20,7 @@ class Method:
 
     name: ClassVar[str]
 
-    def __init__(self, module: nn.Module, schedule: Schedule, index: int | None, earlier: Any) -> None:
+    def __init__(self, module: nn.Module, schedule: Schedule, index: int | None, earlier: Any = None) -> None:
         """`earlier` is the module's own attribute of that name, if it had one."""
         self._module, self._schedule, self._index, self._earlier = weakref.ref(module), schedule, index, earlier
 
@@ -57,7 +57,7 @@ class Forward(Method):
 
     @torch_compat.skipped_by_compile
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call, module = Call(self._index), self._module()
+        call, module = Call(self._index, LayerForward, isinstance(self, LayerForward)), self._module()
         try:
             with self._schedule.begin(call):
                 if self._earlier is None:  # a bound method would be compiled once for each block
@@ -75,6 +75,10 @@ class Forward(Method):
         if self._index is not None:
             _watch_outputs(result, (args, kwargs), self._schedule, self._index)
         return result
+
+
+class LayerForward(Forward):
+    """Of a block's layer that is called from outside the block."""
 
 
 @torch_compat.opaque_to_compile

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from fusestep import torch_compat
 from fusestep.offload import host
 from fusestep.offload.inputs import with_stand_ins
+from fusestep.offload.layers import WatchedLayers
 from fusestep.offload.saved import saving_by_reference
 from fusestep.offload.weights import HostWeight, host_weight
 
@@ -47,6 +48,7 @@ class Block:
         self.module = weakref.ref(module)
         self.weights: list[HostWeight] = []
         self.places: list[tuple[Any, str, HostWeight]] = []  # each with a weak proxy of a module, and a name in it
+        self.layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the modules in it that have the weights
         self.is_listed = False  # in this pass
         # By their indices: the blocks that ran before it and after it, the last time.
         self.before: int | None = None
@@ -71,9 +73,11 @@ class Block:
 
 @dataclass(eq=False)
 class Call:
-    """One forward of a block or, with no index, of a module that calls blocks."""
+    """One forward of a block, of one of its layers or, with no index, of a module that calls blocks."""
 
     index: int | None
+    layer_forward: Callable[..., Any]  # makes the `forward` of a layer that is watched
+    is_a_layer: bool = False
     block: Block | None = None
     is_outermost: bool = False
     has_returned: bool = False
@@ -93,6 +97,7 @@ class Schedule:
         self._lock = threading.RLock()
         self._on_device: list[Block] = []  # the one that was wanted longest ago is first
         self._calls: list[Call] = []  # that have not ended
+        self._watched = WatchedLayers()
         self._in_backward: Block | None = None
         self._backward: tuple[int | None, object] = None, None  # its id, and a token that its end holds
         self._last: int | None = None  # in this forward
@@ -105,14 +110,20 @@ class Schedule:
         """Follows the block's parameters, which may have been replaced or added, and pins those that are new."""
         if block.is_listed or (root := block.module()) is None:
             return
-        places = []
+        places, layers = [], set()
         for module in root.modules():
             for name, param in torch_compat.own_parameters(module):
                 if param.is_cpu and param not in self._resident and param.numel():
                     _check_is_a_leaf(name, param)
+                    layers.add(module)
                     places.append((weakref.proxy(module), name, host_weight(param) or HostWeight(param, self._link)))
         block.places, block.weights = places, list(dict.fromkeys(weight for *_, weight in places))
+        block.layers = weakref.WeakSet(layers - {root})
         block.is_listed = True
+
+    @property
+    def _is_in_a_forward(self) -> bool:
+        return any(call.is_outermost for call in self._calls)
 
     @property
     def _running(self) -> list[Block]:
@@ -129,6 +140,8 @@ class Schedule:
         if call.index is None:
             self._last = None if call.is_outermost else self._last
             self._calls.append(call)
+            for index in range(len(self.blocks)) if call.is_outermost else ():
+                self._watch_layers(call, index)
             return nullcontext()
         call.block = block = self.blocks[call.index]
         self._calls.append(call)
@@ -136,6 +149,8 @@ class Schedule:
             self._expect_the_end_of_backward()
             if block is not self._in_backward:
                 self._bring(call.index, "before")
+        elif call.is_a_layer:  # which says nothing of the blocks' order
+            self._bring(call.index, None)
         else:
             block.before = self._last
             if self._last is not None:
@@ -148,6 +163,9 @@ class Schedule:
             return nullcontext()
         return saving_by_reference(block.weights, partial(self.backward, call.index))
 
+    def _watch_layers(self, call: Call, index: int) -> None:
+        self._watched.add(self.blocks[index].layers, partial(call.layer_forward, schedule=self, index=index))
+
     def _check_it_can_run(self) -> None:
         check_one_rank()
         if self._link.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -158,6 +176,8 @@ class Schedule:
         """Ends a forward. If it raises or is interrupted, it must be called again."""
         if call in self._calls:
             self._calls.remove(call)
+        if call.is_outermost:
+            self._watched.clear()
         if call.block is not None:
             try:
                 for weight in call.block.weights:
@@ -166,6 +186,8 @@ class Schedule:
                         weight.note_cast()
             finally:
                 self._hide(call.block)
+        if call.index is not None and call.block not in self._running and self._is_in_a_forward:
+            self._watch_layers(call, call.index)
         if call.is_outermost and call.has_returned and torch.is_grad_enabled():
             self._link.ahead.synchronize()  # the last blocks stay for backward
         elif call.is_outermost:
@@ -185,8 +207,7 @@ class Schedule:
         self._show(block)
 
     def _expect_the_end_of_backward(self) -> None:
-        is_in_a_forward = any(call.is_outermost for call in self._calls)  # which may differentiate too
-        if is_in_a_forward or self._backward[0] == torch_compat.backward_id():
+        if self._is_in_a_forward or self._backward[0] == torch_compat.backward_id():  # a forward may differentiate too
             return
         self._backward = torch_compat.backward_id(), (token := object())
         end = partial(self._end_backward, token)
@@ -220,6 +241,7 @@ class Schedule:
                     weight.fetch()
 
     def _show(self, block: Block) -> None:
+        self._watched.remove(block.layers)
         with torch_compat.without_modes():
             block.show()
 
