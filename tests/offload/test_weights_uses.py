@@ -9,10 +9,10 @@ from torch import nn
 
 import fusestep
 from fusestep.offload import methods, schedule
-from tests.support.blocks import Block, Model, assert_trains_alike, optimizers, pair, tokens
+from tests.support.blocks import WIDTH, Block, Model, assert_trains_alike, optimizers, pair, tokens
 from tests.support.delayed_link import offloading
 from tests.support.offloaded import DEVICE
-from tests.support.table import bits
+from tests.support.table import bits, needs_gpu
 
 pytestmark = pytest.mark.usefixtures("link")
 autocast = partial(torch.autocast, DEVICE, torch.bfloat16)
@@ -216,3 +216,36 @@ def test_an_interruption_at_any_line_of_a_forward():
         assert bits(models[0](tokens(0))) == bits(models[1](tokens(0))), lines
         lines += 7
     assert lines > 100
+
+
+def test_a_grad_scaler_and_torchs_clip():
+    models = pair(Model())
+    start = weights(models[1])
+    for model, optimizer in zip(models, optimizers(models), strict=True):
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**30, backoff_factor=2.0**-22)
+        for step in range(3):
+            with torch.autocast(DEVICE, torch.float16):
+                loss = model(tokens(step))
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1e6)
+            scaler.step(optimizer)
+            scaler.update()
+            model.zero_grad()
+        assert scaler.get_scale() == 2.0**8  # only the first step overflowed
+    assert weights(models[0]) == weights(models[1]) != start
+
+
+class Recurrent(Block):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return super().forward(self.lstm(x)[0])
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("ignore:RNN module weights")
+def test_cudnn_may_move_a_recurrent_layers_weights():
+    assert_trains_alike(pair(Model(Recurrent)))
