@@ -169,6 +169,8 @@ def test_torch_goes_on_from_a_converted_file(path, options, name, tmp_path):
     for param, values in zip(params_of(torchs), start, strict=True):
         param.data.copy_(values)
     torchs.load_state_dict(torch.load(tmp_path / "plain"))
+    for group in torchs.param_groups:  # as on a GPU. It is stricter about the counts
+        group["foreach"] = isinstance(group["lr"], float)
     for each in (theirs, torchs):
         run(each, range(8, 10))
     assert worst_difference(weights(torchs), weights(theirs), start) < 1e-3

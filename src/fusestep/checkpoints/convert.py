@@ -62,6 +62,8 @@ def _translate(state_dict: dict[str, Any], rules: Collection[Rule]) -> None:
         foreign.check_switches(origin, saved, {}, keywords=keywords)
         for entry in entries.values():
             _check_plain(entry)
+            if isinstance(count := entry.get(STEP), Tensor) and not count.is_floating_point():
+                entry[STEP] = count.float()  # torch's step on a GPU takes no other
         group = origin.group(saved)
         if STEP in group and "Adam" in origin.ours:  # torch counts for each parameter
             for entry in entries.values():
