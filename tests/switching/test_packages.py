@@ -379,3 +379,16 @@ def test_torchaos_checkpoint_converts_without_torchao(tmp_path):
     subprocess.run([sys.executable, "-c", program, "convert", tmp_path / "in", tmp_path / "out"], check=True)
     wanted = theirs.state[params_of(theirs)[0]]["exp_avg"].dequantize()
     assert torch.equal(torch.load(tmp_path / "out")["state"][0]["exp_avg"], wanted.cpu())
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="it lays a CPU's scales out as a GPU does")
+def test_ademamixs_scales_after_a_short_block_as_a_gpu_has_them():
+    path, found = "bitsandbytes.optim.AdEMAMix8bit", []
+    for as_on_a_gpu in (False, True):
+        run(theirs := build(path, {}), range(3))
+        scales = theirs.state[params_of(theirs)[1]]["absmax1"]
+        if as_on_a_gpu:  # whose kernel finds the slow average's scale at (elements + index) // 256
+            scales.view(-1)[67 * 65 // 256 :] = torch.cat([scales[1], torch.zeros(1)])
+        ours = fusestep.from_optimizer(theirs, state_format="fp32")
+        found.append(ours.state[params_of(ours)[1]]["exp_avg_slow"])
+    assert torch.equal(*found) and found[0].any()
