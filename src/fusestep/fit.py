@@ -13,10 +13,8 @@ from fusestep import AdafactorHF, AdamW
 from fusestep.gradients import host as host_gradients
 from fusestep.offload import finding, host, schedule, staging
 from fusestep.optimizer import FusedOptimizer
-from fusestep.optimizer.base import settings_of
-from fusestep.runtime.hyperparameters import Settings
+from fusestep.optimizer.base import schemas_of
 from fusestep.state.layout import Layout
-from fusestep.state.schema import Schema, choose_schema
 from fusestep.step.backward import chunked
 
 
@@ -72,12 +70,10 @@ def estimate(model: nn.Module, set_up: SetUp) -> Bytes:
     weights += sum(block_sizes[-schedule.BLOCKS_ON_DEVICE :])
 
     trained: list[Tensor] = [param for param in model.parameters() if param.requires_grad]
-    optimizer = set_up.make(trained)
-    (settings,) = settings_of(optimizer)
     state, state_on_host, moving, streamed = 0, 0, [], []
-    for param in trained:
+    for param, schema in zip(trained, schemas_of(set_up.make(trained)), strict=True):
         layout = _layout(param, set_up, param in on_host)
-        buffers = _schema(settings, layout).buffers.values()
+        buffers = schema.buffers.values()
         offloaded = sum(layout.bytes_of(buffer) for buffer in buffers if layout.is_on_host(buffer))
         state += sum(layout.bytes_of(buffer) for buffer in buffers) - offloaded
         state_on_host += offloaded
@@ -108,12 +104,6 @@ def _layout(param: Tensor, set_up: SetUp, weights_on_host: bool) -> Layout:
     gradient_moves = weights_on_host or (layout.state_on_host and set_up.offload == "all")
     layout.gradient_on_host = gradient_moves and not set_up.in_backward
     return layout
-
-
-def _schema(settings: Settings, layout: Layout) -> Schema:
-    kept = settings.states_for(layout.shape), settings.wide, settings.counted, settings.transforms
-    formats = settings.weight_format, settings.state_format
-    return choose_schema(settings.rule, *kept, *formats, layout.dtype, layout.has_blocks)
 
 
 def _bytes_leaving(moving: Sequence[Tensor]) -> int:

@@ -17,10 +17,9 @@ from fusestep.optimizer import FusedOptimizer
 from fusestep.optimizer.groups import listed_with_options
 from fusestep.options.arguments import check_choice, check_range, plain
 from fusestep.sharding.flat import has_flat_shards, is_being_partitioned
-from fusestep.step.groups import param_name, params_of
+from fusestep.step.groups import RATE_KEYS, param_name, params_of
 
 _ONLY_ADAMWS = ("betas", "amsgrad", "decoupled_weight_decay")
-_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")  # all but the first are schedulers'
 
 
 def _adamw_defaults(defaults: Group) -> dict[str, Any]:
@@ -196,7 +195,7 @@ class WithAdamWGroups(FusedOptimizer):
         """Returns rates that are to the group's own as `adamw_lr` is to the constructor's `lr`."""
         if self._adamw_lr is None:
             return {}
-        rates = {key: plain(group[key]) for key in _RATES if key in group}
+        rates = {key: plain(group[key]) for key in RATE_KEYS if key in group}
         for key, rate in rates.items():
             check_range(key, rate, strict=False)
         if rates and lr == 0:

@@ -15,6 +15,7 @@ from fusestep import torch_compat
 from fusestep.checkpoints import dcp_names
 from fusestep.checkpoints.dcp_folder import Folder, Unread
 from fusestep.checkpoints.groups import check_outline
+from fusestep.checkpoints.packages import flashoptim
 from fusestep.language.expr import Per
 from fusestep.language.rule import Group, Rule
 from fusestep.runtime.params import ParamInfo
@@ -24,8 +25,6 @@ from fusestep.state.layout import home_device
 from fusestep.state.schema import buffers_by_key, known_buffers, known_formats, uses_blocks
 from fusestep.step.describe import Describer
 from fusestep.step.groups import params_of
-
-_FLASHOPTIMS_BLOCK = 32
 
 
 def read(
@@ -81,7 +80,7 @@ def _check_blocks(path: object, stored: Unread) -> None:
     if not stored.name.endswith("::quantized") or not stored.shape:
         return
     row = math.prod(stored.shape[1:])
-    if any(start[0] * row % _FLASHOPTIMS_BLOCK or any(start[1:]) for start in stored.starts):
+    if any(start[0] * row % flashoptim.BLOCK_SIZE or any(start[1:]) for start in stored.starts):
         raise _refusal(
             path,
             f"flashoptim saved {stored.name!r} in shards that are no whole numbers of its blocks. Resume with that on "

@@ -91,7 +91,7 @@ def _without_stand_ins(result: Any) -> Any:
 
 @torch_compat.opaque_to_compile
 def _watch_outputs(result: Any, inputs: Any, schedule: Schedule, index: int) -> None:
-    """Announces the block's backward even to a function that saves no tensor, and keeps a weight for itself."""
+    """Announces the block's backward even to an autograd function that holds a weight without saving it."""
     if torch.is_grad_enabled():
         given = set(map(id, torch_compat.leaves(inputs)))
         for output in torch_compat.leaves(result):

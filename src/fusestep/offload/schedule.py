@@ -138,10 +138,11 @@ class Schedule:
             call.is_outermost = True
             self._release_all()
         if call.index is None:
-            self._last = None if call.is_outermost else self._last
             self._calls.append(call)
-            for index in range(len(self.blocks)) if call.is_outermost else ():
-                self._watch_layers(call, index)
+            if call.is_outermost:
+                self._last = None
+                for index in range(len(self.blocks)):
+                    self._watch_layers(call, index)
             return nullcontext()
         call.block = block = self.blocks[call.index]
         self._calls.append(call)

@@ -22,10 +22,10 @@ from fusestep.optimizer.groups import (
 )
 from fusestep.optimizer.trainers import InPlaceOfAdamW
 from fusestep.options import FLAGS, Config, Options, check_flags
-from fusestep.runtime.hyperparameters import Settings
 from fusestep.runtime.params import Tensors
 from fusestep.runtime.resources import Resources
 from fusestep.sharding.flat import is_being_partitioned
+from fusestep.state.schema import Schema
 from fusestep.state.store import StateStore
 from fusestep.step.backward import InBackward
 from fusestep.step.groups import GroupRules, is_left_out, normalised, params_of
@@ -167,6 +167,8 @@ class BaseOptimizer(torch.optim.Optimizer):
         rule.check_new_group(group, index)
 
 
-def settings_of(optimizer: BaseOptimizer) -> list[Settings]:
-    """Returns what each of its groups says now, apart from the numbers."""
-    return optimizer._stepper.reader.read(optimizer.param_groups)[0].settings
+def schemas_of(optimizer: BaseOptimizer) -> list[Schema]:
+    """Returns the formats that a step would give each of its parameters."""
+    tensors = optimizer._tensors()
+    describer = optimizer._stepper.describer(optimizer.param_groups, tensors)
+    return [describer.param(index).schema for index in range(len(tensors.keys))]

@@ -12,6 +12,8 @@ from fusestep.options import FLAGS, GROUP_OPTIONS, Options, check_flags
 from fusestep.options.arguments import as_flag, check_choice, check_range, plain
 from fusestep.runtime.planner import find_repeats
 
+RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")  # all but the first are schedulers'
+
 
 class GroupRules(NamedTuple):
     """A group may have a `rule`, or name one of its class's `algorithms`."""

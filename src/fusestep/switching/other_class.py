@@ -18,10 +18,10 @@ from fusestep.optimizer import FusedOptimizer
 from fusestep.optimizer.trainers import InPlaceOfAdamW
 from fusestep.options import FLAGS, GROUP_OPTIONS
 from fusestep.options.arguments import check_range, plain
+from fusestep.step.groups import RATE_KEYS
 from fusestep.switching.keywords import with_keywords
 from fusestep.switching.recipe import Recipe
 
-_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")  # all but the first are schedulers'
 # Names that mean the same in any two classes that both have the whole set.
 _ALIKE = (
     {"weight_decay"},
@@ -30,7 +30,7 @@ _ALIKE = (
     {"amsgrad"},
     {"momentum", "dampening", "nesterov"},
 )
-_NOT_THE_USERS = {"step", "train_mode", "algorithm", "rule", "use_muon", "maximize", *FLAGS, *_RATES}
+_NOT_THE_USERS = {"step", "train_mode", "algorithm", "rule", "use_muon", "maximize", *FLAGS, *RATE_KEYS}
 
 
 def for_class(
@@ -189,7 +189,7 @@ def _rates(group: Group, recipe: Recipe, new_default: Any, lowest: float) -> dic
     if "initial_lr" not in group:
         return {"lr": new}
     factor = float(new / old) if old else 1.0
-    return {key: group[key] * factor for key in _RATES if key in group}
+    return {key: group[key] * factor for key in RATE_KEYS if key in group}
 
 
 def _users_keys(group: Group, recipe: Recipe) -> dict[str, Any]:
@@ -220,7 +220,7 @@ def _crossed(kinds: Sequence[Group], recipe: Recipe, for_adamw: Sequence[Group])
             else:
                 part |= adamws
                 if adamw_lr is not None and lr:
-                    part |= {key: group[key] * (adamw_lr / lr) for key in _RATES if key in group}
+                    part |= {key: group[key] * (adamw_lr / lr) for key in RATE_KEYS if key in group}
             parts.append(part)
     return parts
 

@@ -13,6 +13,7 @@ from fusestep import torch_compat
 from fusestep.checkpoints import foreign
 from fusestep.checkpoints.deferred import Deferred
 from fusestep.checkpoints.loading import Loader
+from fusestep.checkpoints.origin import Origin
 from fusestep.gradients.placeholder import held_by
 from fusestep.language.inputs import STEP
 from fusestep.language.rule import Group, Rule
@@ -32,15 +33,17 @@ def loader_for(old: torch.optim.Optimizer, new: FusedOptimizer) -> Loader:
         old._stepper.check_own_weights("a switch made")
         old._bring_up_to_date()
         _check_gradients(old, new)
-    groups = {id(param): group for group in old.param_groups for param in group["params"]}
+    sources: dict[int, tuple[Group, Origin]] = {}  # by the parameter's id
     for group in old.param_groups:
-        if origin_of(old, group).divides_state:
+        origin = origin_of(old, group)
+        sources |= dict.fromkeys(map(id, group["params"]), (group, origin))
+        if origin.divides_state:
             _gather_momentum(old, group)
     saved = new.state_dict()
     for group, packed in zip(new.param_groups, saved["param_groups"], strict=True):
         for param, index in zip(group["params"], packed["params"], strict=True):
             if old.state.get(param):
-                saved["state"][index] = _our_entry(old, groups[id(param)], param, new._rules.of(group))
+                saved["state"][index] = _our_entry(old, *sources[id(param)], param, new._rules.of(group))
     saved["state"] |= extras(old.state)
     tensors = new._tensors()
     return Loader(saved, new.param_groups, new.param_groups, new._stepper.describer(new.param_groups, tensors), tensors)
@@ -52,7 +55,7 @@ def _check_gradients(old: FusedOptimizer, new: FusedOptimizer) -> None:
         raise ValueError("gradients wait on the host, where only offload='all' reads them: switch after the next step")
 
 
-def _our_entry(old: torch.optim.Optimizer, group: Group, param: Tensor, rule: Rule) -> Entry:
+def _our_entry(old: torch.optim.Optimizer, group: Group, origin: Origin, param: Tensor, rule: Rule) -> Entry:
     """Returns all of a parameter's state if the maths is the rule's, or else what belongs to the weights."""
     entry = old.state[param]
     if isinstance(old, FusedOptimizer):
@@ -60,7 +63,6 @@ def _our_entry(old: torch.optim.Optimizer, group: Group, param: Tensor, rule: Ru
     elif isinstance(entry, StoredEntry):  # an earlier call moved it, and was interrupted
         is_same = True
     else:
-        origin = origin_of(old, group)
         is_same = rule.built_in and foreign.has_the_maths(rule, origin)
         entry = {key: _sharded_like(param, value) for key, value in origin.entry(dict(entry), group).items()}
         scalars = [STEP, *(state.name for state in rule.own_states)]

@@ -17,7 +17,7 @@ from fusestep.language.inputs import Role
 from fusestep.language.rule import Group
 from fusestep.state.schema import Entry, buffers_by_key
 
-_BLOCK_SIZE = 32
+BLOCK_SIZE = 32
 _WEIGHT_FORMATS = {3: "master24", 4: "master"}  # by the bytes of a master weight
 
 
@@ -53,7 +53,7 @@ def entry(saved: Entry, group: Group) -> Entry:
             plain[key] = value
     for name in [key.removesuffix("::quantized") for key in plain if key.endswith("::quantized")]:
         codes, scales = plain.pop(f"{name}::quantized"), plain.pop(f"{name}::scales", None)
-        blocks = math.ceil(torch_compat.local(codes).numel() / _BLOCK_SIZE)
+        blocks = math.ceil(torch_compat.local(codes).numel() / BLOCK_SIZE)
         if codes.itemsize != 1 or not isinstance(scales, Tensor) or scales.itemsize != 2:
             raise ValueError(f"flashoptim's 8-bit {name!r} was cast, or lacks its scales: load the original")
         if torch_compat.local(scales).numel() != blocks:
@@ -70,9 +70,9 @@ def _decoded(codes: Tensor, scales: Tensor) -> Tensor:
     values = copied(codes.as_strided([codes.numel()], [1]))
     scales = torch_compat.local(scales).view(torch.float16)  # it saves their bits as bf16 beside bf16 weights
     if codes.dtype is torch.uint8:  # the root of a second moment
-        scale_blocks(values.div_(255), scales, _BLOCK_SIZE).square_()
+        scale_blocks(values.div_(255), scales, BLOCK_SIZE).square_()
     else:
-        scale_blocks(values.div_(values.abs().neg_().add_(254)), scales, _BLOCK_SIZE)
+        scale_blocks(values.div_(values.abs().neg_().add_(254)), scales, BLOCK_SIZE)
     return values.as_strided(codes.shape, codes.stride()).contiguous()
 
 
