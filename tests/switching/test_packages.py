@@ -70,7 +70,8 @@ QUANTISED = [
     ("bitsandbytes.optim.PagedAdamW8bit", {}, "AdamW", 0.05),
     ("bitsandbytes.optim.AdamW", {"optim_bits": 8}, "AdamW", 0.05),
     ("bitsandbytes.optim.AdEMAMix8bit", {}, "AdEMAMix", 0.05),
-    ("bitsandbytes.optim.RMSprop8bit", {"weight_decay": 0}, "RMSprop", 0.05),  # its GPU kernel has other decay
+    # Its GPU kernel has other decay.
+    ("bitsandbytes.optim.RMSprop8bit", {"weight_decay": 0} if DEVICE == "cuda" else {}, "RMSprop", 0.05),
     ("bitsandbytes.optim.Lion8bit", {}, "Lion", 0.15),  # a sign that flips is a whole step
     ("torchao.optim.AdamW8bit", {}, "AdamW", 0.05),
     ("torchao.optim.Adam8bit", {}, "Adam", 0.05),
