@@ -70,8 +70,8 @@ QUANTISED = [
     ("bitsandbytes.optim.PagedAdamW8bit", {}, "AdamW", 0.05),
     ("bitsandbytes.optim.AdamW", {"optim_bits": 8}, "AdamW", 0.05),
     ("bitsandbytes.optim.AdEMAMix8bit", {}, "AdEMAMix", 0.05),
-    # Its GPU kernel has other decay.
-    ("bitsandbytes.optim.RMSprop8bit", {"weight_decay": 0} if DEVICE == "cuda" else {}, "RMSprop", 0.05),
+    ("bitsandbytes.optim.RMSprop8bit", {"weight_decay": 0}, "RMSprop", 0.05),  # decay has tests of its own
+    ("bitsandbytes.optim.Adagrad8bit", {"weight_decay": 0}, "Adagrad", 0.05),
     ("bitsandbytes.optim.Lion8bit", {}, "Lion", 0.15),  # a sign that flips is a whole step
     ("torchao.optim.AdamW8bit", {}, "AdamW", 0.05),
     ("torchao.optim.Adam8bit", {}, "Adam", 0.05),
@@ -213,6 +213,78 @@ def test_quantised_state_is_decoded_exactly(path, options, name, rounding):
     for each in (theirs, ours):
         run(each, [3])
     assert worst_difference(weights(ours), weights(theirs), start) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["RMSprop", "Adagrad"])
+def test_8_bit_decay_switches_on_a_cpu_and_is_refused_on_a_gpu(name):
+    theirs, twin = (build(f"bitsandbytes.optim.{name}8bit", {}) for _ in range(2))
+    for each in (theirs, twin):
+        run(each, range(3))
+    start = weights(theirs)
+    if DEVICE == "cuda":
+        with pytest.raises(ValueError, match=rf"{name}8bit.*weight_decay=0\.1.*CUDA kernel.*optimizer_class"):
+            fusestep.from_optimizer(twin)
+    else:
+        twin = fusestep.from_optimizer(twin, state_format="fp32", backend="torch")
+    for each in (theirs, twin):
+        run(each, [3])
+    assert worst_difference(weights(twin), weights(theirs), start) < 1e-3
+
+
+class OnAGpu(torch.nn.Parameter):
+    """bitsandbytes goes by `device`, so it still steps here."""
+
+    is_cuda = True
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize("name", ["RMSprop", "Adagrad"])
+@pytest.mark.parametrize(
+    ("bits", "options", "override", "is_refused"),
+    [
+        ("8bit", {}, {}, True),
+        ("32bit", {}, {"optim_bits": 8}, True),
+        ("32bit", {}, {}, False),
+        ("8bit", {"weight_decay": 0}, {}, False),
+        ("8bit", {"min_8bit_size": 10_000}, {}, False),
+        ("8bit", {}, {"optim_bits": 32}, False),
+    ],
+    ids=str,
+)
+def test_a_gpus_decay_is_refused_only_with_8_bit_state(bits, options, override, is_refused, name, steps):
+    package = pytest.importorskip("bitsandbytes.optim")
+    param = OnAGpu(make_params(SHAPES[:1], DEVICE)[0].data)
+    theirs = getattr(package, name + bits)([param], **COMMON | options)
+    package.GlobalOptimManager.get_instance().override_config(param, key_value_dict=override)
+    run(theirs, range(steps))
+    if is_refused:
+        with pytest.raises(ValueError, match=rf"{name}{bits}.*weight_decay=0\.1.*CUDA kernel.*optimizer_class"):
+            fusestep.from_optimizer(theirs)
+    ours = fusestep.from_optimizer(theirs, getattr(fusestep, name) if is_refused else None, backend="torch")
+    assert type(ours) is getattr(fusestep, name)
+    assert ours.param_groups[0]["weight_decay"] == (COMMON | options)["weight_decay"]
+    assert ours.state[param].get("step", 0) == steps
+
+
+@pytest.mark.parametrize("name", ["RMSprop", "Adagrad"])
+def test_a_checkpoint_with_8_bit_decay_is_refused_until_the_change_is_accepted(name, tmp_path, capsys):
+    run(theirs := build(f"bitsandbytes.optim.{name}8bit", {}), range(3))
+    start, saved = weights(theirs), through_a_file(theirs.state_dict())
+    params = [torch.nn.Parameter(each.clone()) for each in start]
+    ours = getattr(fusestep, name)([{"params": params[:2]}, {"params": params[2:]}], backend="torch")
+    with pytest.raises(ValueError, match=r"8-bit RMSprop or Adagrad.*weight_decay=0\.1.*CUDA kernel.*weight_decay=0 "):
+        ours.load_state_dict(saved)
+    assert not ours.state
+    torch.save(saved, tmp_path / "theirs")
+    assert main(["convert", str(tmp_path / "theirs"), str(tmp_path / "plain")]) != 0
+    assert "CUDA kernel" in capsys.readouterr().err and not (tmp_path / "plain").exists()
+
+    saved["param_groups"][0]["weight_decay"] = 0
+    ours.load_state_dict(saved)
+    ours.param_groups[0]["weight_decay"] = 0.1
+    for each in (theirs, ours):
+        run(each, [3])
+    assert (worst_difference(weights(ours), weights(theirs), start) < 1e-3) == (DEVICE != "cuda")
 
 
 def with_a_kernel(path, options, memory_format):

@@ -36,9 +36,9 @@ ABOUT_DECAY |= {"adam_w_mode", "decouple_wd", "weight_decouple"}
 
 
 def _bitsandbytes(ours: tuple[str, ...], marks: str, *states: str, **fields: Any) -> Origin:
-    entry = partial(bitsandbytes.entry, names=tuple(tuple(names.split()) for names in states))
+    entry = partial(fields.pop("entry", bitsandbytes.entry), names=tuple(tuple(names.split()) for names in states))
     classes = " ".join(f"bitsandbytes.{paged}{name}{bits}" for name in ours for paged, bits in _BITSANDBYTES_FORMS)
-    fields |= dict(keeps="state1", entry=entry, settings=bitsandbytes.settings)
+    fields |= dict(keeps="state1", entry=entry, settings=fields.get("settings", bitsandbytes.settings))
     return Origin(f"bitsandbytes' {ours[0]}", marks, ours, classes, **fields)
 
 
@@ -82,6 +82,7 @@ _ADAM = ("AdamW", "Adam")
 _TIMM = {"corrected_weight_decay": False, "clipping_threshold": None}
 _BARE = "betas eps weight_decay"
 _BITSANDBYTES_FORMS = [(paged, bits) for paged in ("", "Paged") for bits in ("", "8bit", "32bit")]
+_NO_8_BIT_DECAY = dict(entry=bitsandbytes.rmsprop_or_adagrad_entry, settings=bitsandbytes.rmsprop_or_adagrad_settings)
 _WITH_AUX_ADAM = "*.MuonWithAuxAdam *.SingleDeviceMuonWithAuxAdam"  # its one file is often copied into a project
 
 # The first that fits is taken, so a row comes before those whose marks it has too.
@@ -185,9 +186,14 @@ ORIGINS = (
         ("SGD",), _BARE, "momentum_buffer", when=lambda group: not group["eps"], group=bitsandbytes.sgd_group
     ),
     _bitsandbytes(
-        ("Adagrad",), _BARE, "sum", when=lambda group: not any(group["betas"]), group=bitsandbytes.adagrad_group
+        ("Adagrad",),
+        _BARE,
+        "sum",
+        when=lambda group: not any(group["betas"]),
+        group=bitsandbytes.adagrad_group,
+        **_NO_8_BIT_DECAY,
     ),
-    _bitsandbytes(("RMSprop",), f"{_BARE} state1", "square_avg", group=bitsandbytes.rmsprop_group),
+    _bitsandbytes(("RMSprop",), f"{_BARE} state1", "square_avg", group=bitsandbytes.rmsprop_group, **_NO_8_BIT_DECAY),
     Origin(
         "the AdamW of Keller Jordan's Muon",
         "use_muon betas",

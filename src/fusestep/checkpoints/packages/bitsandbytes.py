@@ -15,12 +15,14 @@ from fusestep.checkpoints.deferred import Deferred, looked_up, scale_blocks
 from fusestep.checkpoints.origin import NARROW, QUANTISED, decoupled, without
 from fusestep.language.inputs import STEP
 from fusestep.language.rule import Group
+from fusestep.runtime.hyperparameters import is_nonzero
 from fusestep.state.schema import Entry
 
 _WRAPPER = "__bnb_optimizer_quant_state__"
 _BLOCK_SIZES = (256, 2048)  # since version 0.44, and before it
 _LACKED = {"max_unorm": 0, "skip_zeros": False, "percentile_clipping": 100}
 _ONLY_ABOUT_STORAGE = {"optim_bits", "min_8bit_size", "block_wise", "is_sparse"}
+_OTHER_DECAY = "its CUDA kernel adds the decay to the gradient for the state, but not for the update"
 
 
 def adam_group(group: Group) -> Group:
@@ -54,7 +56,7 @@ def settings(optimizer: Any, group: Group) -> Group:
     for name, harmless in _LACKED.items():
         if (value := getattr(arguments, name, harmless)) != harmless:
             raise ValueError(f"fusestep has nothing like its {name}={value!r}")
-    for override in _overrides(optimizer, group):
+    for override in _overrides(optimizer, group["params"]):
         if names := override.keys() - _ONLY_ABOUT_STORAGE:
             raise ValueError(f"GlobalOptimManager sets {min(names)!r} for one parameter: give that a group instead")
     has_8_bits = getattr(arguments, "optim_bits", None) == 8 or type(optimizer).__name__.endswith("8bit")
@@ -64,11 +66,31 @@ def settings(optimizer: Any, group: Group) -> Group:
     return paged | (QUANTISED if has_8_bits else {})
 
 
-def _overrides(optimizer: Any, group: Group) -> list[Group]:
+def rmsprop_or_adagrad_settings(optimizer: Any, group: Group) -> Group:
+    found = settings(optimizer, group)
+    on_a_gpu = (param for param in group["params"] if param.is_cuda)
+    if is_nonzero(group["weight_decay"]) and any(_steps_in_8_bits(optimizer, param) for param in on_a_gpu):
+        raise ValueError(
+            f"with 8-bit state, its weight_decay={group['weight_decay']!r} is another algorithm, as {_OTHER_DECAY}"
+        )
+    return found
+
+
+def _steps_in_8_bits(optimizer: Any, param: Tensor) -> bool:
+    """Goes by a parameter's state or, before its first step, by the settings that will make that."""
+    if saved := optimizer.state.get(param):
+        return "qmap1" in saved
+    config = dict(vars(optimizer.args)) if hasattr(optimizer, "args") else {}
+    for override in _overrides(optimizer, [param]):
+        config |= override
+    return config.get("optim_bits") == 8 and param.numel() >= config.get("min_8bit_size", 0)
+
+
+def _overrides(optimizer: Any, params: list[Tensor]) -> list[Group]:
     if (manager := getattr(optimizer, "mng", None)) is None:
         return []
     registered = {id(getattr(module, name)): values for module, name, values in manager.module_weight_config_triple}
-    return [each[id(p)] for p in group["params"] for each in (manager.pid2config, registered) if id(p) in each]
+    return [each[id(p)] for p in params for each in (manager.pid2config, registered) if id(p) in each]
 
 
 def unwrapped(entry: Mapping[str, Any]) -> Entry:
@@ -96,10 +118,25 @@ def entry(saved: Entry, group: Group, names: tuple[tuple[str, ...], ...]) -> Ent
     return plain
 
 
+def rmsprop_or_adagrad_entry(saved: Entry, group: Group, names: tuple[tuple[str, ...], ...]) -> Entry:
+    """Takes a checkpoint to be from a GPU, as nearly all are. A live optimizer was checked with its settings."""
+    if not _is_live(group) and is_nonzero(group["weight_decay"]) and "qmap1" in unwrapped(saved):
+        raise ValueError(
+            f"bitsandbytes' 8-bit RMSprop or Adagrad saved it, whose weight_decay={group['weight_decay']!r} is another "
+            f"algorithm on a GPU, as {_OTHER_DECAY}. Resume with that. If it ran on a CPU, or to accept the change, "
+            "set weight_decay=0 in the saved groups, and set it back after loading"
+        )
+    return entry(saved, group, names)
+
+
+def _is_live(group: Group) -> bool:
+    return any(isinstance(param, Tensor) for param in group["params"])
+
+
 def _as_written(state: Tensor, group: Group) -> Tensor:
     """State gets the strides of a channels_last parameter, but the GPU's kernels fill it as if it were contiguous."""
-    is_live = any(isinstance(param, Tensor) for param in group["params"])
-    is_from_a_gpu = not is_live or state.device.type in ("cuda", "xpu")  # a checkpoint does not say, but nearly all are
+    # A checkpoint does not say where it is from, but nearly all are from a GPU.
+    is_from_a_gpu = not _is_live(group) or state.device.type in ("cuda", "xpu")
     if not is_from_a_gpu or state.is_contiguous() or torch_compat.is_dtensor(state):
         return state
     return state.as_strided([state.numel()], [1]).view(state.shape)
