@@ -43,51 +43,59 @@ def as_shards(data: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
 
 
 class Entry:
-    """A contender that has been built and warmed up. `data` has the weights, then two sets of gradients."""
+    """A contender that has been built and warmed up. `data` has the weights, then the sets of gradients."""
 
-    def __init__(self, contender: Contender, data: list[list[torch.Tensor]], device: torch.device) -> None:
+    def __init__(self, contender: Contender, data: list[list[torch.Tensor]], device: torch.device, period: int) -> None:
         data = as_shards(data) if "DTensors" in contender.name else data
         self._params, self._turns = list(map(torch.nn.Parameter, data[0])), itertools.cycle(data[1:])
-        self._device, self._rounds, self._memory = device, [], measure.Memory(device)
+        self._device, self._period, self._rounds, self._memory = device, period, [], measure.Memory(device)
         self._move_gradients()
         self._memory.release()
         self._memory.reset_peak()
         before = self._memory.now()
         self._step = contender.make(self._params)
-        for _ in range(3):
+        for _ in range(contender.warm_up):
             self._move_gradients()
             self._step()
         self._peak_mb = (self._memory.peak() - before) / 1e6
 
     def _move_gradients(self) -> None:
-        """The two sets take turns, so that the addresses move as in training."""
+        """The sets take turns, so that the addresses move as in training."""
         for param, grad in zip(self._params, next(self._turns), strict=True):
             param.grad = grad
 
     def time(self) -> None:
         settled, seconds = self._memory.now(), 0.05 if self._device.type == "cuda" else 0.3
         self._memory.reset_peak()
-        times = measure.time_steps(self._step, self._device, self._move_gradients, seconds)
+        if self._period == 1:
+            times = measure.time_steps(self._step, self._device, self._move_gradients, seconds)
+        else:
+            times = {"wall_ms": measure.time_period(self._step, self._device, self._move_gradients, self._period)}
         self._rounds.append(times | {"step_mb": max(self._memory.peak() - settled, 0) / 1e6})
 
     def result(self) -> dict[str, float]:
         """Its median round, and the times of its fastest and its slowest."""
         rounds = sorted(self._rounds, key=lambda row: row["wall_ms"])
         spread = {"fastest_ms": rounds[0]["wall_ms"], "slowest_ms": rounds[-1]["wall_ms"]}
-        return rounds[len(rounds) // 2] | spread | {"peak_mb": self._peak_mb}
+        row = rounds[len(rounds) // 2] | spread | {"peak_mb": self._peak_mb}
+        optimizer = getattr(self._step, "__self__", None)
+        if isinstance(optimizer, torch.optim.Optimizer) and (state := measure.state_bytes(optimizer)) is not None:
+            row["state_bytes"] = state / sum(param.numel() for param in self._params)  # for each weight
+        return row
 
 
 def compete(
-    contenders: list[Contender], shapes: list[tuple[int, ...]], dtype: torch.dtype, device: torch.device, rounds: int
+    race: Race, contenders: list[Contender], shapes: list[tuple[int, ...]], device: torch.device, rounds: int
 ) -> list[tuple[Contender, dict]]:
     """They take turns on the same weights, and another starts each round, so that a slow spell hits all alike."""
     if not contenders:
         return []
-    data = [[torch.randn(shape, device=device).mul_(0.02).to(dtype) for shape in shapes] for _ in range(3)]
+    sets = range(1 + race.gradients)
+    data = [[torch.randn(shape, device=device).mul_(0.02).to(race.dtype) for shape in shapes] for _ in sets]
     entries, rows = {}, {}
     for contender in contenders:
         try:
-            entries[contender.name] = Entry(contender, data, device)
+            entries[contender.name] = Entry(contender, data, device, race.period)
         except ModuleNotFoundError:
             continue
         except Exception as error:  # one peer's failure must not cost the others their figures
@@ -105,13 +113,10 @@ def compete(
 def columns(row: dict, first: float) -> str:
     share = f"{row['share']:.1%}" if "share" in row else ""
     spread = (row["slowest_ms"] - row["fastest_ms"]) / row["wall_ms"]
-    times = f"{row['wall_ms']:9.3f}{spread:8.1%}{row['alone_ms']:9.3f}{row['host_ms']:9.3f}"
-    return f"{times}{share:>8}{row['wall_ms'] / first:7.2f}x{row['peak_mb']:9.0f}{row['step_mb']:8.1f}"
-
-
-def newton_schulz_operations(shapes: list[tuple[int, ...]]) -> float:
-    """Of five textbook iterations, so that every contender is credited with the same work."""
-    return sum(5 * (4 * min(shape) ** 2 * max(shape) + 2 * min(shape) ** 3) for shape in shapes)
+    alone, host = (f"{row[key]:.3f}" if key in row else "" for key in ("alone_ms", "host_ms"))
+    state = f"{row['state_bytes']:.2f}" if "state_bytes" in row else ""
+    times = f"{row['wall_ms']:9.3f}{spread:8.1%}{alone:>9}{host:>9}{share:>8}{row['wall_ms'] / first:7.2f}x"
+    return f"{times}{row['peak_mb']:9.0f}{row['step_mb']:8.1f}{state:>9}"
 
 
 def main() -> None:
@@ -133,7 +138,7 @@ def main() -> None:
         report["bf16_operations_per_second"] = measure.matmul_rate(device)
     print(report["machine"], f"{report['bytes_per_second'] / 1e9:.0f} GB/s", sep="\n")
     print(f"{'':52}{'wall ms':>9}{'spread':>8}{'alone':>9}{'host':>9}", end="")
-    print(f"{'ceiling':>8}{'vs ours':>8}{'peak MB':>9}{'step MB':>8}")
+    print(f"{'ceiling':>8}{'vs ours':>8}{'peak MB':>9}{'step MB':>8}{'state B':>9}")
     args.json.parent.mkdir(parents=True, exist_ok=True)
 
     for race, workload in [(each, name) for each in races() for name in each.workloads]:
@@ -145,10 +150,10 @@ def main() -> None:
             for contender in race.contenders
             if re.search(args.only, labels[contender.name])
             and not re.search(args.skip, labels[contender.name])
-            and (device.type == "cuda" or not contender.gpu_only)
+            and (device.type == "cuda" or not (race.gpu_only or contender.gpu_only))
         ]
         shapes = shapes_for(race, workload)
-        rows = compete(chosen, shapes, race.dtype, device, args.rounds)
+        rows = compete(race, chosen, shapes, device, args.rounds)
         if chosen:
             torch.compiler.reset()
             gc.collect()
@@ -159,8 +164,8 @@ def main() -> None:
                 if contender.bytes_moved:
                     moved = contender.bytes_moved * sum(map(math.prod, shapes))
                     row["share"] = moved / report["bytes_per_second"] / seconds
-                elif race.hidden_only and device.type == "cuda":
-                    row["share"] = newton_schulz_operations(shapes) / report["bf16_operations_per_second"] / seconds
+                elif race.operations and device.type == "cuda":
+                    row["share"] = race.operations(shapes) / report["bf16_operations_per_second"] / seconds
             print(f"{labels[contender.name]:52}{row.get('error') or columns(row, first)}", flush=True)
             row = {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in row.items()}
             report["results"].append({"race": race.name, "workload": workload, "contender": contender.name, **row})

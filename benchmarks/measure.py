@@ -8,7 +8,7 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,6 +30,7 @@ _PACKAGES = (
     "dion",
     "gram-newton-schulz",
     "quack-kernels",
+    "pytorch_optimizer",
 )
 
 
@@ -83,6 +84,35 @@ def time_steps(
         end.record()
     synchronize(device)
     return {"wall_ms": statistics.median(a.elapsed_time(b) for a, b in pairs), "alone_ms": whole, "host_ms": host}
+
+
+def time_period(step: Callable[[], object], device: torch.device, between: Callable[[], object], steps: int) -> float:
+    """Mean milliseconds of so many steps in a row. A median would miss the work that only some of them do."""
+    synchronize(device)
+    start = time.perf_counter()
+    for _ in range(steps):
+        between()
+        step()
+    synchronize(device)
+    return 1e3 * (time.perf_counter() - start) / steps
+
+
+def _leaves(value: object) -> Iterator[object]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _leaves(each)
+    else:
+        yield value
+
+
+def state_bytes(optimizer: torch.optim.Optimizer) -> int | None:
+    """Counts each tensor of the state once. It is None if the state has other objects, whose size it cannot tell."""
+    tensors = [leaf for leaf in _leaves(optimizer.state) if not isinstance(leaf, int | float | str | None)]
+    if any(type(tensor) is not torch.Tensor for tensor in tensors):
+        return None
+    return sum(size for _, size in {(tensor.data_ptr(), tensor.nbytes) for tensor in tensors})
 
 
 def kernel_time(step: Callable[[], object], steps: int = 5) -> float:

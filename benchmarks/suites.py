@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 
 import torch
 
 import fusestep
+from benchmarks.workloads import Shape
 
 ALL = ("gpt2", "llama1b", "resnet50", "lora", "tiny")
 Step = Callable[[], object]
@@ -20,6 +21,7 @@ class Contender:
     make: Callable[[list], Step]
     bytes_moved: float | None = None  # for each weight, at the least
     gpu_only: bool = False
+    warm_up: int = 3  # steps, after which it has compiled everything and does the work of a long run
 
 
 @dataclass
@@ -29,6 +31,10 @@ class Race:
     workloads: tuple[str, ...] = ALL
     dtype: torch.dtype = torch.float32
     hidden_only: bool = False
+    operations: Callable[[list[Shape]], float] | None = None  # of matrix products, with which every step is credited
+    period: int = 1  # any so many steps in a row do the same work, for every contender
+    gradients: int = 2  # random sets, which take turns
+    gpu_only: bool = False
 
 
 def _step_of(optimizer: torch.optim.Optimizer) -> Step:
@@ -100,6 +106,11 @@ def _replayed(optimizer_class: type, **options: object) -> Callable[[list], Step
 
 def _sharded(contender: Contender) -> Contender:
     return Contender(f"{contender.name}, DTensors", contender.make, contender.bytes_moved)
+
+
+def newton_schulz_operations(shapes: list[Shape]) -> float:
+    """Of five textbook iterations, so that every contender is credited with the same work."""
+    return sum(5 * (4 * min(shape) ** 2 * max(shape) + 2 * min(shape) ** 3) for shape in shapes)
 
 
 def races() -> Iterator[Race]:
@@ -179,4 +190,12 @@ def races() -> Iterator[Race]:
         peer("dion, Gram", "dion.Muon", gpu_only=True, nesterov=True, use_triton=True, use_gram_newton_schulz=True),
         peer("Gram Newton-Schulz", "gram_newton_schulz.Muon", gpu_only=True),
     ]
-    yield Race("muon", muons, ("gpt2", "llama1b"), hidden_only=True)
+    yield Race("muon", muons, ("gpt2", "llama1b"), hidden_only=True, operations=newton_schulz_operations)
+
+    # KLShampoo takes roots on each of its first 30 steps.
+    shampoos = [replace(ours("KLShampoo", None), warm_up=32), ours("Muon", None, "fusestep Muon")]
+    yield Race("kl_shampoo", shampoos, ("gpt2", "llama1b"), hidden_only=True, period=20, gradients=4, gpu_only=True)
+    # SOAP's 11th step first refreshes the eigenbases. With under 4 gradients, a side of 3,072 would lack full rank.
+    soaps = [ours("SOAP", None), peer("pytorch_optimizer", "pytorch_optimizer.SOAP")]
+    soaps = [replace(each, warm_up=11) for each in soaps]
+    yield Race("soap", soaps, ("gpt2",), hidden_only=True, period=10, gradients=8, gpu_only=True)
