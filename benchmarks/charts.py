@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import statistics
 from pathlib import Path
@@ -52,7 +53,36 @@ def convergence() -> None:
     save(figure, "convergence")
 
 
+def time_to_loss() -> None:
+    summaries = sorted(read("time_to_loss")["summaries"].values(), key=lambda summary: summary["parameters"])
+    if not summaries or any(len(summary["devices"]) > 1 for summary in summaries):
+        raise SystemExit("the chart needs benchmarks.time_to_loss to have summed up each size's runs on one device")
+    figure, axes = plt.subplots(1, len(summaries), figsize=(10, 3.6), layout="constrained", squeeze=False)
+    colours = {"AdamW": "tab:gray", "Muon": "tab:orange", "KLShampoo": "tab:blue"}
+    for axis, summary in zip(axes[0], summaries, strict=True):
+        rows = [row for row in summary["best"] if row["loss"] is not None]
+        for row in rows:
+            _, seconds, losses = zip(*row["curve"], strict=True)
+            is_shorter = row["steps"] < rows[0]["steps"]
+            style = dict(color=colours.get(row["optimizer"]), linestyle="--" if is_shorter else "-", linewidth=1)
+            label = f"{row['optimizer']}, {row['steps']} steps"
+            axis.plot(seconds, losses, label=label, marker="o", markersize=3, markevery=[-1], **style)
+            if row["optimizer"] == "Muon":
+                axis.axhline(losses[-1], color=colours["Muon"], linestyle=":", linewidth=1)
+        # The first losses are so high that they would hide the differences at the end.
+        lowest = min(row["curve"][-1][2] for row in rows)
+        highest = max(row["curve"][len(row["curve"]) // 3][2] for row in rows)
+        axis.set_ylim(lowest - 0.05 * (highest - lowest), highest)
+        title = f"A GPT of {summary['parameters'] / 1e6:.0f}M parameters, {summary['devices'][0]}"
+        axis.set(title=title, xlabel="seconds of training", ylabel="validation loss, on a sample")
+        axis.legend()
+    save(figure, "time_to_loss")
+
+
 if __name__ == "__main__":
+    charts = {chart.__name__: chart for chart in (training, convergence, time_to_loss)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(charts), default=["training", "convergence"])
     plt.rcParams["svg.fonttype"] = "none"
-    training()
-    convergence()
+    for name in parser.parse_args().only:
+        charts[name]()
