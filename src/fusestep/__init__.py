@@ -16,6 +16,7 @@ from fusestep.algorithms.ademamix import AdEMAMix
 from fusestep.algorithms.asgd import ASGD
 from fusestep.algorithms.came import CAME
 from fusestep.algorithms.fused import Fused
+from fusestep.algorithms.kl_shampoo import KLShampoo
 from fusestep.algorithms.lamb import Lamb
 from fusestep.algorithms.lars import Lars
 from fusestep.algorithms.lion import Lion
@@ -29,9 +30,11 @@ from fusestep.algorithms.rmsprop import RMSprop
 from fusestep.algorithms.rprop import Rprop
 from fusestep.algorithms.schedule_free import AdamWScheduleFree
 from fusestep.algorithms.sgd import SGD
+from fusestep.algorithms.soap import SOAP
 from fusestep.algorithms.sparse_adam import SparseAdam
 from fusestep.algorithms.stable_adamw import StableAdamW
 from fusestep.checkpoints.renamed import add_old_names as _add_old_names
+from fusestep.language.matrix_ops import matrix_op
 from fusestep.language.rule import State, rule
 from fusestep.offload.model import offload_weights
 from fusestep.switching import from_optimizer
@@ -41,6 +44,7 @@ __all__ = [
     "ASGD",
     "CAME",
     "SGD",
+    "SOAP",
     "AdEMAMix",
     "Adadelta",
     "Adafactor",
@@ -53,6 +57,7 @@ __all__ = [
     "Adamax",
     "Adan",
     "Fused",
+    "KLShampoo",
     "Lamb",
     "Lars",
     "Lion",
@@ -70,6 +75,7 @@ __all__ = [
     "from_optimizer",
     "functional",
     "hf",
+    "matrix_op",
     "muon_groups",
     "offload_weights",
     "ops",

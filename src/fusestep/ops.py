@@ -2,6 +2,7 @@
 
 from typing import NoReturn
 
+from fusestep.language.matrix_ops import due
 from fusestep.language.ops import (
     abs,
     amax,
@@ -15,7 +16,6 @@ from fusestep.language.ops import (
     mean,
     minimum,
     norm,
-    orthogonalize,
     rsqrt,
     sign,
     sqrt,
@@ -23,12 +23,14 @@ from fusestep.language.ops import (
     tanh,
     where,
 )
+from fusestep.linalg.newton_schulz import orthogonalize
 
 __all__ = [
     "abs",
     "amax",
     "atan2",
     "clamp",
+    "due",
     "exp",
     "floor",
     "lerp",

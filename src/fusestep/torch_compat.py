@@ -133,12 +133,12 @@ def dtensor_type() -> Any:
 
 
 def is_dtensor(tensor: object) -> bool:
-    return type(tensor) is dtensor_type()
+    return dtensor_type() in (type(tensor), type(tensor).__base__)
 
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor, or the tensor itself."""
-    if type(tensor) is not dtensor_type():
+    if type(tensor) is Tensor or not is_dtensor(tensor):
         return tensor
     shard = getattr(tensor, LOCAL_TENSOR)
     return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard
@@ -155,7 +155,7 @@ def whole(value: Any) -> Any:
     if not is_dtensor(value):
         return value
     mesh = value.device_mesh
-    if (shard := local(value)).device.type != mesh.device_type:  # it is offloaded
+    if (shard := local(value)).device.type != mesh.device_type and type(value) is dtensor_type():  # it is offloaded
         value = make_dtensor(shard.to(mesh.device_type), mesh, value.placements, value.shape, value.stride())
     return value.full_tensor()
 
@@ -176,12 +176,17 @@ def gradients_of(params: list[Tensor]) -> list[Tensor | None]:
     return [param.grad for param in params]
 
 
-def make_dtensor(shard: Tensor, mesh: Any, placements: Any, shape: Any, strides: Any) -> Tensor:
+def make_dtensor(shard: Tensor, mesh: Any, placements: Any, shape: Any, strides: Any, subclass: Any = None) -> Tensor:
     """Wraps a shard where it is. `DTensor.from_local` would move an offloaded one to the mesh's device."""
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     spec = DTensorSpec(mesh, placements, tensor_meta=TensorMeta(torch.Size(shape), strides, shard.dtype))
-    return dtensor_type()(shard, spec, requires_grad=False)
+    return (subclass or dtensor_type())(shard, spec, requires_grad=False)
+
+
+def mesh_without_groups(device_type: str, rank: int) -> Any:
+    """Makes a mesh of one rank. Making a process group for it could hang the user's `new_group`."""
+    return torch.distributed.device_mesh.DeviceMesh(device_type, [rank], _init_backend=False)
 
 
 def box_at(shape: tuple[int, ...], mesh: Any, placements: Any, coordinate: list[int]) -> tuple[Any, Any]:
@@ -491,6 +496,28 @@ def replace_local(dtensor: Tensor, shard: Tensor | None) -> None:
 
 def cpu_has_fast_bf16() -> bool:
     return bool(torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported())
+
+
+@contextmanager
+def full_precision_products() -> Iterator[None]:
+    """Keeps fp32 products from going through TF32 or bf16, whatever `set_float32_matmul_precision` was given."""
+    if not hasattr(torch.backends.mkldnn, "matmul"):  # before torch 2.9
+        chosen = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(chosen)
+        return
+    settings = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    lowered = {each: each.fp32_precision for each in settings if each.fp32_precision in ("tf32", "bf16")}
+    try:
+        for each in lowered:
+            each.fp32_precision = "ieee"
+        yield
+    finally:
+        for each, precision in lowered.items():
+            each.fp32_precision = precision
 
 
 def gpu_flushes_fp16() -> bool:

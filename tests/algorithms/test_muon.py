@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 
 import fusestep
 from examples import gpt
-from fusestep.runtime import matrices as scratch
+from fusestep.runtime import batches as scratch
 from tests.support import oracles
 from tests.support.muon import DEVICE, MATRICES, mixed, needs_torchs_muon, tolerance
 from tests.support.table import (

@@ -8,9 +8,7 @@ import torch
 
 import fusestep
 from fusestep.backends.interface import run_calls
-from fusestep.language.ops import Iteration
-from fusestep.linalg import newton_schulz
-from fusestep.linalg import products as matrices
+from fusestep.linalg import kernels, newton_schulz
 from tests.support import oracles
 from tests.support.muon import DEVICE, MATRICES, tolerance
 from tests.support.table import assert_moved_alike, make_params, needs_gpu, train, twins
@@ -50,10 +48,9 @@ def test_the_iteration_is_stable_on_hard_matrices(work, coefficients, columns):
     batch = torch.stack([with_spectrum(values, columns) for values in SPECTRA.values()]).to(DEVICE, raw)
     inputs = batch.cpu().double()
     wanted = [oracles.newton_schulz(matrix, coefficients) for matrix in inputs]
-    workspace = batch.new_full(
-        [newton_schulz.workspace_size(batch.shape, Iteration((), 0), work)], math.nan, dtype=work
-    )
-    run_calls(newton_schulz.orthogonalise(batch, Iteration(coefficients, 1e-7), workspace, use_triton=True))
+    op = newton_schulz.NewtonSchulz(coefficients)
+    workspace = batch.new_full([op.workspace_size(batch.shape, work)], math.nan, dtype=work)
+    run_calls(op.calls(batch, workspace, use_triton=True))
     results = batch.view(work).cpu().double()
     assert torch.linalg.svdvals(results).max() < 1.3
     assert not results[-1].any()
@@ -69,7 +66,7 @@ def test_the_iteration_is_stable_on_hard_matrices(work, coefficients, columns):
 @needs_gpu
 @pytest.mark.parametrize("shape", [(512, 1024), (1100, 520), (640, 640)])
 def test_matrices_large_enough_for_the_symmetric_kernel(shape):
-    assert matrices._triton_kernels(torch.device("cuda", 0)) is not None
+    assert kernels.available(torch.device("cuda", 0))
     params = make_params([shape] * 2, "cuda")
     start, exact = twins(params), twins(params, torch.float64)
     train(fusestep.Muon(params, lr=0.02), oracles.Muon(exact, lr=0.02), steps=1)
@@ -80,7 +77,7 @@ def test_matrices_large_enough_for_the_symmetric_kernel(shape):
 def test_amd_cards_that_flush_fp16_iterate_in_bf16(card, work, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: types.SimpleNamespace(gcnArchName=card))
-    assert newton_schulz.dtypes_for("cuda") == ("bfloat16", work)
+    assert newton_schulz.NewtonSchulz(STANDARD).dtypes("cuda", "float32") == ("bfloat16", work)
 
 
 def test_coefficients_with_no_margin_for_rounding_get_a_warning():

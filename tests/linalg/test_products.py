@@ -7,6 +7,7 @@ import torch
 
 from fusestep.backends.interface import run_calls
 from fusestep.linalg import products as matrices
+from tests.support.half_precision import allow_loops_in_the_interpreter
 from tests.support.muon import DEVICE
 from tests.support.table import assert_close
 
@@ -14,13 +15,8 @@ from tests.support.table import assert_close
 @pytest.fixture
 def kernels(monkeypatch):
     """With no GPU, they run in Triton's interpreter."""
-    module = pytest.importorskip("fusestep.linalg.triton")
-    if DEVICE == "cpu":
-        # Triton 3.6 reads a loop's bound with int() of a one-element array, which NumPy 2.4 refuses.
-        def interpreted_range(start, stop, step):
-            return range(start, stop.handle.data.item(), step)
-
-        monkeypatch.setattr(module, "range", interpreted_range, raising=False)
+    module = pytest.importorskip("fusestep.linalg.kernels.newton_schulz")
+    allow_loops_in_the_interpreter(module, monkeypatch)
     return module
 
 

@@ -66,7 +66,9 @@ def test_the_public_names():
     classes = {"SGD", "Adam", "AdamW", "AdamWTF", "Adagrad", "RMSprop", "Adan", "Lion", "Muon", "Fused", "Zero"}
     classes |= {"Adafactor", "AdafactorHF", "CAME", "Lamb", "Lars", "NorMuon", "Prodigy", "StableAdamW"}
     classes |= {"NAdam", "RAdam", "Adamax", "Adadelta", "ASGD", "Rprop", "SparseAdam", "AdamWScheduleFree", "AdEMAMix"}
+    classes |= {"KLShampoo", "SOAP"}
     assert set(fusestep.__all__) == classes | {
+        "matrix_op",
         "State",
         "rule",
         "ops",

@@ -10,18 +10,19 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import fusestep
-from fusestep.sharding import matrices as exchange
+from fusestep.linalg.newton_schulz import NewtonSchulz
 from tests.support.setups import every_layout, mesh, pair, step_together, whole
 from tests.support.table import assert_close, needs_gpu, params_of
 
 
 def muon(layout, device="cpu"):
     _, (ours, single) = pair(layout, fusestep.Muon, device=device, lr=0.02, max_grad_norm=1)
-    with mock.patch.object(exchange, "orthogonalise", wraps=exchange.orthogonalise) as orthogonalise:
-        step_together(ours, single, steps=2)
+    with mock.patch.object(NewtonSchulz, "calls", autospec=True, side_effect=NewtonSchulz.calls) as orthogonalise:
+        step_together(ours, steps=2)
+    step_together(single, steps=2)
     assert_close(map(whole, params_of(ours)), params_of(single), 2e-4)
     shapes = [None] * dist.get_world_size()
-    dist.all_gather_object(shapes, [m.shape for call in orthogonalise.call_args_list for m in call.args[0]])
+    dist.all_gather_object(shapes, [m.shape for call in orthogonalise.call_args_list for m in call.args[1]])
     if layout in ("fsdp", "hsdp", "zero1", "zero2"):
         assert sorted(shape for own in shapes for shape in own) == sorted([(37, 20), (64, 37), (37, 64)] * 2)
         assert max(map(len, shapes)) == 2 * math.ceil(3 / len(shapes))

@@ -17,7 +17,7 @@ from fusestep.backends.triton.compiler import compile_function, load_functions
 from fusestep.backends.triton.kernel import resources
 from fusestep.backends.triton.source import generate
 from fusestep.language.expr import Per
-from fusestep.linalg import triton as matrices
+from fusestep.linalg.kernels import newton_schulz as matrices
 from tests.support.guards import BOTH
 from tests.support.table import (
     ADAMW,

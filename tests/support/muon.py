@@ -12,7 +12,7 @@ needs_torchs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason=
 
 
 def tolerance(device):
-    work = getattr(torch, newton_schulz.dtypes_for(device)[1])
+    work = getattr(torch, newton_schulz.NewtonSchulz(()).dtypes(device, "float32")[1])
     return {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.06}[work]
 
 

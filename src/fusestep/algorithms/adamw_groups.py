@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,19 +38,12 @@ def _asks_for_adamw(group: Group) -> bool:
     return not group.get("use_muon", True) or bool(group.get("use_fallback"))
 
 
-def check_matrix_group(owner: str, group: Group, index: int) -> None:
-    """Refuses what was meant for AdamW in a group that would run `owner`'s own rule."""
+def check_no_adamw_keys(owner: str, group: Group, index: int, own: Collection[str] = ()) -> None:
+    """Refuses what was meant for AdamW in a group that would run `owner`'s rule, which has the keywords `own` too."""
     for key in ("use_muon", "use_fallback", *_ONLY_ADAMWS):
-        if key in group and (key in _ONLY_ADAMWS or _asks_for_adamw({key: group[key]})):
+        if key in group and key not in own and (key in _ONLY_ADAMWS or _asks_for_adamw({key: group[key]})):
             raise ValueError(
                 f"group {index} has {key}={group[key]!r}, but would run {owner}: set algorithm='adamw', or drop {key}"
-            )
-    for place, param in enumerate(group["params"]):
-        if param.dim() < 2:
-            raise ValueError(
-                f"{owner} only supports 2D parameters, and {param_name(group, index, place)} is no matrix. Pass "
-                "assign='auto', or fusestep.muon_groups(model) in the place of model.parameters(). Both put such "
-                "parameters in a group with algorithm='adamw'"
             )
 
 
@@ -167,7 +160,8 @@ class WithAdamWGroups(FusedOptimizer):
         """Divides a group by its parameters' treatments. AdamW's part comes last."""
         own_name = next(name for name, rule in self._algorithms.items() if rule is self._rule)
         only_own = {*self._rule.keywords, "use_muon"} - {*adam.keywords}
-        own_keys = {key: value for key, value in group.items() if key not in _ONLY_ADAMWS} | {"algorithm": own_name}
+        only_adamws = {*_ONLY_ADAMWS} - {*self._rule.keywords}
+        own_keys = {key: value for key, value in group.items() if key not in only_adamws} | {"algorithm": own_name}
         adamw_keys = {key: value for key, value in group.items() if key not in only_own} | {"algorithm": "adamw"}
         if _asks_for_adamw(group):
             return [adamw_keys]

@@ -1,7 +1,5 @@
 from __future__ import annotations
 
-import math
-import numbers
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,17 +10,24 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep.algorithms.adam import adam
-from fusestep.algorithms.adamw_groups import WithAdamWGroups, adamw_for_the_rest, check_matrix_group
+from fusestep.algorithms.adamw_groups import WithAdamWGroups, adamw_for_the_rest, check_no_adamw_keys
 from fusestep.algorithms.muon_groups import muon_groups
 from fusestep.algorithms.parts import Parts, checked_split
 from fusestep.language import ops
 from fusestep.language.expr import Expr, Per
-from fusestep.language.ops import MUON_COEFFICIENTS, Coefficients, Iteration
 from fusestep.language.rule import Group, algorithm
-from fusestep.linalg.newton_schulz import diverges_when_rounded, split_problem
+from fusestep.linalg.newton_schulz import (
+    MUON_COEFFICIENTS,
+    Coefficients,
+    NewtonSchulz,
+    checked_coefficients,
+    checked_steps,
+    diverges_when_rounded,
+    each_iteration,
+)
 from fusestep.optimizer.trainers import InPlaceOfAdamW
 from fusestep.options import OptionsAndFlags
-from fusestep.options.arguments import as_flag, check_choice, check_range, plain
+from fusestep.options.arguments import as_flag, check_choice, checked_number, plain
 from fusestep.state.layout import Layout
 from fusestep.step.groups import param_name
 
@@ -35,24 +40,7 @@ LR_ADJUSTMENTS: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 
 def _coefficients(value: Any) -> tuple[Coefficients, ...]:
-    given = plain(value)
-    triples: Any = given if isinstance(given, tuple) and given and isinstance(given[0], tuple) else (given,)
-    for triple in triples:
-        is_triple = isinstance(triple, tuple) and len(triple) == 3
-        if not is_triple or not all(isinstance(x, numbers.Real) and math.isfinite(x) for x in triple):
-            raise ValueError(f"Invalid ns_coefficients: {given!r}. Pass (a, b, c), or such a triple for each iteration")
-    return triples
-
-
-def _steps(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 100:
-        raise ValueError(f"Invalid ns_steps: {value!r}. It must be an int from 0 to 99")
-    return value
-
-
-def _eps(value: Any) -> float:
-    check_range("eps", value)
-    return float(value)
+    return checked_coefficients("ns_coefficients", plain(value))
 
 
 def _adjustment(name: Any) -> str:
@@ -61,13 +49,13 @@ def _adjustment(name: Any) -> str:
     return name or "original"
 
 
-def _each_iteration(triples: Sequence[Coefficients], steps: int) -> tuple[Coefficients, ...]:
-    return tuple(triples[min(index, len(triples) - 1)] for index in range(steps))
-
-
-_CONSTANTS = {"ns_coefficients": _coefficients, "ns_steps": _steps, "eps": _eps, "adjust_lr_fn": _adjustment}
-_CONSTANTS |= {
-    "matrices": partial(check_choice, "matrices", choices=(None, "flatten", "stack")),
+checked_matrices = partial(check_choice, "matrices", choices=(None, "flatten", "stack"))
+_CONSTANTS: dict[str, Callable[[Any], Any]] = {
+    "ns_coefficients": _coefficients,
+    "ns_steps": partial(checked_steps, "ns_steps"),
+    "eps": partial(checked_number, "eps"),
+    "adjust_lr_fn": _adjustment,
+    "matrices": checked_matrices,
     "split": checked_split,
 }
 
@@ -84,8 +72,8 @@ def orthogonalized(
 ) -> tuple[Expr, Expr]:
     """Returns the direction, and the new buffer."""
     buffer = ops.lerp(buffer, g, 1 - momentum)
-    iteration = Iteration(_each_iteration(coefficients, steps), eps, *parts)
-    return ops.newton_schulz(ops.lerp(g, buffer, momentum) if nesterov else buffer, iteration), buffer
+    newton_schulz = NewtonSchulz(each_iteration(coefficients, steps), eps, parts)
+    return newton_schulz(ops.lerp(g, buffer, momentum) if nesterov else buffer), buffer
 
 
 def decayed(p: Expr, update: Expr, rate: Expr, cautious: bool) -> Expr:
@@ -94,20 +82,31 @@ def decayed(p: Expr, update: Expr, rate: Expr, cautious: bool) -> Expr:
     return ops.where(p * update >= 0, shrunk, p) if cautious else shrunk
 
 
-def _check_new_group(group: Group, index: int) -> None:
-    check_matrix_group("Muon", group, index)
+def check_hidden_matrices(owner: str, group: Group, index: int) -> None:
+    """Refuses a group of `owner`'s own rule unless it has only matrices that its `split` fits."""
+    check_no_adamw_keys(owner, group, index)
+    parts = Parts(checked_split(group.get("split")), group.get("transposed", False))
     for place, param in enumerate(group["params"]):
+        name = param_name(group, index, place)
+        if param.dim() < 2:
+            raise ValueError(
+                f"{owner} only supports 2D parameters, and {name} is no matrix. Pass assign='auto', or "
+                "fusestep.muon_groups(model) in the place of model.parameters(). Both put such parameters in a group "
+                "with algorithm='adamw'"
+            )
         if param.dim() == 3 and group.get("matrices") is None:
             raise ValueError(
-                f"Muon only supports 2D parameters unless it is told what others are, and "
-                f"{param_name(group, index, place)} could be either of two things. Set matrices='stack' in its group "
-                "if it is a stack of matrices, such as experts, or matrices='flatten' if it is a convolution kernel"
+                f"{owner} only supports 2D parameters unless it is told what others are, and {name} could be either "
+                "of two things. Set matrices='stack' in its group if it is a stack of matrices, such as experts, or "
+                "matrices='flatten' if it is a convolution kernel"
             )
-        outputs = Layout(param, muon.flattens(group)).view(Per.ELEMENT, local=False)[1:3]
-        iteration = Iteration((), 0, checked_split(group.get("split")), group.get("transposed", False))
-        if problem := split_problem(iteration, *outputs):
-            raise ValueError(f"{param_name(group, index, place)}: {problem}")
-    if diverges_when_rounded(_each_iteration(_coefficients(group["ns_coefficients"]), group["ns_steps"])):
+        if problem := parts.problem(*Layout(param, muon.flattens(group)).view(Per.ELEMENT, local=False)[1:3]):
+            raise ValueError(f"{name}: {problem}")
+
+
+def _check_new_group(group: Group, index: int) -> None:
+    check_hidden_matrices("Muon", group, index)
+    if diverges_when_rounded(each_iteration(_coefficients(group["ns_coefficients"]), group["ns_steps"])):
         warnings.warn(
             "fusestep: these ns_coefficients leave no margin for rounding, so an update of low rank can blow up. "
             "Use (a / 1.01, b / 1.01**3, c / 1.01**5) in place of each (a, b, c)",

@@ -10,8 +10,8 @@ from fusestep.algorithms.muon import LR_ADJUSTMENTS, Muon, decayed, muon, orthog
 from fusestep.algorithms.parts import Parts
 from fusestep.language import ops
 from fusestep.language.expr import Expr
-from fusestep.language.ops import MUON_COEFFICIENTS, Coefficients
 from fusestep.language.rule import FRACTION, Rule, State, algorithm
+from fusestep.linalg.newton_schulz import MUON_COEFFICIENTS, Coefficients
 from fusestep.options import OptionsAndFlags
 from fusestep.options.arguments import as_flag
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 from fusestep.language import ops
 from fusestep.language.expr import Expr, Per, Value, count_along, real
 from fusestep.language.inputs import position
+from fusestep.linalg.blocks import Split
 from fusestep.options.arguments import plain
 
 
@@ -19,9 +20,8 @@ def checked_split(value: Any) -> int | tuple[int, ...]:
     return split
 
 
-class Parts(NamedTuple):
-    split: int | tuple[int, ...]
-    transposed: bool  # the outputs, along which it is split, are the columns
+class Parts(Split):
+    """A matrix is split along its outputs, which are the rows unless it is `transposed`."""
 
     @property
     def per(self) -> str:

@@ -56,6 +56,7 @@ class Selector:
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
+        self.may_use_triton = backend in ("auto", "triton")  # for matrix ops, which choose their own kernels
         self._warned = False
 
     def first_choice(self, device: _torch.device) -> str:

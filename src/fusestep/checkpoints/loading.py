@@ -22,7 +22,6 @@ from fusestep.language.rule import ENCODED_KEY, Rule
 from fusestep.options import OPTION_STATES
 from fusestep.runtime.hyperparameters import is_nonzero
 from fusestep.runtime.params import ParamInfo, Tensors
-from fusestep.state.conversion import Converter
 from fusestep.state.schema import Entry, buffers_by_key, encodings, find_format, known_buffers
 from fusestep.state.store import StoredEntry
 from fusestep.state.validation import entry_problem, is_shared, write_problem
@@ -182,7 +181,7 @@ class Loader:
         for param, entry in self._entries:
             old = with_values(entry)
             own = {key: value for key, value in old.items() if id(value) not in kept}
-            converter = Converter(weights[param.index], param.layout, param.schema, own)
+            converter = param.converter(weights[param.index], own)
             new = StoredEntry(converter.convert(old, self._merged[param.group], weights_are_loaded=False))
             kept.update(map(id, new.values()))
             run_calls([partial(dict.update, each, {keys[param.index]: new}) for each in (source, state)])
@@ -193,11 +192,12 @@ class Loader:
         """Returns the entry in our formats, and the bytes that it replaces."""
         rule, current = param.settings.rule, self._tensors.entry(param.index)
         new = StoredEntry(entry)
-        if in_place or not entry.keys().isdisjoint(known_buffers(rule)):
-            converter = Converter(self._tensors.weights[param.index], param.layout, param.schema, own=current)
+        ours = known_buffers(rule).keys() | param.matrix_states.names
+        if in_place or not entry.keys().isdisjoint(ours):
+            converter = param.converter(self._tensors.weights[param.index], own=current)
             new = StoredEntry(converter.convert(entry, self._merged[param.group], weights_are_loaded=in_place))
             copies += converter.writes
-        for key in new.keys() - known_buffers(rule).keys():
+        for key in new.keys() - ours:
             is_tensor = isinstance(new[key], Tensor)
             new[key] = new[key].detach().to(param.layout.device, copy=True) if is_tensor else copy.deepcopy(new[key])
         replaced = [key for key in param.schema.buffers if isinstance(current.get(key), Tensor) and in_place]
@@ -250,4 +250,5 @@ def _saved_problem(entry: Entry, param: ParamInfo, has_other_hyperparameters: bo
     needed = rule.always_needed(param.layout.shape)
     if needed and STEP in entry and not _has_states(entry, rule):
         return f"its state has {sorted(map(str, entry))}, but {rule.name} needs {needed[0]!r}"
-    return entry_problem(entry, rule, param.layout)
+    has_begun = STEP in entry or _has_states(entry, rule)
+    return entry_problem(entry, rule, param.layout) or param.matrix_states.problem(entry, has_begun)

@@ -9,9 +9,10 @@ from fusestep.formats import DTYPE_FORMATS
 from fusestep.formats.base import Format
 from fusestep.formats.noise import NO_NOISE, Noise
 from fusestep.language.bits import SIGN, to_bits
-from fusestep.language.expr import AXES, Expr, Op, Per, count_along, select
+from fusestep.language.expr import AXES, Expr, Op, Per, count_along, real, rewrite, select
 from fusestep.language.inputs import LISTED, Buffer, Name, Number, Role
-from fusestep.language.schedule import MatrixOp
+from fusestep.language.matrix_ops import FunctionOp
+from fusestep.language.schedule import MatrixStage
 from fusestep.language.update import NEXT_STEP, Update
 
 
@@ -20,11 +21,11 @@ def encode(
     formats: Mapping[Name, Format],
     noise_order: Sequence[Name],
     sharded_inner_dims: int,
-    matrix_dtypes: tuple[str, str],
+    device_type: str,
 ) -> Update:
     """Replaces each value by its format's decoding, and each write by its encoding.
 
-    A value's place in `noise_order` picks its noise. `matrix_dtypes` are a matrix operation's input and result.
+    A value's place in `noise_order` picks its noise. `device_type` is where any matrix ops run.
     """
 
     weight, hidden = formats[Role.WEIGHT].read(Role.WEIGHT), formats[Role.WEIGHT].hidden_at_zero
@@ -38,13 +39,11 @@ def encode(
         if expr is LISTED:
             g = formats[Role.GRADIENT].read(Role.GRADIENT)
             return (g != 0) | (to_bits(g) != SIGN)
-        if expr.op is not Op.ORTHOGONALIZE:
-            return expr
-        before, after = (DTYPE_FORMATS[dtype] for dtype in matrix_dtypes)
-        ((scratch, x),) = before.write(Role.SCRATCH, expr.args[0], NO_NOISE).items()
-        operation = MatrixOp(expr.value, scratch, matrix_dtypes[1])
-        return after.decode(Expr(expr.op, scratch.storage.kind, expr.per, (x,), operation))
+        if expr.op is Op.MATRIX_OP:
+            return _encoded_matrix_op(expr, applies, expr.value.dtypes(device_type, update.work.dtype))
+        return expr
 
+    (applies,) = rewrite([update.applies], lower)
     noise = Noise(NEXT_STEP, sharded_inner_dims)
     writes: dict[Buffer | Number, Expr] = {}
     for name, x in update.writes.items():
@@ -54,3 +53,17 @@ def encode(
         bits = noise.for_value(noise_order.index(name)) if formats[name].noisy else NO_NOISE
         writes.update(formats[name].write(name, x, bits).items())
     return replace(update, writes=writes).rewritten(lower)
+
+
+def _encoded_matrix_op(call: Expr, applies: Expr, dtypes: tuple[str, str]) -> Expr:
+    op = call.value
+    matrices, numbers = call.args[: op.matrices], call.args[op.matrices :]
+    if isinstance(op, FunctionOp):
+        # A skipped step may have NaNs, on which a decomposition raises.
+        matrices = tuple(select(applies, x, 0) for x in matrices)
+        numbers = (*numbers, real(applies))
+    before, after = (DTYPE_FORMATS[dtype] for dtype in dtypes)
+    (scratch,) = before.buffers(Role.SCRATCH)
+    stored = [before.write(Role.SCRATCH, x, NO_NOISE)[scratch] for x in matrices]
+    stage = MatrixStage(op, (scratch,) * op.matrices, dtypes[1])
+    return after.decode(Expr(Op.MATRIX_OP, scratch.storage.kind, Per.ELEMENT, (*stored, *numbers), stage))

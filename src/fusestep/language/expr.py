@@ -60,7 +60,9 @@ class Op(StrEnum):
     SUM = auto()
     SUM_SQUARES = auto()
     AMAX = auto()
-    ORTHOGONALIZE = auto()
+    MATRIX_OP = auto()
+    # A matrix op's second or later result.
+    MATRIX_RESULT = auto()
 
     @property
     def combiner(self) -> Op:
@@ -131,7 +133,7 @@ class RuleError(TypeError):
 
 USE_OPS = (
     "use arithmetic and fusestep.ops (abs, sign, floor, sqrt, rsqrt, exp, log, tanh, atan2, minimum, maximum, clamp, "
-    "lerp, where, sum, mean, norm, amax, orthogonalize)"
+    "lerp, where, sum, mean, norm, amax, orthogonalize), or put torch code in a @fusestep.matrix_op"
 )
 _ELEMENTWISE = "a rule sees one element at a time, so it cannot index or iterate, and reduces only with fusestep.ops"
 _MAX_UNROLLED_POWER = 64
@@ -193,6 +195,12 @@ class Expr:
 
     def __rtruediv__(self, other: Value) -> Expr:
         return arithmetic(Op.DIV, other, self)
+
+    def __mod__(self, other: Value) -> Expr:
+        return self - other * apply(Op.FLOOR, Kind.REAL, self / other)
+
+    def __rmod__(self, other: Value) -> Expr:
+        return real(other) % self
 
     def __pow__(self, other: Value) -> Expr:
         return _power(real(self), other)

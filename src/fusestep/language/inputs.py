@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from fusestep.language.bits import quotient, to_real
 from fusestep.language.expr import Expr, Field, FieldKind, Kind, Op, Per
@@ -74,6 +74,7 @@ class Scope(Enum):
     GROUP = "group"  # the host; one for each parameter group
     KEPT = "kept"  # a pass, of this plan or another; one for each tensor, which the optimizer keeps
     SUM = "sum"  # a pass; one for each tensor
+    OPERAND = "operand"  # a pass, for a matrix op; one for each tensor
     REPORT = "report"  # the last pass; one for the bucket
     SHARED = "shared"  # the last pass; one for each tensor, of which the first becomes the optimizer's
     TERM = "term"  # a pass, for a barrier to add up; one for each tensor
@@ -88,6 +89,12 @@ class Number(NamedTuple):
 
     def read(self, per: Per) -> Expr:
         return Expr(Op.NUMBER, Kind.REAL, per, value=self)
+
+
+class Constant(NamedTuple):
+    """A keyword's value that a rule or a matrix op gets as it is, even if it is a number."""
+
+    value: Any
 
 
 def option(name: str) -> Expr:

@@ -3,25 +3,10 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from fusestep.language import tracing
-from fusestep.language.expr import Expr, Kind, Op, Per, RuleError, Value, apply, real, select
+from fusestep.language.expr import Expr, Kind, Op, RuleError, Value, apply, real, select
 from fusestep.language.reductions import amax, mean, norm, sum  # noqa: F401
-
-Coefficients = tuple[float, float, float]
-
-
-class Iteration(NamedTuple):
-    """The settings of `newton_schulz`."""
-
-    coefficients: tuple[Coefficients, ...]  # one triple for each iteration
-    eps: float  # the least that a matrix's norm is taken to be
-    split: int | tuple[int, ...] = 1  # parts that are matrices of their own: how many, or their sizes
-    transposed: bool = False  # whether the parts are of the columns
-
-
-MUON_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
 
 def where(condition: Expr | bool, a: Value, b: Value) -> Expr:
@@ -144,12 +129,3 @@ def add_decay(g: Expr, p: Expr, weight_decay: Expr) -> Expr:
 def decay(p: Expr, g: Expr, lr: Expr, weight_decay: Expr, decoupled: bool) -> tuple[Expr, Expr]:
     """p and g, with the decay applied to p if it is decoupled, and otherwise to g. For the built-in rules."""
     return (p * (1 - lr * weight_decay), g) if decoupled else (p, add_decay(g, p, weight_decay))
-
-
-def newton_schulz(x: Value, iteration: Iteration) -> Expr:
-    return Expr(Op.ORTHOGONALIZE, Kind.REAL, Per.ELEMENT, (real(x),), iteration)
-
-
-def orthogonalize(x: Value) -> Expr:
-    """Each matrix of `x` with its singular values driven towards 1, by Muon's five Newton-Schulz iterations."""
-    return newton_schulz(x, Iteration((MUON_COEFFICIENTS,) * 5, eps=1e-7))

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 from fusestep.language.expr import VECTORS, Expr, Kind, Op, Per, real, rewrite, select, walk
 from fusestep.language.inputs import Buffer, Name, Number, Role, Scope, Storage
+from fusestep.language.matrix_ops import FunctionOp, later_result
 from fusestep.language.program import ALWAYS, Program, build_program
 from fusestep.language.reductions import REDUCTIONS
-from fusestep.language.schedule import Barrier, MatrixOp, Stage, Term
+from fusestep.language.schedule import Barrier, MatrixStage, Stage, Term
 from fusestep.language.update import Update
 
 
@@ -31,7 +32,7 @@ class OverwrittenError(Exception):
 
 
 def is_cut(expr: Expr) -> bool:
-    return expr.op in (*REDUCTIONS, Op.ORTHOGONALIZE)
+    return expr.op in (*REDUCTIONS, Op.MATRIX_OP)
 
 
 def needs_barrier(cut: Expr, sharded_axes: frozenset[str]) -> bool:
@@ -55,7 +56,12 @@ class _Pass:
 
     @property
     def outputs(self) -> list[Expr]:
-        return [*self.writes.values(), *self.for_others, *self.norms.values(), *(cut.args[0] for cut in self.cuts)]
+        return [
+            *self.writes.values(),
+            *self.for_others,
+            *self.norms.values(),
+            *(x for cut in self.cuts for x in cut.args),
+        ]
 
 
 class Rounds:
@@ -63,6 +69,10 @@ class Rounds:
         self._update, self._gradient, self._sharded_axes, self._placement = update, gradient, sharded_axes, placement
         self._index = {cut: index for index, cut in enumerate(placement.cuts)}
         self._known = {cut: self._result(cut) for cut in placement.cuts}  # what a pass loads and does not compute
+        for cut in placement.cuts:
+            if cut.op is Op.MATRIX_OP:
+                later = enumerate(self._operands(cut)[0][1 : cut.value.op.results], start=1)
+                self._known |= {later_result(cut, index): buffer.load() for index, buffer in later}
         self._overwritten: set[Buffer] = set()
 
     def stages(self, merges_writes: bool) -> Iterator[Stage]:
@@ -82,7 +92,7 @@ class Rounds:
                     self._known[x] = buffer.load()
             if terms := [self._term(cut) for cut in due if needs_barrier(cut, self._sharded_axes)]:
                 yield Barrier(tuple(terms))
-            yield from (self._matrix_op(cut) for cut in due if cut.op is Op.ORTHOGONALIZE)
+            yield from (self._matrix_stage(cut) for cut in due if cut.op is Op.MATRIX_OP)
 
     def _passes(self, cuts: list[Expr], writes: Mapping[Any, Expr], merges_writes: bool) -> list[_Pass]:
         passes = {domain: _Pass(domain) for domain in (*VECTORS, Per.ELEMENT)}
@@ -125,8 +135,10 @@ class Rounds:
         }
         for cut in each.cuts:
             x = now[cut.args[0]]
-            if cut.op is Op.ORTHOGONALIZE:
-                stores[self._matrix_op(cut).scratch] = x
+            if cut.op is Op.MATRIX_OP:
+                buffers, operands = self._operands(cut)
+                stores |= zip(buffers, map(now.__getitem__, cut.args), strict=False)
+                numbers |= zip(operands, map(now.__getitem__, cut.args[len(buffers) :]), strict=True)
             elif x.per > Per.TENSOR:
                 sums[self._places(cut)[0]] = (cut.op, x)
             elif x.per is not Per.CONSTANT or x.value != REDUCTIONS[cut.op]:
@@ -157,9 +169,22 @@ class Rounds:
         key = place if isinstance(place, Buffer) else place.name
         return Term(key, cut.op.combiner, max(cut.args[0].per, Per.TENSOR), cut.per)
 
-    def _matrix_op(self, cut: Expr) -> MatrixOp:
-        return cut.value._replace(scratch=cut.value.scratch._replace(suffix=str(self._index[cut])))
+    def _operands(self, cut: Expr) -> tuple[tuple[Buffer, ...], tuple[Number, ...]]:
+        """Returns where a pass writes a matrix op's matrices, and its numbers."""
+        labels = [f"{self._index[cut]}.{place}" for place in range(len(cut.args))]
+        buffers = tuple(each._replace(suffix=label) for each, label in zip(cut.value.scratch, labels, strict=False))
+        return buffers, tuple(Number(Scope.OPERAND, label) for label in labels[len(buffers) :])
+
+    def _matrix_stage(self, cut: Expr) -> MatrixStage:
+        buffers, numbers = self._operands(cut)
+        op, values = cut.value.op, rewrite(cut.args[len(buffers) :], known=self._known)
+        wanted = [*op.due_operands, len(numbers) - 1] if isinstance(op, FunctionOp) else []
+        conditions = tuple(
+            (index, build_program(self._update.work, self._gradient, {}, {numbers[index]: values[index]}))
+            for index in wanted
+        )
+        return cut.value._replace(scratch=buffers, numbers=numbers, conditions=conditions)
 
     def _result(self, cut: Expr) -> Expr:
-        place = self._places(cut)[1] if cut.op in REDUCTIONS else self._matrix_op(cut).scratch
+        place = self._places(cut)[1] if cut.op in REDUCTIONS else self._operands(cut)[0][0]
         return place.load() if isinstance(place, Buffer) else place.read(cut.per)

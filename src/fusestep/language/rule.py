@@ -24,7 +24,7 @@ ENCODED_KEY = re.compile(r"_v\d+$")  # in any version of the formats
 
 @dataclass(frozen=True)
 class State:
-    """A tensor that a rule keeps for each parameter.
+    """A tensor that a rule keeps for each parameter, or that a matrix op keeps for each matrix.
 
     Args:
         name: its key in the optimizer's state.
@@ -35,15 +35,43 @@ class State:
         per: what it has one value for: "element", "row", "column", "matrix", "tensor" or "all". Only the first is
             ever narrowed. A state for "all" is kept in each group that has the rule, under its name.
         weights: it starts as a copy of the parameter, and is never narrowed.
+        shape: only for a matrix op: a function of a matrix's rows and columns. By default it has the matrix's shape.
+            Such a state has no `when`, `per` or `weights`, and its `init` may also be a function of its shape.
     """
 
     name: str
-    init: float | str = 0.0
+    init: float | str | Callable[..., Any] = 0.0
     when: str | Callable[[tuple[int, ...]], bool] | None = None
     nonnegative: bool = False
     _: KW_ONLY
     per: str = "element"
     weights: bool = False
+    shape: Callable[..., Any] | None = None
+
+
+def states_of(declared: Iterable[str | State], decorator: str) -> list[State]:
+    """Reads a decorator's argument."""
+    if callable(declared):
+        raise RuleError(f"write @fusestep.{decorator}() with brackets, or @fusestep.{decorator}(state=[...])")
+    if isinstance(declared, str | State):
+        raise RuleError(f"state is a list: write state=[{declared!r}]")
+    return [item if isinstance(item, State) else State(item) for item in declared]
+
+
+def name_problem(state: State, states: Sequence[State]) -> str | None:
+    if not isinstance(state.name, str) or not state.name:
+        return f"a state is a name or a fusestep.State, not {state.name!r}"
+    if state.name == STEP or ENCODED_KEY.search(state.name) or [each.name for each in states].count(state.name) > 1:
+        return (
+            f"the state name {state.name!r} is taken: names must differ from each other, from 'step', "
+            "and from encoded keys, which end like '_v1'"
+        )
+    return None
+
+
+def place_of(function: Callable[..., Any]) -> str:
+    code = getattr(function, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else "unknown file"
 
 
 def suits(state: State, shape: tuple[int, ...]) -> bool:
@@ -159,18 +187,14 @@ class Rule:
             raise self._error("it must take the keyword `lr`, which schedulers set: write `*, lr`")
         if reserved := {*_GROUP_KEYS[:2]} & set(self.keywords):
             raise self._error(f"param_groups already uses the key {reserved.pop()!r}: rename that keyword")
-        names = [state.name for state in self.states]
         for state in self.states:
-            if not isinstance(state.name, str) or not state.name:
-                raise self._error(f"a state is a name or a fusestep.State, not {state.name!r}")
-            if state.name == STEP or ENCODED_KEY.search(state.name) or names.count(state.name) > 1:
-                raise self._error(
-                    f"the state name {state.name!r} is taken: names must differ from each other, from 'step', "
-                    "and from encoded keys, which end like '_v1'"
-                )
             self._check_state(state)
 
     def _check_state(self, state: State) -> None:
+        if problem := name_problem(state, self.states):
+            raise self._error(problem)
+        if state.shape is not None:
+            raise self._error(f"state {state.name!r} has a shape of its own: declare it in a @fusestep.matrix_op")
         init = None if isinstance(state.init, numbers.Real) else state.init
         for keyword in (None if callable(state.when) else state.when, init):
             if keyword is not None and keyword not in self.keywords:
@@ -237,8 +261,7 @@ class Rule:
 
     @property
     def place(self) -> str:
-        code = getattr(self.function, "__code__", None)
-        return f"{code.co_filename}:{code.co_firstlineno}" if code else "unknown file"
+        return place_of(self.function)
 
     def _error(self, cause: str, frame: traceback.FrameSummary | None = None) -> RuleError:
         if frame is None:
@@ -288,11 +311,7 @@ def rule(state: Iterable[str | State] = ()) -> Callable[[Callable[..., Any]], Ru
     It returns the new parameter, then the new state. A keyword `step` gets the parameter's count, starting at 1.
     Numbers are run-time inputs. Bools and strings specialise the kernel, so the function may branch on them.
     """
-    if callable(state):
-        raise RuleError("write @fusestep.rule() with brackets, or @fusestep.rule(state=[...])")
-    if isinstance(state, str | State):
-        raise RuleError(f"state is a list: write state=[{state!r}]")
-    states = [item if isinstance(item, State) else State(item) for item in state]
+    states = states_of(state, "rule")
     return lambda function: Rule(function, states)
 
 

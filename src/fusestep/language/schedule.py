@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from fusestep.language.expr import Op, Per
-from fusestep.language.inputs import Buffer, Role
-from fusestep.language.ops import Iteration
+from fusestep.language.inputs import Buffer, Number, Role
+from fusestep.language.matrix_ops import FunctionOp, MatrixOp
 from fusestep.language.program import Program
 
 
@@ -31,15 +31,17 @@ class Barrier(NamedTuple):
         return [term for term in self.terms if term.per is Per.ALL]
 
 
-class MatrixOp(NamedTuple):
-    """Orthogonalises the matrices in a scratch buffer, in place."""
+class MatrixStage(NamedTuple):
+    """Runs a matrix op on scratch buffers, and leaves its results in them."""
 
-    iteration: Iteration
-    scratch: Buffer
+    op: MatrixOp
+    scratch: tuple[Buffer, ...]  # one for each argument
     result_dtype: str  # as wide as the scratch's own
+    numbers: tuple[Number, ...] = ()  # for a function, whose last says whether the step applies
+    conditions: tuple[tuple[int, Program], ...] = ()  # those numbers that the host wants to know, and how to get each
 
 
-Stage: TypeAlias = Program | Barrier | MatrixOp
+Stage: TypeAlias = Program | Barrier | MatrixStage
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +58,11 @@ class Schedule:
 
     @cached_property
     def matrix_ops(self) -> list[MatrixOp]:
-        return [stage for stage in self.stages if isinstance(stage, MatrixOp)]
+        return [stage.op for stage in self.stages if isinstance(stage, MatrixStage)]
+
+    @cached_property
+    def function_ops(self) -> list[FunctionOp]:
+        return [op for op in self.matrix_ops if isinstance(op, FunctionOp)]
 
     @cached_property
     def buffers(self) -> dict[Buffer, bool]:

@@ -52,7 +52,7 @@ class _Scheduler:
     def with_late_writes(self) -> Iterator[Placement]:
         rounds: dict[Expr, int] = {}
         for cut in self._cuts:
-            if all(expr.op is not Op.ORTHOGONALIZE for expr in walk([cut])):
+            if all(expr.op is not Op.MATRIX_OP for expr in walk([cut])):
                 rounds[cut] = _first_round_for(cut.args, rounds)
         # Scratch that is filled before a barrier is held by all buckets at once, so matrices wait where they can.
         earliest = self._after_barriers(rounds)
@@ -106,10 +106,12 @@ def schedule(update: Update, gradient: Buffer, sharded_axes: frozenset[str] | No
     """Cuts an encoded update into stages. With `writes_early`, it writes state before the last pass if that is cheaper.
 
     That is for back ends that can run several stages without returning to Python, where an exception could come
-    between the state's write and the weight's. For the same reason, it is never done before a collective.
+    between the state's write and the weight's. For the same reason, it is never done before a collective or a matrix
+    op that is a Python function.
     """
     scheduler = _Scheduler(update, gradient, sharded_axes or frozenset())
     placement, best = scheduler.cheapest(scheduler.with_late_writes(), merges_writes=False)
-    if writes_early and len(best.passes) > 1 and not (sharded_axes is not None and best.matrix_ops):
+    needs_python = best.matrix_ops if sharded_axes is not None else best.function_ops
+    if writes_early and len(best.passes) > 1 and not needs_python:
         best = scheduler.with_early_writes(placement)[1]
     return _shared(best.stages)

@@ -41,6 +41,10 @@ class Trace:
 _current: ContextVar[Trace] = ContextVar("trace")
 
 
+def is_active() -> bool:
+    return _current.get(None) is not None
+
+
 def current() -> Trace:
     if (trace := _current.get(None)) is None:
         raise TypeError("fusestep.ops works only inside a function that is decorated with @fusestep.rule")

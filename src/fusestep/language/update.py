@@ -7,11 +7,12 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from fusestep.language.bits import from_bits, to_bits
-from fusestep.language.expr import PER_WORDS, VECTORS, Expr, Per, rewrite, select, walk
-from fusestep.language.inputs import LISTED, STEP, Number, Role, Scope, Storage, shared, stored
+from fusestep.language.expr import PER_WORDS, VECTORS, Expr, Op, Per, rewrite, select, walk
+from fusestep.language.inputs import LISTED, STEP, Constant, Number, Role, Scope, Storage, shared, stored
+from fusestep.language.matrix_ops import MatrixOp
 from fusestep.language.ops import floor
 from fusestep.language.program import ALWAYS
 from fusestep.language.reductions import REDUCTIONS
@@ -45,12 +46,6 @@ def _dithered(x: Expr) -> Expr:
     return select((NEXT_STEP > _FIRST_DITHERED_STEP) & ((x - nearest) / (other - nearest) > threshold), other, x)
 
 
-class Constant(NamedTuple):
-    """A keyword's value that the rule gets as it is, even if it is a number."""
-
-    value: Any
-
-
 @dataclass(frozen=True, eq=False)
 class Update:
     work: Storage  # the precision of element values
@@ -75,6 +70,10 @@ class Update:
     def has_vectors(self) -> bool:
         """Whether it has a value for each row, column or matrix."""
         return self.writes_vectors or any(expr.per in VECTORS for expr in walk(self.outputs))
+
+    @cached_property
+    def matrix_ops(self) -> list[MatrixOp]:
+        return [expr.value for expr in walk(self.outputs) if expr.op is Op.MATRIX_OP]
 
     @cached_property
     def needs_all_gradients(self) -> bool:

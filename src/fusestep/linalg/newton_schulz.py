@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+import numbers
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,22 +16,98 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.backends.interface import Call
-from fusestep.language.ops import Coefficients, Iteration
+from fusestep.language.expr import Expr, Value, real
+from fusestep.linalg.blocks import Split
+from fusestep.linalg.in_place import InPlaceOp, aligned
 from fusestep.linalg.products import normalise, symmetric_product
+
+Coefficients = tuple[float, float, float]
+MUON_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
 # Rounding gives a Gram matrix small negative eigenvalues, and each iteration multiplies them by a². It is formed
 # afresh from X before they have grown by more than this. Later Gram matrices are larger, and so is their rounding.
 _FIRST_GRAM_GROWTH, _LATER_GRAM_GROWTH = 200.0, 20.0
 _ROUNDING_GAIN = 1.001
+_WHOLE = Split()
 _GRAM_FROM_ASPECT = 1.5  # nearer to square, iterating on the Gram matrix saves nothing
 
 
-def dtypes_for(device_type: str) -> tuple[str, str]:
-    """Returns the dtype of the input, which can have any size, and the equally wide one of the work and the result."""
-    if device_type == "cpu":
-        return ("bfloat16", "bfloat16") if torch_compat.cpu_has_fast_bf16() else ("float32", "float32")
-    # fp16 is as fast as bf16, and has the bits that the Gram form needs.
-    return "bfloat16", "bfloat16" if device_type == "cuda" and torch_compat.gpu_flushes_fp16() else "float16"
+@dataclass(frozen=True)
+class NewtonSchulz(InPlaceOp):
+    coefficients: tuple[Coefficients, ...]  # one triple for each iteration
+    eps: float = 1e-7  # the least that a matrix's norm is taken to be
+    parts: Split = _WHOLE  # which are matrices of their own
+
+    def dtypes(self, device_type: str, work: str) -> tuple[str, str]:
+        """Its argument can have any size. It works in the result's dtype."""
+        if device_type == "cpu":
+            return ("bfloat16", "bfloat16") if torch_compat.cpu_has_fast_bf16() else ("float32", "float32")
+        # fp16 is as fast as bf16, and has the bits that the Gram form needs.
+        return "bfloat16", "bfloat16" if device_type == "cuda" and torch_compat.gpu_flushes_fp16() else "float16"
+
+    def problem(self, rows: int, columns: int) -> str | None:
+        return self.parts.problem(rows, columns)
+
+    def workspace_size(self, shape: Sequence[int], dtype: torch.dtype) -> int:
+        return max(
+            (0 if part.is_contiguous() else aligned(part.numel()))
+            + sum(_workspace_sizes(part.flatten(0, 1).shape, dtype))
+            for part in _views(torch.empty(shape, device="meta"), self.parts)
+        )
+
+    def calls(self, batch: Tensor, workspace: Tensor, use_triton: bool) -> list[Call]:
+        calls: list[Call] = []
+        for part in _views(batch, self.parts):
+            if part.is_contiguous():
+                calls += _iterate(part.flatten(0, 1), self, workspace, use_triton)
+                continue
+            result, rest = workspace[: part.numel()].view(part.shape), workspace[aligned(part.numel()) :]
+            copy = result.view(batch.dtype)
+            calls += [partial(copy.copy_, part), *_iterate(copy.flatten(0, 1), self, rest, use_triton)]
+            calls.append(partial(part.view(result.dtype).copy_, result))
+        return calls
+
+    def __str__(self) -> str:
+        return f"{len(self.coefficients)} Newton-Schulz iterations"
+
+
+def orthogonalize(
+    x: Value, steps: int = 5, coefficients: Coefficients | Sequence[Coefficients] = MUON_COEFFICIENTS
+) -> Expr:
+    """Each matrix of `x` with its singular values driven towards 1, by Muon's Newton-Schulz iteration.
+
+    `coefficients` is one triple, or one for each step, of which the last repeats. Both are fixed in the kernel, so they
+    are written in the rule, and are not its keywords.
+    """
+    return NewtonSchulz(
+        each_iteration(checked_coefficients("coefficients", coefficients), checked_steps("steps", steps))
+    )(real(x))
+
+
+def checked_coefficients(name: str, given: Any) -> tuple[Coefficients, ...]:
+    """Returns one triple, or several, as a tuple of triples."""
+    is_nested = isinstance(given, tuple | list) and given and isinstance(given[0], tuple | list)
+    triples = given if is_nested else (given,)
+    for triple in triples:
+        is_triple = isinstance(triple, tuple | list) and len(triple) == 3
+        if not is_triple or not all(isinstance(x, numbers.Real) and math.isfinite(x) for x in triple):
+            raise ValueError(f"Invalid {name}: {_shown(given)}. Pass (a, b, c), or such a triple for each iteration")
+    return tuple(map(tuple, triples))
+
+
+def checked_steps(name: str, value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 100:
+        raise ValueError(f"Invalid {name}: {_shown(value)}. It must be an int from 0 to 99")
+    return value
+
+
+def _shown(value: Any) -> str:
+    is_input = any(isinstance(leaf, Expr) for leaf in torch_compat.leaves(value))
+    return "a keyword of the rule, which may change on every step" if is_input else repr(value)
+
+
+def each_iteration(triples: Sequence[Coefficients], steps: int) -> tuple[Coefficients, ...]:
+    return tuple(triples[min(index, len(triples) - 1)] for index in range(steps))
 
 
 def diverges_when_rounded(coefficients: Sequence[Coefficients]) -> bool:
@@ -64,58 +143,17 @@ def _workspace_sizes(shape: Sequence[int], work: torch.dtype) -> list[int]:
     return [aligned(count * rows * columns), *[aligned(count * min(rows, columns) ** 2)] * grams]
 
 
-def aligned(elements: int) -> int:
-    """Rounds up, so that what follows starts where wide accesses can."""
-    return -(-elements // 128) * 128
-
-
-def split_problem(iteration: Iteration, rows: int, columns: int) -> str | None:
-    split = iteration.split
-    outputs = columns if iteration.transposed else rows
-    if (outputs % split == 0) if isinstance(split, int) else (sum(split) == outputs):
-        return None
-    return (
-        f"split={split} does not fit its {outputs} {'columns' if iteration.transposed else 'rows'}. "
-        "Give it a group whose split divides that number or adds up to it"
-    )
-
-
-def _parts(batch: Tensor, iteration: Iteration) -> Iterator[Tensor]:
+def _views(batch: Tensor, parts: Split) -> Iterator[Tensor]:
     """Yields views of shape (matrices, parts, rows, columns), one for each run of equal parts."""
-    split = iteration.split
-    dim = 2 if iteration.transposed else 1
+    dim = 2 if parts.transposed else 1
     start = 0
-    for size, run in itertools.groupby([batch.shape[dim] // split] * split if isinstance(split, int) else split):
+    for size, run in itertools.groupby(parts.sizes(*batch.shape[1:])[dim - 1]):
         count = len(list(run))
         yield batch.narrow(dim, start, size * count).unflatten(dim, (count, size)).movedim(dim, 1)
         start += size * count
 
 
-def workspace_size(shape: Sequence[int], iteration: Iteration, work: torch.dtype) -> int:
-    return max(
-        (0 if part.is_contiguous() else aligned(part.numel())) + sum(_workspace_sizes(part.flatten(0, 1).shape, work))
-        for part in _parts(torch.empty(shape, device="meta"), iteration)
-    )
-
-
-def orthogonalise(batch: Tensor, iteration: Iteration, workspace: Tensor, use_triton: bool) -> list[Call]:
-    """Returns the calls that overwrite a contiguous batch of matrices with their results, in the workspace's dtype.
-
-    The calls allocate nothing large, so running out of memory cannot stop them halfway.
-    """
-    calls: list[Call] = []
-    for part in _parts(batch, iteration):
-        if part.is_contiguous():
-            calls += _iterate(part.flatten(0, 1), iteration, workspace, use_triton)
-            continue
-        result, rest = workspace[: part.numel()].view(part.shape), workspace[aligned(part.numel()) :]
-        copy = result.view(batch.dtype)
-        calls += [partial(copy.copy_, part), *_iterate(copy.flatten(0, 1), iteration, rest, use_triton)]
-        calls.append(partial(part.view(result.dtype).copy_, result))
-    return calls
-
-
-def _iterate(batch: Tensor, iteration: Iteration, workspace: Tensor, use_triton: bool) -> list[Call]:
+def _iterate(batch: Tensor, iteration: NewtonSchulz, workspace: Tensor, use_triton: bool) -> list[Call]:
     if not batch.numel():
         return []
     work = workspace.dtype

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,27 +10,11 @@ from torch.linalg import vector_norm
 
 from fusestep import torch_compat
 from fusestep.backends.interface import Call
+from fusestep.linalg import kernels
 
 _SMALLEST_TILED = 512  # below this, half the tiles are too few to fill a GPU
 _MOST_MATRICES = 2**16 - 1  # in a launch's grid
 _WIDENED_ELEMENTS = 2**22  # torch copies what it sums in float64
-
-
-@cache
-def _triton_kernels(device: torch.device) -> Any:
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return None
-    try:
-        from fusestep.linalg import triton as matrices
-
-        a, out = torch.zeros(2, 1, _SMALLEST_TILED, _SMALLEST_TILED, dtype=torch.float16, device=device)
-        with torch.cuda.device(device):
-            matrices.symmetric_product(a, a.mT, out, 1.0, None)()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # the elementwise kernels will have said what is wrong with Triton
-        return None
-    return matrices
 
 
 def normalise(batch: Tensor, out: Tensor, eps: float, use_triton: bool) -> list[Call]:
@@ -42,8 +25,10 @@ def normalise(batch: Tensor, out: Tensor, eps: float, use_triton: bool) -> list[
     """
     count = len(batch)
     floor = max(eps, torch.finfo(torch.float32).tiny)
-    if use_triton and count <= _MOST_MATRICES and (kernels := _triton_kernels(batch.device)):
-        return kernels.normalise(batch, out, floor)
+    if use_triton and count <= _MOST_MATRICES and kernels.available(batch.device):
+        from fusestep.linalg.kernels import newton_schulz
+
+        return newton_schulz.normalise(batch, out, floor)
     wide = torch.float64 if torch_compat.has_float64(batch.device) else torch.float32
     pieces = batch.view(count, -1).split(max(_WIDENED_ELEMENTS // count, 1), dim=1)
     norms = batch.new_empty(len(pieces) + 1, count, dtype=wide)
@@ -74,8 +59,10 @@ def symmetric_product(
     """
     count, size, inner = a.shape
     suits = size >= _SMALLEST_TILED and size * max(size, inner) < 2**31 and count <= _MOST_MATRICES  # 32-bit offsets
-    if use_triton and suits and (kernels := _triton_kernels(a.device)):
-        return [kernels.symmetric_product(a, b, out, scale, addend)]
+    if use_triton and suits and kernels.available(a.device):
+        from fusestep.linalg.kernels import newton_schulz
+
+        return [newton_schulz.symmetric_product(a, b, out, scale, addend)]
     product = spare if a.dtype is torch.float16 else out
     if addend is None:
         multiply = partial(torch.bmm, a, b, out=product)

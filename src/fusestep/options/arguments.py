@@ -53,6 +53,23 @@ def not_a_number(name: str, value: object) -> Exception:
     return TypeError(message)
 
 
+def checked_count(name: str, value: Any) -> int:
+    """Returns a whole number of at least 1. A config file may give it as a float."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not (float(value) >= 1 and float(value).is_integer())
+    ):
+        raise ValueError(f"Invalid {name}: {value!r}. It must be a whole number, at least 1")
+    return int(float(value))
+
+
+def checked_number(name: str, value: Any) -> float:
+    """Returns a number of at least 0 that is fixed in a kernel."""
+    check_range(name, value)
+    return float(value)
+
+
 def check_range(name: str, value: Any, valid: Range | tuple[Range, ...] = NONNEGATIVE, strict: bool = True) -> None:
     """Unless it is `strict`, any number will do but NaN."""
     if isinstance(valid, tuple):

@@ -18,13 +18,16 @@ from fusestep.backends.interface import Call, Kernel, TableKernel, row_width, ru
 from fusestep.backends.tiles import tile_for
 from fusestep.language.expr import Per
 from fusestep.language.inputs import Number, Role, Scope
+from fusestep.language.matrix_ops import FunctionOp
 from fusestep.language.program import Program
-from fusestep.language.schedule import Barrier, MatrixOp, Schedule
+from fusestep.language.schedule import Barrier, MatrixStage, Schedule
 from fusestep.runtime import guard
 from fusestep.runtime.barriers import BarrierSums
+from fusestep.runtime.batches import split_by_size
+from fusestep.runtime.function_ops import FunctionLaunch
 from fusestep.runtime.hyperparameters import Hyperparameters
+from fusestep.runtime.in_place_ops import InPlaceLaunch
 from fusestep.runtime.launches import Launch, NumberLocations, TableLaunch, TensorLaunch
-from fusestep.runtime.matrices import MatrixStage, split_by_size
 from fusestep.runtime.norms import KeptNumbers
 from fusestep.runtime.params import ParamInfo, Tensors
 from fusestep.runtime.resources import Resources
@@ -40,7 +43,9 @@ Publish = Callable[[Mapping[str, int], Tensor], list[Call]]
 def bucket_key(param: ParamInfo) -> tuple[Any, ...]:
     """ParamInfos can share a bucket if this is equal."""
     layout = param.layout
-    mesh = layout.sharding.mesh if layout.sharding and param.schedule.matrix_ops else None
+    mesh = (
+        (layout.sharding.mesh, layout.keeps_matrices_whole) if layout.sharding and param.schedule.matrix_ops else None
+    )
     alone = (param.index, param.sparse_dims) if param.skips_zeros else None
     on_host = layout.weights_on_host, layout.state_on_host, layout.gradient_on_host
     return param.schedule, layout.device, layout.opaque, alone, mesh, param.tiles, on_host
@@ -88,8 +93,8 @@ class _Part(NamedTuple):
     """The stages between two barriers."""
 
     launches: list[Launch]
-    reading: list[Launch | MatrixStage]
-    writing: list[Launch | MatrixStage]  # from the first that changes a weight or its state
+    reading: list[Launch | InPlaceLaunch | FunctionLaunch]
+    writing: list[Launch | InPlaceLaunch | FunctionLaunch]  # from the first that changes a weight or its state
     uses_scratch: bool
 
 
@@ -107,7 +112,7 @@ class Bucket:
 
         passes = self.schedule.passes
         numbers = dict.fromkeys(number for program in passes for number in program.numbers)
-        own = [number for number in numbers if number.scope in (Scope.SUM, Scope.REPORT)]
+        own = [number for number in numbers if number.scope in (Scope.SUM, Scope.OPERAND, Scope.REPORT)]
         shared = [number for number in numbers if number.scope is Scope.SHARED]
         own += shared
         groups = map(hyperparameters.group_places, dict.fromkeys(param.group for param in params))
@@ -139,7 +144,8 @@ class Bucket:
             else:
                 self._launches.append(TensorLaunch(*arguments).bind(kernel))
         self._per_run = getattr(kernels[-1][1], "tensors_per_launch", len(params))
-        self._parts = self._split_at_barriers(use_triton=selector.backend in ("auto", "triton"))
+        self._functions: list[FunctionLaunch] = []
+        self._parts = self._split_at_barriers(resources)
 
         indices, schema = [param.index for param in params], first.schema
         self._guard = guard.make_guard(indices, list(schema.buffers), schema.other_format_keys, self._table.gradients)
@@ -164,14 +170,21 @@ class Bucket:
         first, stride = sums.place(number, self.schedule.barriers)
         return NumberLocations(sums.arrays[self.device], first + stride * indices)
 
-    def _split_at_barriers(self, use_triton: bool) -> list[_Part]:
+    def _split_at_barriers(self, resources: Resources) -> list[_Part]:
         parts, launches = [_Part([], [], [], False)], iter(self._launches)
         for stage in self.schedule.stages:
             part = parts[-1]
             if isinstance(stage, Barrier):
                 parts.append(_Part([], [], [], False))
-            elif isinstance(stage, MatrixOp):
-                (part.writing or part.reading).append(MatrixStage(stage, self.params, self._scratch, use_triton))
+            elif isinstance(stage, MatrixStage) and isinstance(stage.op, FunctionOp):
+                places = [self._own[number] for number in stage.numbers]
+                self._functions.append(
+                    FunctionLaunch(stage, self.params, self._table, places, self._scratch, resources)
+                )
+                part.reading.append(self._functions[-1])
+            elif isinstance(stage, MatrixStage):
+                launch = InPlaceLaunch(stage, self.params, self._scratch, resources.selector.may_use_triton)
+                (part.writing or part.reading).append(launch)
             elif isinstance(stage, Program):
                 part.launches.append(next(launches))
                 (part.writing if part.writing or stage.changes_state else part.reading).append(part.launches[-1])
@@ -192,10 +205,13 @@ class Bucket:
         self.written.clear()
         self._with_writes = []
         self.present, changed, self._irregular = self._guard.check(*tensors)
+        if self._functions:
+            present = ((row, self.params[row]) for row in self._table.gradients.nonzero()[0].tolist())
+            changed += [row for row, param in present if not param.matrix_states.are_in(tensors.entry(param.index))]
         if not changed and not self._irregular:
             return []
         changed += [row for row in self._irregular if not self.params[row].takes(tensors.grads[self.params[row].index])]
-        return [self.params[row].index for row in changed]
+        return [self.params[row].index for row in dict.fromkeys(changed)]
 
     def copy_irregular_gradients(self, tensors: Tensors) -> None:
         for row in self._irregular:
@@ -230,27 +246,49 @@ class Bucket:
             launch.before_sending(tensors)
         if part == 0 or self._table.rows_changed:
             self._table.send(hyperparameters, capturing)
+        for function in self._functions:
+            function.prepare(hyperparameters, capturing)
         for stage in reading:
             for calls in stage.calls(tensors):
                 run_calls(calls)
         if writing:
             self._guard.mark_written(*tensors)
-            for calls_of_stages in zip(*[stage.calls(tensors) for stage in writing], strict=True):
-                run_calls(chain(*calls_of_stages, self._with_writes, [partial(self.written.append, self._per_run)]))
+            for run, calls_of_stages in enumerate(zip(*[stage.calls(tensors) for stage in writing], strict=True)):
+                also: list[Call] = [
+                    *self._matrix_state_writes(run),
+                    *self._with_writes,
+                    partial(self.written.append, self._per_run),
+                ]
+                run_calls(chain(*calls_of_stages, also))
                 self._with_writes = []
-            self.release_scratch()
+            self.release_scratch(is_written=True)
         return None
+
+    def _rows_in_order(self) -> list[int]:
+        """Lists the rows that have a gradient. Launches take empty ones last."""
+        return sorted(self._table.gradients.nonzero()[0].tolist(), key=lambda row: not self.params[row].layout.numel)
+
+    def _matrix_state_writes(self, run: int) -> list[Call]:
+        """Returns the calls that store the matrix ops' new state, for the parameters that this run of calls updates."""
+        if not self._functions:
+            return []
+        rows = set(self._rows_in_order()[run * self._per_run :][: self._per_run])
+        return [call for function in self._functions for call in function.state_writes(rows)]
 
     @property
     def is_stepped(self) -> bool:
         return sum(self.written) >= self.present
 
     def stepped_indices(self) -> list[int]:
-        """Lists the parameters that it has updated since the last check. Launches take empty ones last."""
-        present = [self.params[row] for row in self._table.gradients.nonzero()[0].tolist()]
-        if not self.is_stepped:
-            present = sorted(present, key=lambda param: not param.layout.numel)[: sum(self.written)]
-        return [param.index for param in present]
+        """Lists the parameters that it has updated since the last check."""
+        rows = (
+            self._table.gradients.nonzero()[0].tolist()
+            if self.is_stepped
+            else self._rows_in_order()[: sum(self.written)]
+        )
+        return [self.params[row].index for row in rows]
 
-    def release_scratch(self) -> None:
+    def release_scratch(self, is_written: bool = False) -> None:
+        for function in self._functions:
+            function.finish(is_written)
         self._scratch.release()

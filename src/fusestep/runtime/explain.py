@@ -24,7 +24,12 @@ def _elements(params: Sequence[ParamInfo]) -> int:
 
 def _bytes_held(param: ParamInfo) -> float:
     buffers = [*param.schedule.buffers, param.schedule.passes[0].buffers[0]]
-    return sum(buffer.bytes_per_element for buffer in buffers) * param.layout.numel
+    return sum(buffer.bytes_per_element for buffer in buffers) * param.layout.numel + param.matrix_states.local_bytes
+
+
+def _bytes_on_host(param: ParamInfo) -> int:
+    buffers = [*param.schema.buffers.values(), param.schedule.passes[0].buffers[0]]
+    return param.layout.host_bytes(buffers) + param.matrix_states.host_bytes
 
 
 def _pass(program: Program, backend: str, kernel: Kernel) -> Iterator[str]:
@@ -62,7 +67,8 @@ def _bucket(params: Sequence[ParamInfo], compiled: Compiled) -> Iterator[str]:
         elif isinstance(stage, Barrier):
             yield "  a barrier, for sums across " + ("all parameters" if stage.totals else "shards")
         else:
-            yield f"  {len(stage.iteration.coefficients)} Newton-Schulz iterations in {stage.result_dtype}"
+            names = ", ".join(state.name for state in stage.op.states)
+            yield f"  {stage.op} in {stage.result_dtype}" + (f", with the state {names}" if names else "")
 
 
 def _lacks_blocks(param: ParamInfo) -> bool:
@@ -89,9 +95,7 @@ def explain(title: str, params: Sequence[ParamInfo], selector: Selector, last: P
         f"bytes for each parameter: {held:.3g} held (weight, gradient and state), {moved:.3g} moved in a step",
         *(line for bucket in buckets for line in _bucket(*bucket)),
     ]
-    if on_host := sum(
-        p.layout.host_bytes([*p.schema.buffers.values(), p.schedule.passes[0].buffers[0]]) for p in params
-    ):
+    if on_host := sum(map(_bytes_on_host, params)):
         lines.append(f"offloaded: {on_host / elements:.3g} of the bytes held, {on_host:,} in all, are in host memory")
     if wider := list(filter(_lacks_blocks, params)):
         names = ", ".join(param.name for param in wider[:3]) + (", ..." if len(wider) > 3 else "")

@@ -12,9 +12,9 @@ import numpy as np
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.language.inputs import Number, Scope
+from fusestep.language.inputs import Constant, Number, Scope
 from fusestep.language.rule import Group, Rule, suits
-from fusestep.language.update import NUMBER, Constant
+from fusestep.language.update import NUMBER
 from fusestep.options.arguments import as_flag, not_a_number
 from fusestep.options.transform import Maximize, Transform
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -13,17 +13,21 @@ from torch import Tensor
 from fusestep import torch_compat
 from fusestep.backends.interface import View
 from fusestep.backends.tiles import Tile, tile_for
+from fusestep.backends.torch import dtype_of
 from fusestep.formats.base import Format
 from fusestep.formats.encoding import encode
-from fusestep.language.expr import PER_WORDS, VECTORS, Field, FieldKind, Per
+from fusestep.language.expr import PER_WORDS, VECTORS, Field, FieldKind, Per, RuleError
 from fusestep.language.inputs import STEP, Name, Role, Storage
+from fusestep.language.matrix_ops import state_problem
 from fusestep.language.schedule import Schedule
 from fusestep.language.scheduler import schedule
 from fusestep.language.update import GRADIENT, Update, trace
-from fusestep.linalg.newton_schulz import dtypes_for, split_problem
+from fusestep.options import OPTION_STATES
 from fusestep.runtime import aliasing, guard
 from fusestep.runtime.hyperparameters import Settings
+from fusestep.state.conversion import Converter
 from fusestep.state.layout import PLAIN_FORMATS, Layout, first_block_dim
+from fusestep.state.matrices import MatrixStates
 from fusestep.state.schema import Schema, uses_blocks
 from fusestep.state.validation import check_indices, dense, gradient_problem, is_sparse
 
@@ -49,7 +53,11 @@ def traced(
     settings: Settings, in_use: tuple[bool, ...], counted: bool, work: Storage, form: tuple[int, bool]
 ) -> Update:
     keywords = dict(zip((*settings.rule.keywords, STEP), settings.keywords, strict=False))
-    return trace(settings.rule, keywords, in_use, counted, work, *form)
+    update = trace(settings.rule, keywords, in_use, counted, work, *form)
+    taken = [*OPTION_STATES, *(state.name for state in settings.rule.states)]
+    if problem := state_problem(update.matrix_ops, taken, keywords):
+        raise RuleError(f"rule {settings.rule.name} ({settings.rule.place}): {problem}")
+    return update
 
 
 @lru_cache(maxsize=1024)
@@ -66,7 +74,7 @@ def _encoded_update(
     for transform in settings.transforms:
         update = transform(update)
     noise_order: list[Name] = [Role.WEIGHT, *(state.name for state in states)]
-    return encode(update, {**schema.formats, Role.GRADIENT: gradient}, noise_order, inner_dims, dtypes_for(device_type))
+    return encode(update, {**schema.formats, Role.GRADIENT: gradient}, noise_order, inner_dims, device_type)
 
 
 def _sparse_dims(grad: object) -> int | None:
@@ -77,9 +85,20 @@ class ParamInfo:
     """One parameter's layout, buffers and schedule. It holds no tensor, so it keeps no memory alive."""
 
     def __init__(
-        self, index: int, group: int, name: str, layout: Layout, settings: Settings, schema: Schema, grad: Any
+        self,
+        index: int,
+        group: int,
+        name: str,
+        layout: Layout,
+        settings: Settings,
+        schema: Schema,
+        grad: Any,
+        owner: Callable[[], int | None] = lambda: None,
     ) -> None:
-        """`grad` is the gradient or, if there is none yet, the dtype that it is likely to have."""
+        """`grad` is the gradient or, if there is none yet, the dtype that it is likely to have.
+
+        `owner` gives the rank for any matrix state, if it is sharded.
+        """
         self.index, self.group, self.name = index, group, name
         self.layout, self.settings, self.schema = layout, settings, schema
         if not isinstance(grad, torch.dtype) and (problem := gradient_problem(grad, layout)):
@@ -106,6 +125,7 @@ class ParamInfo:
         self.schedule = self.scheduled(writes_early=False)
         if self.schedule.matrix_ops or self.update.has_vectors:
             self._check_matrices()
+        self.matrix_states = MatrixStates(self.schedule.function_ops, layout, dtype_of(schema.plain.storage), owner)
         if (
             schema.noisy
             or self.skips_zeros
@@ -124,7 +144,8 @@ class ParamInfo:
 
     def _check_matrices(self) -> None:
         layout, owner, whole = self.layout, self.settings.owner, bool(self.schedule.matrix_ops)
-        if layout.dtype.is_complex or layout.is_subclass or (whole and layout.row_dim < 0):
+        needs_matrix = not all(op.takes_vectors for op in self.schedule.matrix_ops)
+        if layout.dtype.is_complex or layout.is_subclass or (needs_matrix and layout.row_dim < 0):
             kind = "complex parameters" if layout.dtype.is_complex else "vectors or tensor subclasses"
             remedy = (
                 "give it to another algorithm" if self.settings.rule.built_in else "branch on p.ndim, or leave it out"
@@ -135,7 +156,7 @@ class ParamInfo:
         if max(layout.view(Per.ELEMENT)) >= 2**31:
             raise self.error("it has 2**31 or more rows, columns or matrices: reshape it")
         for op in self.schedule.matrix_ops:
-            if problem := split_problem(op.iteration, *self.matrix_shape):
+            if problem := op.problem(*self.matrix_shape):
                 raise self.error(problem)
 
     def scheduled(self, writes_early: bool) -> Schedule:
@@ -173,6 +194,11 @@ class ParamInfo:
     @cached_property
     def matrix_shape(self) -> tuple[int, int]:
         return self.layout.size(["rows"]), self.layout.size(["columns"])
+
+    @cached_property
+    def batch_key(self) -> tuple[tuple[int, ...], ...]:
+        """Matrices can share a batch if this is equal. A function may use their shape before flattening."""
+        return self.matrix_shape, self.layout.matrix_dims if self.schedule.function_ops else ()
 
     def field(self, field: Field) -> int:
         """Returns one of the integers that its graph may read."""
@@ -214,6 +240,9 @@ class ParamInfo:
         is_streamed = layout.gradient_on_host or layout.weights_on_host
         in_place = not (self.sparse or layout.opaque or is_streamed or Role.WEIGHT in self.out_of_order)
         self.record = guard.record(weight, entry, self.schema.buffers, self.grad_dtype if in_place else None)
+
+    def converter(self, weight: Tensor, own: Mapping[str, Any]) -> Converter:
+        return Converter(weight, self.layout, self.schema, self.matrix_states, own)
 
     def readable(self, grad: Tensor) -> Tensor:
         """Returns the local gradient in the order of the parameter's elements. The original is never written."""

@@ -37,7 +37,7 @@ def _without_a_rule(transforms: tuple[Transform, ...]) -> Schedule:
     for transform in transforms:
         update = transform(update)
         formats |= {state.name: Plain(Storage.FLOAT32, PER_WORDS[state.per]) for state in transform.states}
-    encoded = encode(update, formats, (), 0, ("", ""))
+    encoded = encode(update, formats, (), 0, device_type="")
     return schedule(encoded, FP32.buffers(Role.GRADIENT)[0], sharded_axes=None, writes_early=False)
 
 

@@ -94,5 +94,10 @@ class Planner:
             )
         if any(param.layout.link for param in plan.params.values()):
             raise RuntimeError("a step with offloaded state cannot be captured in a CUDA graph: step outside the graph")
+        if any(op.due_operands for param in plan.params.values() for op in param.schedule.function_ops):
+            raise RuntimeError(
+                "this algorithm does some work only on some steps, but a CUDA graph would replay the same work on all: "
+                "step outside the graph"
+            )
         if plan not in self.captured:
             self.captured.append(plan)

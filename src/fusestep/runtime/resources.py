@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from fusestep.backends import Selector
 from fusestep.offload.staging import Staging
+from fusestep.runtime.conditions import KnownCounts
 from fusestep.runtime.norms import KeptNumbers
 
 
 class Resources:
     def __init__(self, backend: str) -> None:
         self.selector, self.staging, self.kept = Selector(backend), Staging(), KeptNumbers()
+        self.counts = KnownCounts()

@@ -1,4 +1,4 @@
-"""A bucket's working memory: matrices to orthogonalise, values for each row or column, and partial sums."""
+"""A bucket's working memory: the arguments of matrix ops, values for each row or column, and partial sums."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from fusestep.language.expr import Per
 from fusestep.language.inputs import BLOCK, Buffer, Role
 from fusestep.language.schedule import Schedule
-from fusestep.linalg.newton_schulz import aligned
+from fusestep.linalg.in_place import aligned
 from fusestep.runtime.barriers import BarrierSums
 from fusestep.runtime.params import ParamInfo
 
@@ -57,7 +57,7 @@ class Scratch:
         """Allocates the matrices. Those of one shape have no gaps between them, so that they are a batch."""
         offsets = [0]
         for row, param in enumerate(self._params):
-            if row and param.matrix_shape != self._params[row - 1].matrix_shape:
+            if row and param.batch_key != self._params[row - 1].batch_key:
                 offsets[row] = aligned(offsets[row])
             offsets.append(offsets[row] + param.layout.numel)
         return Area(self.allocate(offsets.pop(), buffer.dtype), np.array(offsets))

@@ -1,10 +1,10 @@
-"""Brings each sharded matrix whole to one rank, and its result back, in two all-to-alls for a whole batch."""
+"""Brings each sharded matrix whole to one rank, and its result back, in an all-to-all for a whole bucket."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,9 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.backends.interface import run_calls
-from fusestep.language.ops import Iteration
-from fusestep.linalg.newton_schulz import orthogonalise, workspace_size
 from fusestep.sharding.groups import group_of, ranks_of
 from fusestep.sharding.placements import Box, Shape, Sharding
 from fusestep.sharding.relay import relay
@@ -27,11 +24,16 @@ class ShardedMatrices(NamedTuple):
     sharding: Sharding
     shape: Shape
     matrix_shape: tuple[int, int]
+    batch_key: object  # equal for those that can share a batch
     stack_dims: int  # the leading dimensions, which count the matrices
     offset: int  # of this rank's shard in the scratch memory
+    owner: int | None  # the rank that must have them all, because their state is there
 
 
 class _Matrix(NamedTuple):
+    param: int  # its place among those of the exchange
+    owner: int | None
+    batch_key: object
     matrix_shape: tuple[int, int]
     shape: Shape  # before it is flattened to rows and columns
     pieces: dict[int, Box]  # by rank; those that hold nothing are left out
@@ -42,9 +44,10 @@ class _Matrix(NamedTuple):
         return math.prod(self.matrix_shape) * min(self.matrix_shape)
 
 
-def _matrices(param: ShardedMatrices, peers: Sequence[int]) -> Iterator[_Matrix]:
+def _matrices(place: int, param: ShardedMatrices, peers: Sequence[int]) -> Iterator[_Matrix]:
     """Yields each of the parameter's matrices. Ranks are counted by their place in `peers`."""
     rank = peers.index(dist.get_rank())
+    owner = None if param.owner is None else peers.index(param.owner)
     dims, offset = param.stack_dims, param.offset
     boxes = {peers.index(peer): box for peer, box in param.sharding.boxes(param.shape).items() if box.numel}
     for index in itertools.product(*map(range, param.shape[:dims])):
@@ -53,17 +56,19 @@ def _matrices(param: ShardedMatrices, peers: Sequence[int]) -> Iterator[_Matrix]
             for holder, box in boxes.items()
             if all(0 <= at - start < size for at, size, start in zip(index, box.sizes, box.offsets, strict=False))
         }
-        yield _Matrix(param.matrix_shape, param.shape[dims:], pieces, offset)
+        yield _Matrix(place, owner, param.batch_key, param.matrix_shape, param.shape[dims:], pieces, offset)
         if rank in pieces:
             offset += pieces[rank].numel
 
 
 def assign_owners(matrices: Sequence[_Matrix], ranks: int) -> list[int]:
-    """Gives each, the costliest first, to the least loaded rank; among equals, to the one that holds most of it."""
+    """Gives each that has none, the costliest first, to the least loaded rank, or of those the one that holds most."""
     loads, owners = [0] * ranks, [0] * len(matrices)
     for index in sorted(range(len(matrices)), key=lambda index: -matrices[index].cost):
         held = {rank: piece.numel for rank, piece in matrices[index].pieces.items()}
-        owners[index] = owner = min(range(ranks), key=lambda rank: (loads[rank], -held.get(rank, 0)))
+        if (owner := matrices[index].owner) is None:
+            owner = min(range(ranks), key=lambda rank: (loads[rank], -held.get(rank, 0)))
+        owners[index] = owner
         loads[owner] += matrices[index].cost
     return owners
 
@@ -78,17 +83,15 @@ class _Route:
 
 
 class Exchange:
-    """Orthogonalises sharded matrices. Every rank works out the same plan by itself, with no communication."""
+    """The `Batches` of sharded matrices. Every rank works out the same plan by itself, with no communication."""
 
-    def __init__(
-        self, params: Sequence[ShardedMatrices], iteration: Iteration, work: torch.dtype, use_triton: bool
-    ) -> None:
+    def __init__(self, params: Sequence[ShardedMatrices]) -> None:
+        """Parameters that can share a batch must be next to each other."""
         self._mesh = mesh = params[0].sharding.mesh
         self._group, self._device_type = group_of(mesh), mesh.device_type
-        self._iteration, self._work, self._use_triton = iteration, work, use_triton
         self._peers = dist.get_process_group_ranks(self._group) if self._group else ranks_of(mesh)
         rank, ranks = self._peers.index(dist.get_rank()), len(self._peers)
-        matrices = [matrix for param in params for matrix in _matrices(param, self._peers) if matrix.pieces]
+        matrices = [each for pair in enumerate(params) for each in _matrices(*pair, self._peers) if each.pieces]
         self._inward, self._outward = _Route(ranks), _Route(ranks)
         self._mine: list[_Matrix] = []
         for matrix, owner in zip(matrices, assign_owners(matrices, ranks), strict=True):
@@ -106,29 +109,30 @@ class Exchange:
                         route.owned[holder].append((len(self._mine), piece))
             if owner == rank:
                 self._mine.append(matrix)
+        self._alike = [list(alike) for _, alike in itertools.groupby(self._mine, lambda matrix: matrix.batch_key)]
+        self.rows = [[matrix.param for matrix in alike] for alike in self._alike]
 
-    def __call__(self, scratch: Tensor) -> None:
-        device = scratch.device if scratch.device.type == self._device_type else torch.device(self._device_type)
-        by_shape = defaultdict(list)
-        for index, matrix in enumerate(self._mine):
-            by_shape[matrix.matrix_shape].append(index)
-        batches = []
-        wholes = {}
-        for shape, indices in by_shape.items():
-            batches.append(torch.empty(len(indices), *shape, dtype=scratch.dtype, device=device))
-            for index, whole in zip(indices, batches[-1], strict=True):
-                wholes[index] = whole.view(self._mine[index].shape)
+    def gather(self, scratch: Tensor) -> list[Tensor]:
+        device = self._device_for(scratch)
+        shapes = ((len(alike), *alike[0].matrix_shape) for alike in self._alike)
+        batches = [torch.empty(shape, dtype=scratch.dtype, device=device) for shape in shapes]
+        held, owned = self._ends(self._inward, batches, scratch)
+        self._all_to_all(self._inward, held, owned, scratch.dtype, device)
+        return batches
 
-        def ends(route: _Route) -> tuple[list[list[Tensor]], list[list[Tensor]]]:
-            owned = [[piece.of(wholes[index]) for index, piece in pieces] for pieces in route.owned]
-            return [[scratch[span] for span in spans] for spans in route.held], owned
+    def scatter(self, batches: list[Tensor], scratch: Tensor) -> None:
+        held, owned = self._ends(self._outward, batches, scratch)
+        self._all_to_all(self._outward, owned, held, scratch.dtype, self._device_for(scratch))
 
-        self._all_to_all(self._inward, *ends(self._inward), scratch.dtype, device)
-        for batch in batches:
-            workspace = batch.new_empty(workspace_size(batch.shape, self._iteration, self._work), dtype=self._work)
-            run_calls(orthogonalise(batch, self._iteration, workspace, self._use_triton))
-        held, owned = ends(self._outward)
-        self._all_to_all(self._outward, owned, held, scratch.dtype, device)
+    def _device_for(self, scratch: Tensor) -> torch.device:
+        """Shards that FSDP2 keeps on the host are worked on where the mesh is."""
+        return scratch.device if scratch.device.type == self._device_type else torch.device(self._device_type)
+
+    def _ends(self, route: _Route, batches: list[Tensor], scratch: Tensor) -> tuple[list[list[Tensor]], ...]:
+        """Returns this rank's pieces in the scratch memory, and the pieces of its whole matrices."""
+        wholes = [whole.view(matrix.shape) for whole, matrix in zip(itertools.chain(*batches), self._mine, strict=True)]
+        owned = [[piece.of(wholes[index]) for index, piece in pieces] for pieces in route.owned]
+        return [[scratch[span] for span in spans] for spans in route.held], owned
 
     def _all_to_all(
         self,
@@ -138,8 +142,8 @@ class Exchange:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        """Moves bits, not numbers: on the way back they are of another dtype."""
-        bits = {2: torch.int16, 4: torch.int32}[dtype.itemsize]
+        """Moves bits, not numbers: on the way back they may be of another dtype."""
+        bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
 
         def pack(by_rank: list[list[Tensor]]) -> tuple[Tensor, list[int], list[Tensor], list[Tensor]]:
             tensors = [tensor.view(bits) for tensors in by_rank for tensor in tensors]

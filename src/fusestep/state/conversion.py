@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from fusestep.language.rule import Group, State
 from fusestep.options import OPTION_STATES
 from fusestep.state.decoding import calls_to_set_master_weight, convert, master_weight, plain_value
 from fusestep.state.layout import Layout
+from fusestep.state.matrices import MatrixStates
 from fusestep.state.schema import Entry, Schema, buffers_by_key, find_format, is_encoded, known_buffers, plain_format
 
 _MOST_ELEMENTS_AT_ONCE = 2**24
@@ -33,8 +35,11 @@ def _in_rows(tensors: list[Tensor]) -> Iterable[Sequence[Tensor]]:
 class Converter:
     """The entry must have passed `entry_problem`. Only the tensors in `own` may be kept without copying."""
 
-    def __init__(self, param: Tensor, layout: Layout, schema: Schema, own: Mapping[str, Any]) -> None:
+    def __init__(
+        self, param: Tensor, layout: Layout, schema: Schema, matrix_states: MatrixStates, own: Mapping[str, Any]
+    ) -> None:
         self._param, self._layout, self._schema, self._own = param, layout, schema, own
+        self._matrix_states = matrix_states
         self.writes: list[Call] = []  # to make along with storing the new entry: they may round the weights anew
 
     def convert(self, old: Mapping[str, Any], group: Group, weights_are_loaded: bool = True) -> Entry:
@@ -58,7 +63,8 @@ class Converter:
                 new |= self._value(old, name, formats[name])
             elif name in formats and weights_are_loaded:
                 new |= self._store(name, formats[name], self._first_values(state, old, group))
-        others = {key: value for key, value in old.items() if key not in known_buffers(rule)}
+        new |= self._matrix_states.converted(old, self._own, partial(rule.first_value, group))
+        others = {key: value for key, value in old.items() if key not in known_buffers(rule) and key not in new}
         # Where we have no use for these names, a wrapper may. Our own count is a tensor.
         if STEP in old and STEP not in formats and not isinstance(old[STEP], Tensor):
             others[STEP] = old[STEP]

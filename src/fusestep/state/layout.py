@@ -109,6 +109,16 @@ class Layout:
         return sharding and frozenset(axis for axis in AXES if sharding.cuts(self.dims([axis])))
 
     @property
+    def keeps_matrices_whole(self) -> bool:
+        """Whether it is a stack that is sharded between its matrices, and through none."""
+        return self.sharded_axes == frozenset(AXES[:1])
+
+    @property
+    def matrix_dims(self) -> Shape:
+        """The shape of one matrix, before it is flattened to rows and columns."""
+        return self.shape[max(self.row_dim, 0) :]
+
+    @property
     def interleaved(self) -> int:
         """How many matrices lie element by element among each other: the channels, in channels_last, or else 1."""
         if len(self.shape) != 4 or self.row_dim != 2:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import accumulate
 
 import torch
@@ -22,7 +23,7 @@ from fusestep.runtime.hyperparameters import Settings
 from fusestep.runtime.params import ParamInfo, Tensors, traced
 from fusestep.runtime.planner import find_repeats
 from fusestep.sharding.flat import flat_shard_problem, fsdp1_can_save, has_flat_shards
-from fusestep.state.conversion import Converter
+from fusestep.sharding.owners import owners_of
 from fusestep.state.decoding import absorb_hidden_bits
 from fusestep.state.layout import Layout, gradient_dtype
 from fusestep.state.schema import buffers_by_key, choose_schema, find_format, known_buffers, without_outdated
@@ -87,11 +88,19 @@ class Describer:
         if for_gradient := self._gradients.transforms(layout):
             settings = settings._replace(transforms=(*settings.transforms, *for_gradient))
         grad_or_dtype = gradient_dtype(weight) if grad is None else grad
-        return ParamInfo(index, group, self.name(index), layout, settings, schema, grad_or_dtype)
+        return ParamInfo(
+            index, group, self.name(index), layout, settings, schema, grad_or_dtype, lambda: self._owners[index]
+        )
+
+    @cached_property
+    def _owners(self) -> list[int | None]:
+        rules = (each.rule for each, group in zip(self._settings, self._groups, strict=True) for _ in group["params"])
+        return owners_of(zip(self._tensors.weights, rules, strict=True))
 
     def is_ready(self, param: ParamInfo) -> bool:
         """Tells whether kernels can use its state as it is."""
-        return param.schema.describes(self._tensors.entry(param.index), param.layout)
+        entry = self._tensors.entry(param.index)
+        return param.schema.describes(entry, param.layout) and param.matrix_states.are_in(entry)
 
     def params_for_a_step(self, indices: list[int]) -> list[ParamInfo]:
         """Describes them for a planner. A parameter with no gradient keeps a row if one may come."""
@@ -131,7 +140,10 @@ class Describer:
         """Refuses state that cannot be made ready."""
         for param in params:
             entry = without_outdated(self._tensors.entry(param.index), param.settings.rule, param.layout.shape)
-            if entry and (problem := entry_problem(entry, param.settings.rule, param.layout)):
+            if not entry:
+                continue
+            problem = entry_problem(entry, param.settings.rule, param.layout)
+            if problem := problem or param.matrix_states.problem(entry, has_begun=False):
                 raise param.error(f"{problem}. To start its state afresh, delete optimizer.state[parameter]")
         self.check_host_memory(params)
 
@@ -143,6 +155,7 @@ class Describer:
             if layout.link is not None:
                 buffers = param.schema.buffers.items()
                 needed += layout.host_bytes(each for key, each in buffers if not layout.holds(entry.get(key), each))
+                needed += 0 if param.matrix_states.are_in(entry) else param.matrix_states.host_bytes
         host.check_room(needed)
 
     def add_hidden_bits(self, param: ParamInfo) -> bool:
@@ -162,7 +175,7 @@ class Describer:
         if entry and param.layout.link is not None:
             param.layout.link.wait()
         old = without_outdated(entry, param.settings.rule, param.layout.shape)
-        converter = Converter(self._tensors.weights[param.index], param.layout, param.schema, own=old)
+        converter = param.converter(self._tensors.weights[param.index], own=old)
         new = converter.convert(old, self._groups[param.group])
         kept = old.keys() & new.keys() & known_buffers(param.settings.rule).keys()
         replaced = [key for key in param.schema.buffers if new[key] is not old.get(key)]

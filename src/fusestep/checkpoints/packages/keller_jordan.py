@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from fusestep.checkpoints.origin import without
-from fusestep.language.ops import MUON_COEFFICIENTS
 from fusestep.language.rule import Group
+from fusestep.linalg.newton_schulz import MUON_COEFFICIENTS
 
 _KEYS = {"params", "lr", "weight_decay", "momentum", "betas", "eps", "use_muon"}
 _ADDED_BY_TORCH = {"param_names", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}

@@ -1,4 +1,4 @@
-"""The hand-written kernels that Newton-Schulz uses on NVIDIA GPUs."""
+"""The kernels of Newton-Schulz, whose launches are bound once."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -13,6 +13,7 @@ from fusestep import torch_compat
 from fusestep.backends.interface import Call
 from fusestep.backends.triton.compiler import interpreting, native_launch, spills, usable_cache
 from fusestep.backends.triton.summing import add_squares, no_squares
+from fusestep.linalg.kernels.product import lower_tile
 
 _TILE, _DEPTH = 128, 64
 _CHUNK = 4096  # elements that normalising takes at a time
@@ -105,12 +106,8 @@ def _lower_triangle(  # type: ignore[no-untyped-def]
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    # Multiplies the tiles on and below the diagonal, which are numbered row by row, and mirrors them.
-    index = tl.program_id(0)
-    tile_row = ((tl.sqrt(8.0 * index + 1.0) - 1.0) * 0.5).to(tl.int32)
-    tile_row -= (tile_row * (tile_row + 1) // 2 > index).to(tl.int32)
-    tile_row += ((tile_row + 1) * (tile_row + 2) // 2 <= index).to(tl.int32)
-    tile_column = index - tile_row * (tile_row + 1) // 2
+    # Multiplies the tiles on and below the diagonal, and mirrors them.
+    tile_row, tile_column = lower_tile(tl.program_id(0))
     matrix = tl.program_id(1).to(tl.int64)
 
     rows = tile_row * TILE + tl.arange(0, TILE)

@@ -1,0 +1,97 @@
+"""The products that built-in matrix ops are written in: in plain torch, or in half precision with fp32 sums."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusestep import torch_compat
+from fusestep.linalg import kernels
+from fusestep.linalg.blocks import Blocks
+
+Factor = float | Tensor
+"""A number, or one for each matrix of a batch, of shape (batch,)."""
+
+SMALLEST_NORM = 1e-36  # a matrix with less is not scaled up all the way, as the factor would overflow
+
+
+class Scaled(NamedTuple):
+    """Matrices of any size as `scale · values`, such that the values fit half precision."""
+
+    values: Tensor
+    scale: Tensor  # (batch,)
+
+
+def _each(factor: Factor) -> Factor:
+    return factor.view(-1, 1, 1) if isinstance(factor, Tensor) else factor
+
+
+class Algebra:
+    """Works on batches of shape (batch, rows, columns). This one calls torch, in the precision of the step."""
+
+    def __init__(self, work: torch.dtype) -> None:
+        self.work = work  # of sums, and of numbers
+        self.narrow = work  # of operands
+
+    def cut(self, matrices: Tensor, blocks: Blocks, norm: float, dtype: torch.dtype | None = None) -> Scaled:
+        """Returns each matrix's blocks in turn, padded, and each scaled to a Frobenius norm of `norm`."""
+        padded = matrices.new_zeros(len(matrices), blocks.number, *blocks.padded)
+        for index, (top, left, rows, columns) in enumerate(blocks.each()):
+            padded[:, index, :rows, :columns] = matrices[:, top : top + rows, left : left + columns]
+        padded = padded.flatten(0, 1)
+        # Squares would overflow or vanish, unless the largest element is made 1 first.
+        largest = torch.linalg.vector_norm(padded, torch.inf, (1, 2)).clamp_min(SMALLEST_NORM)
+        padded /= _each(largest)
+        size = torch.linalg.vector_norm(torch.linalg.vector_norm(padded, dim=2), dim=1) / norm
+        padded /= _each(size.clamp_min(1 / norm))
+        return Scaled(padded, largest * size.clamp_min(1 / norm) * (size != 0))
+
+    def multiply(
+        self,
+        a: Tensor,
+        b: Tensor,
+        *,
+        scale: Factor = 1.0,
+        addend: tuple[Factor, Tensor] | None = None,
+        diagonal: Factor | None = None,
+        symmetric: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """Returns scale·a·b + weight·matrix + diagonal·I, for `addend` = (weight, matrix).
+
+        `b` is `narrow`. So is `a`, or else all its bits count. The result is `narrow` unless `dtype` is given. With
+        `symmetric` the caller promises that it is. A tensor of `diagonal` has a number for each row of each matrix.
+        """
+        with torch_compat.full_precision_products():
+            result = torch.bmm(a.to(self.work), b.to(self.work))
+        if isinstance(scale, Tensor) or scale != 1:
+            result *= _each(scale)
+        if addend is not None:
+            result += _each(addend[0]) * addend[1]
+        if diagonal is not None:
+            result.diagonal(dim1=1, dim2=2).add_(diagonal)
+        return result.to(dtype or self.narrow)
+
+    def multiply_into(self, matrices: Tensor, blocks: Blocks, a: Tensor, b: Tensor, scale: Tensor) -> None:
+        """Overwrites the blocks of the matrices with scale·a·b, less the padding."""
+        padded = self.multiply(a, b, scale=scale).unflatten(0, (len(matrices), blocks.number))
+        for index, (top, left, rows, columns) in enumerate(blocks.each()):
+            matrices[:, top : top + rows, left : left + columns] = padded[:, index, :rows, :columns]
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """Returns a·b for operands of any size, and in the precision of the step. They may be rounded to `narrow`."""
+        return torch.bmm(a, b)
+
+    def averaged_gram(self, average: Tensor, a: Tensor, weight: Tensor) -> Tensor:
+        """Returns (1 − weight)·average + weight·a·aᵀ, in the way of `matmul`."""
+        return torch.lerp(average, torch.bmm(a, a.mT), _each(weight))
+
+
+def algebra_for(device: torch.device, work: torch.dtype, use_triton: bool) -> Algebra:
+    if use_triton and work is torch.float32 and kernels.available(device):
+        from fusestep.linalg.kernels.algebra import HalfAlgebra
+
+        return HalfAlgebra()
+    return Algebra(work)

@@ -1,0 +1,114 @@
+"""Tells on the host, without waiting for a GPU, whether a comparison holds for a parameter in this step."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fusestep import torch_compat
+from fusestep.backends.torch import evaluate
+from fusestep.language.expr import Op
+from fusestep.language.inputs import STEP, Scope
+from fusestep.language.program import Node, Program
+from fusestep.runtime.hyperparameters import Hyperparameters
+
+_EXACT_COUNTS = 2**24  # float32 counts no further in ones
+Counts = tuple[int, int]  # the least and the most that a count can be
+
+
+@dataclass
+class _Count:
+    version: int  # of its tensor, after the last step. Any other write changes it
+    tried: int = 0  # steps since this was made
+    applied: int = 0  # those of them that were certainly not skipped
+    seen: tuple[int, int, int] | None = None  # its last known value, with `tried` and `applied` at that time
+
+    @property
+    def counts(self) -> Counts | None:
+        if self.seen is None:
+            return None
+        value, tried, applied = self.seen
+        return value + self.applied - applied, value + self.tried - tried
+
+
+class KnownCounts:
+    """Follows the counts that live on a GPU, where a step may be skipped without the host's knowing.
+
+    While a count is in doubt, it is copied to the host after each step, and read once that copy has finished.
+    """
+
+    def __init__(self) -> None:
+        self._known: Any = WeakIdKeyDictionary()
+        self._copies: deque[tuple[Any, Tensor, list[tuple[_Count, int, int]]]] = deque()
+
+    def of(self, tensors: Sequence[Tensor]) -> list[_Count]:
+        """Returns what is known of each count before a step."""
+        while self._copies and self._copies[0][0].query():
+            _, values, then = self._copies.popleft()
+            for value, (count, tried, applied) in zip(values.tolist(), then, strict=True):
+                count.seen = int(value), tried, applied
+        found = []
+        for tensor in tensors:
+            count = self._known.get(tensor)
+            if count is None or count.version != torch_compat.version(tensor):
+                count = self._known[tensor] = _Count(torch_compat.version(tensor))
+            found.append(count)
+        return found
+
+    def read(self, tensors: Sequence[Tensor]) -> None:
+        """Waits for the counts' values."""
+        for tensor, count in zip(tensors, self.of(tensors), strict=True):
+            count.seen = int(tensor), count.tried, count.applied
+
+    def note_step(self, tensors: Sequence[Tensor], counts: Sequence[_Count], applies: Sequence[bool | None]) -> None:
+        for tensor, count, is_applied in zip(tensors, counts, applies, strict=True):
+            count.tried += is_applied is not False
+            count.applied += is_applied is True
+            count.version = torch_compat.version(tensor)
+        if any(count.counts is None or count.counts[0] != count.counts[1] for count in counts):
+            event, values = copy_to_host(torch.cat([tensor.view(1) for tensor in tensors]))
+            self._copies.append((event, values, [(count, count.tried, count.applied) for count in counts]))
+
+
+def copy_to_host(values: Tensor) -> tuple[Any, Tensor]:
+    """Starts a copy. Returns the event that follows it, and its target."""
+    copy = values.to("cpu", non_blocking=True)
+    event = torch.Event(values.device)
+    event.record(torch.accelerator.current_stream(values.device))
+    return event, copy
+
+
+def holds(condition: Program, group: int, counts: Counts | None, hyperparameters: Hyperparameters) -> bool | None:
+    """Returns the one number that the program writes, as a bool, or None if that depends on what only the GPU knows."""
+    graph, inputs = condition.scalars, []
+    for index in graph.reads(Op.NUMBER):
+        number = condition.numbers[index]
+        if number.scope not in (Scope.OPTION, Scope.GROUP):
+            return None
+        if (place := hyperparameters.place(number, group)) in hyperparameters.on_device:
+            return None
+        inputs.append((index, hyperparameters.values[place]))
+    loaded = {condition.buffers[index].name for index in graph.reads(Op.LOAD)}
+    if graph.reads(Op.FIELD) or loaded - {STEP} or (loaded and (counts is None or counts[1] >= _EXACT_COUNTS)):
+        return None
+    return _evaluated(condition, tuple(inputs), counts if loaded and counts else (0, 0))
+
+
+@lru_cache(maxsize=256)
+def _evaluated(condition: Program, inputs: tuple[tuple[int, float], ...], counts: Counts) -> bool | None:
+    cpu, numbers = torch.device("cpu"), dict(inputs)
+
+    def read(node: Node) -> Tensor:
+        if node.op is Op.LOAD:
+            return torch.arange(counts[0], counts[1] + 1, device=cpu)
+        return torch.tensor(numbers[node.value], dtype=torch.float64, device=cpu)
+
+    outcomes = set(evaluate(condition.scalars, read, cpu)[-1].view(-1).tolist())
+    return bool(outcomes.pop()) if len(outcomes) == 1 else None
