@@ -21,8 +21,8 @@ def muon(layout, device="cpu"):
         step_together(ours, steps=2)
     step_together(single, steps=2)
     assert_close(map(whole, params_of(ours)), params_of(single), 2e-4)
-    shapes = [None] * dist.get_world_size()
-    dist.all_gather_object(shapes, [m.shape for call in orthogonalise.call_args_list for m in call.args[1]])
+    shapes, batches = [None] * dist.get_world_size(), [call.args[1] for call in orthogonalise.call_args_list]
+    dist.all_gather_object(shapes, [each for batch in batches for each in [batch.shape[1:]] * len(batch)])
     if layout in ("fsdp", "hsdp", "zero1", "zero2"):
         assert sorted(shape for own in shapes for shape in own) == sorted([(37, 20), (64, 37), (37, 64)] * 2)
         assert max(map(len, shapes)) == 2 * math.ceil(3 / len(shapes))

@@ -6,18 +6,23 @@ import subprocess
 import sys
 import tempfile
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+import fusestep
 from fusestep.backends.triton import flat, tiled
 from fusestep.backends.triton.compiler import compile_function, load_functions
 from fusestep.backends.triton.kernel import resources
 from fusestep.backends.triton.source import generate
 from fusestep.language.expr import Per
+from fusestep.linalg.kernels import blocks, product
 from fusestep.linalg.kernels import newton_schulz as matrices
+from fusestep.linalg.kernels.algebra import HalfAlgebra
+from fusestep.runtime import function_ops
 from tests.support.guards import BOTH
 from tests.support.table import (
     ADAMW,
@@ -130,24 +135,52 @@ def check_passes(case, target, only_sums):
                 yield from check_machine_code(kernel, f"{case}: {name}", each if counted else None)
 
 
+def specialised(function, arguments):
+    """Describes a launch as Triton would specialise it."""
+    signature, constants, attributes = {}, {}, {}
+    for param, value in zip(function.params, arguments, strict=True):
+        if isinstance(value, torch.Tensor):
+            kind = "*" + str(value.dtype).replace("torch.bfloat", "bf").replace("torch.float", "fp")
+            kind = kind.replace("torch.int", "i")
+        elif isinstance(value, float):
+            kind = "fp32"
+        elif param.is_constexpr or value in (1, None):
+            kind, constants[param.name] = "constexpr", value
+        else:
+            kind = "i32"
+        signature[param.name] = kind
+        if kind[0] == "*" or (kind == "i32" and value % 16 == 0):
+            attributes[param.num,] = [["tt.divisibility", 16]]
+    return ASTSource(function, signature, constants, attributes)
+
+
+def check_shampoos_kernels(target, turn):
+    """Compiles what a step of KLShampoo launches, for whole tiles, and for blocks that are padded and not aligned."""
+    sources = {}
+
+    def launch(function, programs, *arguments, warps, stages=3):
+        source = specialised(function, arguments)
+        sources[source.hash()] = source, {"num_warps": warps, "num_stages": stages}
+
+    with (
+        mock.patch.object(blocks, "launch", launch),
+        mock.patch.object(product, "launch", launch),
+        mock.patch.object(function_ops, "algebra_for", lambda *_: HalfAlgebra()),
+    ):
+        params = make_params([(512, 512), (16, 921)])
+        give_gradients(0, params)
+        fusestep.KLShampoo(params, backend="torch").step()
+    for source, options in sample(sources.values(), 6, turn):
+        yield from check_machine_code(
+            triton.compile(source, target=target, options=options), f"{source.name} {source.constants}", 32
+        )
+
+
 def check_matrix_kernels(target, turn):
-    """Compiles the launches that Newton-Schulz would bind, specialised as Triton does."""
+    """Compiles the launches that Newton-Schulz would bind."""
 
     def launch(function, grid, *arguments):
-        signature, constants, attributes = {}, {}, {}
-        for param, value in zip(function.params, arguments, strict=True):
-            if isinstance(value, torch.Tensor):
-                kind = "*" + str(value.dtype).replace("torch.bfloat", "bf").replace("torch.float", "fp")
-            elif isinstance(value, float):
-                kind = "fp32"
-            elif param.is_constexpr or value == 1:
-                kind, constants[param.name] = "constexpr", value
-            else:
-                kind = "i32"
-            signature[param.name] = kind
-            if kind[0] == "*" or (kind == "i32" and value % 16 == 0):
-                attributes[param.num,] = [["tt.divisibility", 16]]
-        source = ASTSource(function, signature, constants, attributes)
+        source = specialised(function, arguments)
         kernel = matrices._compile(lambda **options: triton.compile(source, target=target, options=options))
         return check_machine_code(kernel, f"{function.__name__} of {tuple(arguments[0].shape)}", 32)
 
@@ -170,7 +203,7 @@ def check(gpu):
         turn = GEFORCES.index(gpu) if gpu in GEFORCES else 0
         problems += [problem for case in cases_with_sums(turn) for problem in check_passes(case, target, True)]
         if target.backend == "cuda" and (ALL or turn == 0):
-            problems += check_matrix_kernels(target, turn)
+            problems += [*check_matrix_kernels(target, turn), *check_shampoos_kernels(target, turn)]
     return [f"{gpu}: {problem}" for problem in problems]
 
 
