@@ -65,6 +65,9 @@ PACKAGES = [
     ("pytorch_optimizer.Lion", {"fixed_decay": True}, "", "Lion: fixed_decay=True"),
     ("pytorch_optimizer.SGDW", MOMENTUM, "", "SGD: weight_decouple=True"),
     ("pytorch_optimizer.LARS", MOMENTUM, "", "SGD: LARS"),
+    ("pytorch_optimizer.SOAP", {}, "SOAP", "AdamW: fusestep.SOAP"),
+    ("pytorch_optimizer.KLSOAP", {}, "", "SOAP: another package's SOAP"),
+    ("pytorch_optimizer.KLShampoo", {}, "", "KLShampoo: another package's SOAP or Shampoo"),
 ]
 
 

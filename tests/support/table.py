@@ -192,11 +192,18 @@ def assert_moved_alike(found, wanted, start, allowed):
         assert (a.detach().cpu().double() - b).norm() <= allowed * (b - origin).norm()
 
 
+def flat_entry(entry):
+    """A parameter's state, with a key for each tensor of a list."""
+    lists = {key: value for key, value in entry.items() if isinstance(value, list)}
+    flat = {f"{key}.{place}": tensor for key, value in lists.items() for place, tensor in enumerate(value)}
+    return {key: value for key, value in entry.items() if key not in lists} | flat
+
+
 def snapshot(optimizer):
     """Every bit of the weights and the state."""
     found = {}
     for index, param in enumerate(params_of(optimizer)):
-        for key, tensor in {"": param, **optimizer.state.get(param, {})}.items():
+        for key, tensor in {"": param, **flat_entry(optimizer.state.get(param, {}))}.items():
             if hasattr(tensor, "full_tensor"):  # NCCL cannot gather a shard that is on the host
                 tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
             found[index, key] = (tensor.dtype, tensor.shape, bits(tensor))

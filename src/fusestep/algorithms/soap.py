@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -126,19 +125,6 @@ rotated_adam = MatrixFunction(
 )
 
 
-def _imported(entry: dict[str, Any], shape: Shape) -> dict[str, Any]:
-    """pytorch_optimizer repeats two hyperparameters in the state, and has an empty list where there is no basis."""
-    entry = {key: value for key, value in entry.items() if key not in ("precondition_frequency", "shampoo_beta")}
-    for key in ("GG", "Q"):
-        if isinstance(entry.get(key), list | tuple):
-            entry[key] = [
-                torch.zeros(0) if isinstance(each, list | tuple) and not each else each for each in entry[key]
-            ]
-            if len(shape) < 2 and not any(math.prod(getattr(each, "shape", ())) for each in entry[key]):
-                del entry[key]
-    return entry
-
-
 @algorithm(
     ["exp_avg", State("exp_avg_sq", nonnegative=True)],
     {"betas": (FRACTION, FRACTION), "shampoo_beta": Range(high=1, closed=True, optional=True)},
@@ -150,7 +136,6 @@ def _imported(entry: dict[str, Any], shape: Shape) -> dict[str, Any]:
     },
     check_new_group=partial(check_no_adamw_keys, "SOAP", own=("betas",)),
     flattens=muon.flattens,
-    imports_entry=_imported,
     lacks={"split": 1},
 )
 def soap(

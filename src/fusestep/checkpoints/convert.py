@@ -24,13 +24,14 @@ from fusestep.language.rule import ENCODED_KEY, Rule
 from fusestep.options import OPTION_STATES, Options
 from fusestep.state.decoding import decode, widened
 from fusestep.state.schema import HIDDEN_KEYS, buffers_by_key, encodings, known_buffers
+from fusestep.state.store import each_tensor
 
 _ENCODINGS = (*encodings(nonnegative=False), *encodings(nonnegative=True))
 _ONLY_OURS = {*OPTION_STATES, *HIDDEN_KEYS}
 
 
 def _plain_entry(entry: Mapping[str, Any], rules: Collection[Rule]) -> dict[str, Any]:
-    plain = {key: widened(value) for key, value in with_values(without(entry, *_ONLY_OURS)).items()}
+    plain = {key: each_tensor(widened, value) for key, value in with_values(without(entry, *_ONLY_OURS)).items()}
     for stored_as in _ENCODINGS:
         suffix = stored_as.buffers("")[0].suffix
         for name in [key.removesuffix(suffix) for key in plain if str(key).endswith(suffix)]:
@@ -64,7 +65,7 @@ def _translate(state_dict: dict[str, Any], rules: Collection[Rule]) -> None:
             _check_plain(entry)
             if isinstance(count := entry.get(STEP), Tensor) and not count.is_floating_point():
                 entry[STEP] = count.float()  # torch's step on a GPU takes no other
-        group = origin.group(saved)
+        group = foreign.translated_group(origin, saved, state)
         if STEP in group and "Adam" in origin.ours:  # torch counts for each parameter
             for entry in entries.values():
                 entry.setdefault(STEP, torch.tensor(float(group[STEP]), dtype=torch.float32, device="cpu"))

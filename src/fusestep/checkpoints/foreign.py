@@ -107,6 +107,11 @@ def clip_problem(saved: Group, limit: float | Tensor | None) -> str | None:
     )
 
 
+def translated_group(origin: Origin, saved: Group, state: Mapping[Any, Any]) -> Group:
+    """Returns a saved group under torch's keys."""
+    return {**origin.group(saved), **origin.values_in_state(saved, entries_of(saved, state).values())}
+
+
 def translated_entries(origin: Origin, saved: Group, state: Mapping[Any, Any]) -> dict[Any, Entry]:
     """Returns the state of a saved group under torch's keys."""
     entries = entries_of(saved, state)
@@ -135,7 +140,7 @@ def imported_group(
         origin = origin_of(saved, state, users_keys=ours.keys() - {*rule.keywords, *FLAGS, "maximize"})
         check_algorithm(origin, rule)
         check_switches(origin, {**origin.group(saved), **saved}, ours, fixed, rule.keywords)
-        saved, entries = origin.group(saved), translated_entries(origin, saved, state)
+        saved, entries = translated_group(origin, saved, state), translated_entries(origin, saved, state)
     saved = rule.imports_group(saved)
     if name := _missing_keyword(rule, ours, saved, {*ignored, *fixed}):
         raise ValueError(f"its groups have no {name!r}, so another algorithm saved it: load it into the class that did")

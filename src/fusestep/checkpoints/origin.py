@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -53,6 +53,8 @@ class Origin:
     group: Callable[[Group], Group] = lambda group: group
     entry: Callable[[Entry, Group], Entry] = lambda entry, group: entry
     """These two translate a group, and a parameter's state in that group, to our keys. Values may be `Deferred`."""
+    values_in_state: Callable[[Group, Collection[Entry]], Group] = lambda group, entries: {}
+    """The hyperparameters that it reads from the state of a group's parameters, and not from the group."""
     settings: Callable[[Any, Group], Group] = lambda optimizer, group: {}
     """What a live optimizer does not keep in a group: more of its keys, and our options that match its memory.
 

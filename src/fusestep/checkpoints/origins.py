@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from fusestep.checkpoints.origin import NARROW, Origin, decoupled, renamed
-from fusestep.checkpoints.packages import bitsandbytes, flashoptim, keller_jordan, optimi, torchao
+from fusestep.checkpoints.packages import bitsandbytes, flashoptim, keller_jordan, optimi, pytorch_optimizer, torchao
 from fusestep.language.rule import Group
 
 RULES = {
@@ -19,6 +19,7 @@ RULES = {
     "AdafactorHF": ("adafactor_hf",),
     "AdamWScheduleFree": ("adamw_schedule_free",),
     "AdamWTF": ("adamw_tf",),
+    "KLShampoo": ("kl_shampoo",),
     "SparseAdam": ("sparse_adam",),
     "StableAdamW": ("stable_adamw",),
 }
@@ -91,6 +92,16 @@ ORIGINS = (
     Origin("Adam or AdamW", "betas amsgrad decoupled_weight_decay", _ADAM, "torch.AdamW torch.Adam"),
     Origin("SGD", "momentum dampening nesterov fused", ("SGD",), "torch.SGD"),
     Origin("RMSprop", "alpha centered maximize", ("RMSprop",), "torch.RMSprop"),
+    # Before its relatives, which have some of its keys.
+    Origin(
+        "SOAP (pytorch_optimizer's)",
+        "precondition_frequency max_precondition_dim precondition_1d normalize_gradient",
+        ("SOAP",),
+        "pytorch_optimizer.SOAP",
+        entry=pytorch_optimizer.soap_entry,
+        values_in_state=pytorch_optimizer.soap_values_in_state,
+        settings=pytorch_optimizer.soap_settings,
+    ),
     # Algorithms that we lack, and whose keys could pass for those of one that we have.
     Origin("timm's Muon", "ns_steps safety_factor"),
     Origin("timm's RMSpropTF", "alpha lr_in_momentum"),
@@ -107,7 +118,9 @@ ORIGINS = (
     Origin("apex's FusedNovoGrad", "grad_averaging init_zero"),
     Origin("DeepSpeed's FusedLamb", "max_coeff min_coeff"),
     Origin("another package's LARS", "momentum trust_coefficient"),
-    Origin("SOAP or Shampoo", "betas precondition_frequency"),
+    Origin("the SOAP of its authors or of heavyball", "betas max_precond_dim"),
+    Origin("another package's SOAP or Shampoo", "betas shampoo_beta"),
+    Origin("another package's SOAP or Shampoo", "betas precondition_frequency"),
     Origin("Shampoo", "betas decoupled_learning_rate"),
     Origin("GaLore or a relative", "betas projector"),
     Origin("D-Adaptation", "lr numerator_weighted"),
@@ -221,6 +234,7 @@ ORIGINS = (
     Origin("Adan", "betas no_prox", ("Adan",), "timm*.Adan"),
     Origin("ASGD", "lambd t0", ("ASGD",), "torch.ASGD"),
     Origin("CAME", "betas clip_threshold", ("CAME",), "came_pytorch.CAME", settings=_saves_memory),
+    Origin("KLShampoo", "block_size root_every", ("KLShampoo",)),
     Origin("Lamb", "bias_correction grad_averaging", ("Lamb",), "timm*.Lamb", clips=True),
     Origin("Lars", "momentum trust_coeff", ("Lars",), "timm*.Lars"),
     Origin("NorMuon", "ns_steps ns_coefficients beta2", ("NorMuon",)),

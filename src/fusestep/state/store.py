@@ -21,6 +21,18 @@ def extras(state: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """Lists the tensors in one value of an entry. A matrix op's state may be a list of them."""
+    return [each for each in (value if type(value) is list else [value]) if isinstance(each, Tensor)]
+
+
+def each_tensor(function: Callable[[Any], Any], value: Any) -> Any:
+    """Returns a value of an entry, with the function applied to each of `tensors_in` it."""
+    if type(value) is list:
+        return [function(each) if isinstance(each, Tensor) else each for each in value]
+    return function(value) if isinstance(value, Tensor) else value
+
+
 class StoredEntry(dict[str, Any]):
     """One parameter's state. One that was only looked at joins its store when something is first put in it."""
 
