@@ -103,11 +103,11 @@ def test_the_parts_of_a_fused_matrix_train_as_separate_parameters(transposed):
 def test_a_sudden_gradient_between_two_roots_gives_a_bounded_step(history, rounded_like_a_gpu):
     (param,) = params = make_params([(16, 16)], DEVICE)
     beta2, rest = {"a spike": (0.95, 0), "a long rest": (0.5, 20), "a rest beyond float32": (0.01, 25)}[history]
-    optimizer = fusestep.KLShampoo(
-        params, lr=1.0, weight_decay=0, momentum=0.95 if rest == 0 else 0, beta2=beta2, root_every=5
-    )
+    optimizer = fusestep.KLShampoo(params, lr=1.0, weight_decay=0, momentum=0 if rest else 0.95, root_every=5)
     train(optimizer, steps=35 - rest)
+    optimizer.param_groups[0]["beta2"] = beta2  # which makes a short rest as good as a long one
     train(optimizer, steps=rest, scale=0)
+    optimizer.param_groups[0]["beta2"] = 0.95
     before = param.detach().clone()
     train(optimizer, steps=1, start=99, scale=1 if history == "a long rest" else 1e4)
     assert 0 < (param - before).square().mean().sqrt() < 0.2 * 15

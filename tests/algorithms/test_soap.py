@@ -37,7 +37,7 @@ def test_it_has_their_arguments(theirs):
         (FULL_RANK, dict(normalize_gradient=True, eps=0.1, max_precondition_dim=5)),
         ([(2,), (30,)], dict(precondition_1d=True, max_precondition_dim=10)),
         ([(16, 70), (8, 3, 3, 3)], dict(merge_dims=True, max_precondition_dim=20)),
-        ([(30, 6), (4, 3, 3, 3)], dict(merge_dims=True, max_precondition_dim=12, data_format="channels_last")),
+        ([(30, 6), (3, 3, 3, 3)], dict(merge_dims=True, max_precondition_dim=12, data_format="channels_last")),
     ],
 )
 def test_steps_and_state(shapes, keywords, theirs):

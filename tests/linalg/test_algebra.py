@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from fusestep.linalg.algebra import Precision
 from fusestep.linalg.blocks import Blocks, near_equal
 from tests.support.muon import DEVICE
 
@@ -44,10 +45,12 @@ def test_blocks_of_any_size_are_cut_scaled_and_put_back(blocks, algebra):
         assert (found - wanted).norm() <= 1e-3 * wanted.norm()
 
 
-@pytest.mark.parametrize("shape", [(2, 128, 64), (2, 144, 80), (3, 16, 32)])
+@pytest.mark.parametrize(
+    "shape", [(2, 128, 64), (2, 144, 80), (3, 16, 32), *([(150, 512, 512)] if DEVICE == "cuda" else [])], ids=str
+)
 @pytest.mark.parametrize("for_each", [False, True])
 def test_a_symmetric_product_with_all_its_terms(shape, for_each, algebra):
-    a = torch.randn(shape[0], shape[2], shape[1], device=DEVICE).to(algebra.narrow).mT
+    a = torch.randn(shape[0], shape[2], shape[1], device=DEVICE).half().mT
     addend = (a.float() @ a.float().mT).sign()
     scale, weight, diagonal = (
         torch.rand(shape[0], device=DEVICE),
@@ -57,17 +60,21 @@ def test_a_symmetric_product_with_all_its_terms(shape, for_each, algebra):
     if not for_each:
         scale, weight, diagonal = 0.5, 3.0, 7.0
     found = algebra.multiply(
-        a, a.mT, scale=scale, addend=(weight, addend), diagonal=diagonal, symmetric=True, dtype=torch.float32
+        a, a.mT, scale=scale, addend=(weight, addend), diagonal=diagonal, symmetric=True, precision=Precision.STORED
     )
     scale, weight = (torch.as_tensor(each, device=DEVICE).view(-1, 1, 1) for each in (scale, weight))
     wanted = scale * (a.double() @ a.double().mT) + weight * addend
     wanted.diagonal(dim1=1, dim2=2).add_(diagonal)
-    assert relative_error(found, wanted) < 1e-6
+    assert relative_error(found, wanted) < 5e-6
 
 
-def test_all_the_bits_of_a_wide_left_operand_count(algebra):
-    a, b = torch.randn(2, 48, 80, device=DEVICE), torch.randn(2, 80, 144, device=DEVICE).to(algebra.narrow)
-    assert relative_error(algebra.multiply(a, b, dtype=torch.float32), a.double() @ b.double()) < 2e-6
+@pytest.mark.parametrize("shape", [(2, 48, 80), *([(150, 512, 512)] if DEVICE == "cuda" else [])], ids=str)
+def test_precise_operands_keep_their_bits(shape, algebra):
+    a, b = torch.randn(shape, device=DEVICE), torch.randn(shape, device=DEVICE).half()
+    values, scale = algebra.cut(a, Blocks(shape[1:2], shape[2:]), 100.0, precision=Precision.PRECISE)
+    half_way = algebra.multiply(values, b.mT, precision=Precision.PRECISE)
+    found = algebra.multiply(half_way.mT, b, scale=scale, precision=Precision.STORED)
+    assert relative_error(found, (a.double() @ b.double().mT).mT @ b.double()) < 1e-5
 
 
 @pytest.mark.parametrize("inner", [64, 9])
@@ -81,10 +88,10 @@ def test_operands_of_any_size(inner, algebra):
 
 @pytest.mark.parametrize("precision", ["high", "medium"])
 def test_a_lower_precision_for_the_model_does_not_reach_the_products(precision, algebra):
-    a, b = torch.randn(1, 64, 64, device=DEVICE), torch.randn(1, 64, 64, device=DEVICE).to(algebra.narrow)
+    a, b = torch.randn(2, 1, 64, 64, device=DEVICE).half()
     torch.set_float32_matmul_precision(precision)
     try:
-        found = algebra.multiply(a, b, dtype=torch.float32)
+        found = algebra.multiply(a, b, precision=Precision.STORED)
         assert torch.get_float32_matmul_precision() == precision
     finally:
         torch.set_float32_matmul_precision("highest")

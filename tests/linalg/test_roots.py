@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fusestep.linalg.algebra import Algebra, algebra_for
+from fusestep.linalg.algebra import Algebra, Precision, algebra_for
 from fusestep.linalg.roots import LEAST_DAMPING, inverse_root, iterations
 from tests.support.half_precision import RoundedLikeAGpu
 from tests.support.muon import DEVICE
@@ -59,4 +59,4 @@ def test_a_root_never_diverges(rank, outliers, seed, side):
 
 
 def test_the_default_damping_takes_five_iterations():
-    assert [each.is_precise for each in iterations(3e-5)] == [True, True, False, False, False]
+    assert [each.precision is Precision.PRECISE for each in iterations(3e-5)] == [True, True, False, False, False]

@@ -158,8 +158,8 @@ def check_shampoos_kernels(target, turn):
     """Compiles what a step of KLShampoo launches, for whole tiles, and for blocks that are padded and not aligned."""
     sources = {}
 
-    def launch(function, programs, *arguments, warps, stages=3):
-        source = specialised(function, arguments)
+    def launch(function, programs, operands, sizes, warps, stages=3):
+        source = specialised(function, (*operands, *sizes))
         sources[source.hash()] = source, {"num_warps": warps, "num_stages": stages}
 
     with (

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fusestep.linalg.algebra import Algebra
+from fusestep.linalg.algebra import Algebra, Precision
 
 
 def allow_loops_in_the_interpreter(module, monkeypatch):
@@ -29,16 +29,24 @@ class RoundedLikeAGpu(Algebra):
 
     def __init__(self):
         super().__init__(torch.float32)
-        self.narrow = torch.float16
 
-    def cut(self, matrices, blocks, norm, dtype=None):
-        found = super().cut(matrices, blocks, norm)
-        return found._replace(values=found.values.to(dtype or self.narrow))
+    @staticmethod
+    def _kept(x, precision):
+        if precision is Precision.PRECISE:
+            return x.half().float() + (x - x.half().float()).half().float()
+        return x if precision is Precision.STORED else x.half()
 
-    def multiply(self, a, b, symmetric=False, **others):
+    def cut(self, matrices, blocks, norm, diagonal=0.0, precision=Precision.ROUNDED):
+        found = super().cut(matrices, blocks, norm, diagonal)
+        return found._replace(values=self._kept(found.values, precision))
+
+    def rounded(self, batch):
+        return batch.half()
+
+    def multiply(self, a, b, symmetric=False, precision=Precision.ROUNDED, **others):
         assert b.dtype is torch.float16
-        result = super().multiply(a, b, **others)
+        result = self._kept(super().multiply(a, b, **others), precision)
         return result.tril() + result.tril(-1).mT if symmetric else result
 
     def multiply_into(self, matrices, blocks, a, b, scale):
-        Algebra(self.work).multiply_into(matrices, blocks, a, b, scale)
+        Algebra(torch.float32).multiply_into(matrices, blocks, a, b, scale)

@@ -19,7 +19,7 @@ from fusestep.language.expr import Expr
 from fusestep.language.inputs import Constant
 from fusestep.language.matrix_ops import MatrixFunction, due
 from fusestep.language.rule import FRACTION, State, algorithm
-from fusestep.linalg.algebra import SMALLEST_NORM, Algebra
+from fusestep.linalg.algebra import SMALLEST_NORM, Algebra, Precision
 from fusestep.linalg.blocks import Blocks, Split, near_equal
 from fusestep.linalg.roots import LEAST_DAMPING, inverse_root
 from fusestep.optimizer.trainers import InPlaceOfAdamW
@@ -119,7 +119,7 @@ def whiten_blocks(
             addend=(kept, old.flatten(0, 1)),
             diagonal=added[:, None] * unpadded,
             symmetric=True,
-            dtype=algebra.work,
+            precision=Precision.STORED,
         )
         for x, old, weight, unpadded in zip(factors, (left, right), weights, sizes.unpadded, strict=True)
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,14 @@ Factor = float | Tensor
 """A number, or one for each matrix of a batch, of shape (batch,)."""
 
 SMALLEST_NORM = 1e-36  # a matrix with less is not scaled up all the way, as the factor would overflow
+
+
+class Precision(Enum):
+    """What a result is for. Where the algebra works in the precision of the step, they are all that."""
+
+    ROUNDED = auto()  # an operand
+    PRECISE = auto()  # a left operand that keeps nearly all the bits of fp32
+    STORED = auto()  # an ordinary tensor in the precision of the step
 
 
 class Scaled(NamedTuple):
@@ -32,11 +41,17 @@ class Algebra:
     """Works on batches of shape (batch, rows, columns). This one calls torch, in the precision of the step."""
 
     def __init__(self, work: torch.dtype) -> None:
-        self.work = work  # of sums, and of numbers
-        self.narrow = work  # of operands
+        self._work = work
 
-    def cut(self, matrices: Tensor, blocks: Blocks, norm: float, dtype: torch.dtype | None = None) -> Scaled:
-        """Returns each matrix's blocks in turn, padded, and each scaled to a Frobenius norm of `norm`."""
+    def cut(
+        self,
+        matrices: Tensor,
+        blocks: Blocks,
+        norm: float,
+        diagonal: float = 0.0,
+        precision: Precision = Precision.ROUNDED,
+    ) -> Scaled:
+        """Returns each matrix's blocks in turn, padded, scaled to a Frobenius norm of `norm`, and plus diagonal·I."""
         padded = matrices.new_zeros(len(matrices), blocks.number, *blocks.padded)
         for index, (top, left, rows, columns) in enumerate(blocks.each()):
             padded[:, index, :rows, :columns] = matrices[:, top : top + rows, left : left + columns]
@@ -46,7 +61,12 @@ class Algebra:
         padded /= _each(largest)
         size = torch.linalg.vector_norm(torch.linalg.vector_norm(padded, dim=2), dim=1) / norm
         padded /= _each(size.clamp_min(1 / norm))
+        padded.diagonal(dim1=1, dim2=2).add_(diagonal)
         return Scaled(padded, largest * size.clamp_min(1 / norm) * (size != 0))
+
+    def rounded(self, batch: Tensor) -> Tensor:
+        """Returns a precise batch as an ordinary operand."""
+        return batch
 
     def multiply(
         self,
@@ -57,22 +77,22 @@ class Algebra:
         addend: tuple[Factor, Tensor] | None = None,
         diagonal: Factor | None = None,
         symmetric: bool = False,
-        dtype: torch.dtype | None = None,
+        precision: Precision = Precision.ROUNDED,
     ) -> Tensor:
         """Returns scale·a·b + weight·matrix + diagonal·I, for `addend` = (weight, matrix).
 
-        `b` is `narrow`. So is `a`, or else all its bits count. The result is `narrow` unless `dtype` is given. With
-        `symmetric` the caller promises that it is. A tensor of `diagonal` has a number for each row of each matrix.
+        The operands are this algebra's own results, or fp16. With `symmetric` the caller promises that the result is.
+        The factors are all numbers or all tensors, and then `diagonal` has one for each row of each matrix.
         """
         with torch_compat.full_precision_products():
-            result = torch.bmm(a.to(self.work), b.to(self.work))
+            result = torch.bmm(a.to(self._work), b.to(self._work))
         if isinstance(scale, Tensor) or scale != 1:
             result *= _each(scale)
         if addend is not None:
             result += _each(addend[0]) * addend[1]
         if diagonal is not None:
             result.diagonal(dim1=1, dim2=2).add_(diagonal)
-        return result.to(dtype or self.narrow)
+        return result
 
     def multiply_into(self, matrices: Tensor, blocks: Blocks, a: Tensor, b: Tensor, scale: Tensor) -> None:
         """Overwrites the blocks of the matrices with scale·a·b, less the padding."""
@@ -81,7 +101,7 @@ class Algebra:
             matrices[:, top : top + rows, left : left + columns] = padded[:, index, :rows, :columns]
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """Returns a·b for operands of any size, and in the precision of the step. They may be rounded to `narrow`."""
+        """Returns a·b for operands of any size, and in the precision of the step. They may be rounded."""
         return torch.bmm(a, b)
 
     def averaged_gram(self, average: Tensor, a: Tensor, weight: Tensor) -> Tensor:

@@ -39,6 +39,10 @@ def near_equal(sides: Iterable[int], most: int) -> tuple[int, ...]:
     return tuple(pieces)
 
 
+def _padded(side: int) -> int:
+    return -(-side // ALIGNMENT) * ALIGNMENT
+
+
 class Block(NamedTuple):
     top: int
     left: int
@@ -58,8 +62,7 @@ class Blocks(NamedTuple):
 
     @property
     def padded(self) -> tuple[int, int]:
-        rows, columns = (-(-max(sides, default=0) // ALIGNMENT) * ALIGNMENT for sides in (self.heights, self.widths))
-        return rows, columns
+        return _padded(max(self.heights, default=0)), _padded(max(self.widths, default=0))
 
     def each(self) -> Iterator[Block]:
         down, across = (zip(itertools.accumulate(sides, initial=0), sides, strict=False) for sides in self)

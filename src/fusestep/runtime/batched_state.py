@@ -44,9 +44,11 @@ class BatchedState:
         self._shapes: list[Shape] = []
         self._new: list[Tensor | None] = []  # None if there is nothing to store
         for state in self._states:
-            by_param = (map(torch_compat.local, state.listed(entry[state.name])) for entry in entries)
-            self._stored += map(list, zip(*by_param, strict=True))
+            values = [entry[state.name] for entry in entries]
+            self._stored += map(list, zip(*values, strict=True)) if state.is_list else [values]
             self._shapes += [(len(like), *shape) for shape in state.shapes]
+        if first.layout.sharding is not None:
+            self._stored = [list(map(torch_compat.local, tensors)) for tensors in self._stored]
         self._is_trusted = op.declared.built_in
         some = self._stored[0] if self._stored else []
         is_elsewhere = self._link is not None or any(
@@ -100,17 +102,23 @@ class BatchedState:
             self._new.append(new.contiguous())
         del self._given
 
+    def _moves(self, index: int, new: Tensor) -> list[Call]:
+        """Returns the calls that make each parameter's tensor a view of its part of the batch."""
+        storage, stored = new.untyped_storage(), self._stored[index]
+        starts = itertools.accumulate(map(Tensor.numel, stored), initial=int(new.storage_offset()))
+        return [
+            partial(tensor.set_, storage, start, tensor.shape) for tensor, start in zip(stored, starts, strict=False)
+        ]
+
     def writes(self, rows: Collection[int]) -> list[Call]:
         """Returns the calls that store the new state of these rows."""
         chosen = [row in rows for row in self._rows]
-        pairs: list[tuple[Tensor, Tensor]] = []
-        for index, new in enumerate(self._new):
-            if new is not None and new.numel() and any(chosen):
-                pairs += itertools.compress(zip(self._stored[index], self._pieces(index, new), strict=True), chosen)
+        changed = [(index, new) for index, new in enumerate(self._new) if new is not None and new.numel()]
         if self._may_move:
-            return [
-                partial(tensor.set_, new.untyped_storage(), new.storage_offset(), new.shape) for tensor, new in pairs
-            ]
+            return [call for index, new in changed for call in itertools.compress(self._moves(index, new), chosen)]
+        pairs: list[tuple[Tensor, Tensor]] = []
+        for index, new in changed:
+            pairs += itertools.compress(zip(self._stored[index], self._pieces(index, new), strict=True), chosen)
         if (link := self._link) is None or not pairs:
             return [partial(tensor.copy_, new) for tensor, new in pairs]
         current, copies = link.current(), link.copies(link.outward, pairs)

@@ -10,10 +10,16 @@ from torch import Tensor
 
 from fusestep.linalg.algebra import SMALLEST_NORM
 from fusestep.linalg.blocks import ALIGNMENT, Blocks
-from fusestep.linalg.kernels.launching import launch
+from fusestep.linalg.kernels.launching import launch, power_of_2_above
 
 _TILE_ELEMENTS, _MOST_COLUMNS = 8192, 256
+_WARPS = 8
 _SMALLEST_NORM = tl.constexpr(SMALLEST_NORM)
+
+
+def parts_of(batch: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Returns its values in fp16 and, if it is precise, what their rounding left out."""
+    return (batch, None) if batch.dim() == 3 else batch.unbind()  # type: ignore[return-value]
 
 
 class Places(NamedTuple):
@@ -76,8 +82,10 @@ def _scale_tiles(  # type: ignore[no-untyped-def]
     table,
     norms,
     out,
+    out_low,
     scales,
     wanted,
+    diagonal,
     out_rows,
     out_columns,
     stride,
@@ -95,38 +103,26 @@ def _scale_tiles(  # type: ignore[no-untyped-def]
     divisor = tl.where(norm < _SMALLEST_NORM, _SMALLEST_NORM, norm)  # which keeps a NaN
     if tl.program_id(0) % tiles == 0:
         tl.store(scales + block, tl.where(norm == 0, 0, divisor / wanted))
-    target = out + (block * out_rows + rows) * out_columns + columns
-    scaled = x * (1 / divisor) * wanted
-    tl.store(target, scaled.to(out.dtype.element_ty), mask=(rows < out_rows) & (columns < out_columns))
+    offsets = (block * out_rows + rows) * out_columns + columns
+    valid = (rows < out_rows) & (columns < out_columns)
+    scaled = x * (1 / divisor) * wanted + tl.where(rows == columns, diagonal, 0)
+    rounded = scaled.to(tl.float16)
+    tl.store(out + offsets, rounded, mask=valid)
+    if out_low is not None:
+        tl.store(out_low + offsets, (scaled - rounded.to(tl.float32)).to(tl.float16), mask=valid)
 
 
-def cut(matrices: Tensor, blocks: Blocks, norm: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Returns the scaled blocks of a contiguous fp32 batch, and what to multiply each by to get it back."""
+def cut(matrices: Tensor, blocks: Blocks, out: Tensor, norm: float, diagonal: float) -> Tensor:
+    """Fills `out` with the scaled blocks of a contiguous fp32 batch. Returns the factors that undo the scaling."""
     table, alignment = places(blocks, len(matrices), matrices.device)
-    rows, columns = blocks.padded
-    tile_columns = min(triton.next_power_of_2(columns), _MOST_COLUMNS)
-    tile_rows = min(triton.next_power_of_2(rows), _TILE_ELEMENTS // tile_columns)
+    count, rows, columns = out.shape[-3:]
+    tile_columns = min(power_of_2_above(columns), _MOST_COLUMNS)
+    tile_rows = min(power_of_2_above(rows), _TILE_ELEMENTS // tile_columns)
     across = -(-columns // tile_columns)
     tiles = across * -(-rows // tile_rows)
-    count = len(table)
     norms, scales = matrices.new_empty(count * tiles), matrices.new_empty(count)
-    out = matrices.new_empty(count, rows, columns, dtype=dtype)
     tiling = matrices.shape[2], tiles, across, alignment, tile_rows, tile_columns
-    launch(_tile_norms, count * tiles, matrices, table, norms, *tiling, warps=8)
-    most_tiles = max(triton.next_power_of_2(tiles), 32)
-    launch(
-        _scale_tiles,
-        count * tiles,
-        matrices,
-        table,
-        norms,
-        out,
-        scales,
-        norm,
-        rows,
-        columns,
-        *tiling,
-        most_tiles,
-        warps=8,
-    )
-    return out, scales
+    launch(_tile_norms, count * tiles, (matrices, table, norms), tiling, _WARPS)
+    operands = matrices, table, norms, *parts_of(out), scales, float(norm), float(diagonal)
+    launch(_scale_tiles, count * tiles, operands, (rows, columns, *tiling, max(power_of_2_above(tiles), 32)), _WARPS)
+    return scales

@@ -10,23 +10,29 @@ from fusestep.backends.triton.compiler import interpreting, usable_cache
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
-def _kind(argument: Any) -> Any:
-    """Returns all of an argument that Triton may specialise a kernel for."""
-    if isinstance(argument, Tensor):
-        return argument.dtype, argument.data_ptr() % 16
-    return float if type(argument) is float else argument
+def launch(
+    kernel: Any, programs: int, operands: tuple[Any, ...], sizes: tuple[int, ...], warps: int, stages: int = 3
+) -> None:
+    """Launches it on the current stream of the first operand's device, which must be the current device.
 
-
-def launch(kernel: Any, programs: int, *arguments: Any, warps: int, stages: int = 3) -> None:
-    """Launches it on the current stream of the first argument's device, which must be the current device."""
+    Its arguments are the `operands`, each a tensor, a float or None, and then the `sizes`, which include its constants.
+    """
     if interpreting():
-        kernel[programs,](*arguments)
+        kernel[programs,](*operands, *sizes)
         return
-    device = arguments[0].get_device()
-    key = kernel.__name__, device, warps, stages, *map(_kind, arguments)
+    values = [each.data_ptr() if type(each) is Tensor else each for each in operands]
+    # All that Triton may specialise a kernel for.
+    kinds = [(each.dtype, at % 16) if at is not each else type(each) for each, at in zip(operands, values, strict=True)]
+    device = operands[0].get_device()
+    key = id(kernel), device, warps, stages, sizes, *kinds
     if (compiled := _compiled.get(key)) is None:
         with usable_cache():
-            compiled = _compiled[key] = kernel.warmup(*arguments, grid=(1,), num_warps=warps, num_stages=stages)
+            compiled = _compiled[key] = kernel.warmup(*operands, *sizes, grid=(1,), num_warps=warps, num_stages=stages)
     run = compiled.run  # which loads `function`
     stream = torch_compat.raw_stream(device)
-    run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
+    run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *values, *sizes)
+
+
+def power_of_2_above(size: int) -> int:
+    """Returns the least that is not below it. Triton's own function for this is slow."""
+    return 1 << (size - 1).bit_length()

@@ -8,21 +8,20 @@ import triton.language as tl
 from torch import Tensor
 
 from fusestep.linalg.algebra import Factor
-from fusestep.linalg.kernels.blocks import Places, place_of
-from fusestep.linalg.kernels.launching import launch
+from fusestep.linalg.kernels.blocks import Places, parts_of, place_of
+from fusestep.linalg.kernels.launching import launch, power_of_2_above
 
 
 class Tiling(NamedTuple):
-    rows: int
-    columns: int
+    side: int
     depth: int
-    warps: int
     stages: int
 
 
-def tiling(a: Tensor, out: Tensor, symmetric: bool) -> Tiling:
-    depth = 32 if a.dtype is torch.float32 else 64  # which fits a GeForce card's shared memory
-    return Tiling(128, 128, depth, 8, 3)
+# Measured on an H100 with matrices of 512². Each fits the shared memory of a GeForce card.
+_USUAL, _WITH_LOW_PART = Tiling(128, 64, 3), Tiling(128, 32, 4)
+_SMALL = Tiling(64, 64, 3)  # a larger tile has no registers left for an fp32 addend, or for two mirrored results
+_WARPS = 4
 
 
 @triton.jit
@@ -35,10 +34,28 @@ def lower_tile(index):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def _load(addresses, mask):  # type: ignore[no-untyped-def]
+    return tl.load(addresses) if mask is None else tl.load(addresses, mask=mask, other=0)
+
+
+@triton.jit
+def _store(out, offsets, result, rows, columns, valid, height, mirrored, is_on_diagonal):  # type: ignore[no-untyped-def]
+    """With `mirrored` offsets, it stores each element below the diagonal above it too."""
+    if mirrored is not None:
+        if is_on_diagonal:
+            result = tl.where(rows[:, None] >= columns[None, :], result, tl.trans(result))
+        else:
+            tl.store(out + mirrored, tl.trans(result), mask=rows[None, :] < height)
+    tl.store(out + offsets, result, mask=valid)
+
+
+@triton.jit
 def _product(  # type: ignore[no-untyped-def]
     a,
+    a_low,
     b,
     out,
+    out_low,
     scale,
     weight,
     addend,
@@ -69,21 +86,22 @@ def _product(  # type: ignore[no-untyped-def]
     rows = tile_row * ROWS + tl.arange(0, ROWS)
     columns = tile_column * COLUMNS + tl.arange(0, COLUMNS)
     steps = tl.arange(0, DEPTH)
-    left = a + matrix * height * inner + (rows[:, None] * a_row + steps[None, :] * a_inner)
+    left = rows[:, None] * a_row + steps[None, :] * a_inner
+    a += matrix * height * inner
+    if a_low is not None:
+        a_low += matrix * height * inner
     right = b + matrix * inner * width + (steps[:, None] * b_inner + columns[None, :] * b_column)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in range(0, inner, DEPTH):
-        if WHOLE_TILES:
-            x, y = tl.load(left), tl.load(right)
-        else:
+        in_left, in_right = None, None
+        if not WHOLE_TILES:
             inside = steps < inner - done
-            x = tl.load(left, mask=(rows[:, None] < height) & inside[None, :], other=0)
-            y = tl.load(right, mask=inside[:, None] & (columns[None, :] < width), other=0)
-        if a.dtype.element_ty == tl.float32:  # its rounded value, and then what the rounding left out
-            rounded = x.to(tl.float16)
-            total = tl.dot(rounded, y, total)
-            x = (x - rounded.to(tl.float32)).to(tl.float16)
-        total = tl.dot(x, y, total)
+            in_left = (rows[:, None] < height) & inside[None, :]
+            in_right = inside[:, None] & (columns[None, :] < width)
+        y = _load(right, in_right)
+        total = tl.dot(_load(a + left, in_left), y, total)
+        if a_low is not None:
+            total = tl.dot(_load(a_low + left, in_left), y, total)
         left += DEPTH * a_inner
         right += DEPTH * b_inner
 
@@ -100,14 +118,12 @@ def _product(  # type: ignore[no-untyped-def]
         on_it = tl.load(diagonal + matrix * height + rows, mask=rows < height)[:, None] if FOR_EACH else diagonal
         total += tl.where(rows[:, None] == columns[None, :], on_it, 0)
 
+    mirrored = columns[:, None] * out_row + rows[None, :] if SYMMETRIC else None
     result = total.to(out.dtype.element_ty)
-    if SYMMETRIC:  # each element below the diagonal is stored twice
-        mirrored = columns[:, None] * out_row + rows[None, :]
-        if tile_row == tile_column:
-            result = tl.where(rows[:, None] >= columns[None, :], result, tl.trans(result))
-        else:
-            tl.store(out + first + mirrored, tl.trans(result), mask=(rows[None, :] < height))
-    tl.store(out + first + offsets, result, mask=valid)
+    _store(out + first, offsets, result, rows, columns, valid, height, mirrored, tile_row == tile_column)
+    if out_low is not None:
+        low = (total - result.to(tl.float32)).to(tl.float16)
+        _store(out_low + first, offsets, low, rows, columns, valid, height, mirrored, tile_row == tile_column)
 
 
 def product(
@@ -122,18 +138,23 @@ def product(
 ) -> None:
     """Does `Algebra.multiply`. All factors are numbers, or all are tensors. With `places`, results are blocks of `out`.
 
-    `a` and `b` are contiguous batches or their transposes, and the other tensors are contiguous.
+    `a` and `b` are contiguous batches or their transposes, and the other tensors are contiguous. `a` and `out` may be
+    precise, as `HalfAlgebra` keeps that.
     """
+    (a, a_low), (out, out_low) = parts_of(a), parts_of(out)
     count, height, inner = a.shape
     width = b.shape[2]
-    rows, columns, depth, warps, stages = tiling(a, out, symmetric)
-    rows, columns = min(rows, triton.next_power_of_2(height)), min(columns, triton.next_power_of_2(width))
-    depth = min(depth, triton.next_power_of_2(inner))
+    weight, matrix = addend or (None, None)
+    tiling = _USUAL if a_low is None else _WITH_LOW_PART
+    if (matrix is not None and matrix.dtype is torch.float32) or (symmetric and out_low is not None):
+        tiling = _SMALL
+    rows, columns = min(tiling.side, power_of_2_above(height)), min(tiling.side, power_of_2_above(width))
+    depth = min(tiling.depth, power_of_2_above(inner))
     down, across = -(-height // rows), -(-width // columns)
     tiles = down * (down + 1) // 2 if symmetric else down * across
     whole_tiles = height % rows == width % columns == inner % depth == 0
     table, alignment = places or (None, 1)
-    tensors = a, b, out, scale, *(addend or (None, None)), diagonal, table
+    operands = a, a_low, b, out, out_low, scale, weight, matrix, diagonal, table
     sizes = height, width, inner, *a.stride()[1:], *b.stride()[1:], out.shape[2], tiles
     constants = isinstance(scale, Tensor), symmetric, whole_tiles, alignment, rows, columns, depth
-    launch(_product, count * tiles, *tensors, *sizes, *constants, warps=warps, stages=stages)
+    launch(_product, count * tiles, operands, (*sizes, *constants), _WARPS, tiling.stages)
