@@ -22,6 +22,7 @@ from fusestep.language.expr import Per
 from fusestep.linalg.kernels import blocks, product
 from fusestep.linalg.kernels import newton_schulz as matrices
 from fusestep.linalg.kernels.algebra import HalfAlgebra
+from fusestep.linalg.kernels.launching import without_spills
 from fusestep.runtime import function_ops
 from tests.support.guards import BOTH
 from tests.support.table import (
@@ -154,13 +155,20 @@ def specialised(function, arguments):
     return ASTSource(function, signature, constants, attributes)
 
 
+def compiled(source, target, warps, stages):
+    def compile_with(**options):
+        return triton.compile(source, target=target, options={"num_stages": stages, **options})
+
+    return without_spills(compile_with, warps)
+
+
 def check_shampoos_kernels(target, turn):
     """Compiles what a step of KLShampoo launches, for whole tiles, and for blocks that are padded and not aligned."""
     sources = {}
 
     def launch(function, programs, operands, sizes, warps, stages=3):
         source = specialised(function, (*operands, *sizes))
-        sources[source.hash()] = source, {"num_warps": warps, "num_stages": stages}
+        sources[source.hash()] = source, warps, stages
 
     with (
         mock.patch.object(blocks, "launch", launch),
@@ -170,10 +178,8 @@ def check_shampoos_kernels(target, turn):
         params = make_params([(512, 512), (16, 921)])
         give_gradients(0, params)
         fusestep.KLShampoo(params, backend="torch").step()
-    for source, options in sample(sources.values(), 6, turn):
-        yield from check_machine_code(
-            triton.compile(source, target=target, options=options), f"{source.name} {source.constants}", 32
-        )
+    for source, *options in sample(sources.values(), 6, turn):
+        yield from check_machine_code(compiled(source, target, *options), f"{source.name} {source.constants}", 32)
 
 
 def check_matrix_kernels(target, turn):
@@ -181,7 +187,7 @@ def check_matrix_kernels(target, turn):
 
     def launch(function, grid, *arguments):
         source = specialised(function, arguments)
-        kernel = matrices._compile(lambda **options: triton.compile(source, target=target, options=options))
+        kernel = compiled(source, target, 4, 3)
         return check_machine_code(kernel, f"{function.__name__} of {tuple(arguments[0].shape)}", 32)
 
     matrices._launch = launch

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fusestep import torch_compat
 from fusestep.backends.torch import evaluate
@@ -25,6 +25,7 @@ Counts = tuple[int, int]  # the least and the most that a count can be
 
 @dataclass
 class _Count:
+    tensor: weakref.ref[Tensor]  # whose end removes this
     version: int  # of its tensor, after the last step. Any other write changes it
     tried: int = 0  # steps since this was made
     applied: int = 0  # those of them that were certainly not skipped
@@ -45,7 +46,7 @@ class KnownCounts:
     """
 
     def __init__(self) -> None:
-        self._known: Any = WeakIdKeyDictionary()
+        self._known: dict[int, _Count] = {}  # by the id of its tensor
         self._copies: deque[tuple[Any, Tensor, list[tuple[_Count, int, int]]]] = deque()
 
     def of(self, tensors: Sequence[Tensor]) -> list[_Count]:
@@ -56,10 +57,10 @@ class KnownCounts:
                 count.seen = int(value), tried, applied
         found = []
         for tensor in tensors:
-            count = self._known.get(tensor)
-            if count is None or count.version != torch_compat.version(tensor):
-                count = self._known[tensor] = _Count(torch_compat.version(tensor))
-            found.append(count)
+            key, version = id(tensor), torch_compat.version(tensor)
+            if key not in self._known or self._known[key].version != version:
+                self._known[key] = _Count(weakref.ref(tensor, partial(self._known.pop, key)), version)
+            found.append(self._known[key])
         return found
 
     def read(self, tensors: Sequence[Tensor]) -> None:

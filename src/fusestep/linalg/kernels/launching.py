@@ -1,13 +1,22 @@
 """Launches a hand-written kernel with little work on the host."""
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.backends.triton.compiler import interpreting, usable_cache
+from fusestep.backends.triton.compiler import interpreting, spills, usable_cache
 
 _compiled: dict[tuple[Any, ...], Any] = {}
+_spills = cache(spills)
+
+
+def without_spills(compile_with: Callable[..., Any], warps: int = 4) -> Any:
+    """Spreads a tile over twice the warps if it does not fit in their registers."""
+    compiled = compile_with(num_warps=warps)
+    return compile_with(num_warps=2 * warps) if _spills(compiled) else compiled
 
 
 def launch(
@@ -27,7 +36,8 @@ def launch(
     key = id(kernel), device, warps, stages, sizes, *kinds
     if (compiled := _compiled.get(key)) is None:
         with usable_cache():
-            compiled = _compiled[key] = kernel.warmup(*operands, *sizes, grid=(1,), num_warps=warps, num_stages=stages)
+            compile_with = partial(kernel.warmup, *operands, *sizes, grid=(1,), num_stages=stages)
+            compiled = _compiled[key] = without_spills(compile_with, warps)
     run = compiled.run  # which loads `function`
     stream = torch_compat.raw_stream(device)
     run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *values, *sizes)

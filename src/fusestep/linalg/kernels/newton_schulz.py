@@ -1,7 +1,6 @@
 """The kernels of Newton-Schulz, whose launches are bound once."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,23 +10,14 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.backends.interface import Call
-from fusestep.backends.triton.compiler import interpreting, native_launch, spills, usable_cache
+from fusestep.backends.triton.compiler import interpreting, native_launch, usable_cache
 from fusestep.backends.triton.summing import add_squares, no_squares
+from fusestep.linalg.kernels.launching import without_spills
 from fusestep.linalg.kernels.product import lower_tile
 
 _TILE, _DEPTH = 128, 64
 _CHUNK = 4096  # elements that normalising takes at a time
 _PARTS = 256  # the most partial sums of a matrix
-_spills = cache(spills)
-
-
-def _compile(compile_with: Callable[..., Any]) -> Any:
-    """Spreads the tile over more warps until it fits in their registers."""
-    for warps in (4, 8):
-        compiled = compile_with(num_warps=warps, num_stages=3)
-        if not _spills(compiled):
-            break
-    return compiled
 
 
 def _launch(kernel: Any, grid: tuple[int, int], *arguments: Any) -> Call:
@@ -35,7 +25,7 @@ def _launch(kernel: Any, grid: tuple[int, int], *arguments: Any) -> Call:
     if interpreting():
         return partial(kernel[grid], *arguments)
     with usable_cache():
-        compiled = _compile(partial(kernel.warmup, *arguments, grid=grid))
+        compiled = without_spills(partial(kernel.warmup, *arguments, grid=grid, num_stages=3))
     return native_launch(compiled, (*grid, 1), arguments, torch_compat.raw_stream(arguments[0].get_device()))
 
 
