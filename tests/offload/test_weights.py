@@ -176,17 +176,38 @@ def test_unusual_models(make, in_backward):
     assert_trains_alike(pair(make()), in_backward=in_backward)
 
 
+def compiled_repeatably(graph, inputs):
+    """Otherwise each compilation times its sums, and may choose another order, for a resident model too."""
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx
+
+    # As torch.compile passes its `options`. Set in the config, `deterministic` is undone after the first frame.
+    options = {"deterministic": True} if hasattr(config, "deterministic") else {"triton.autotune_pointwise": False}
+    return compile_fx(graph, inputs, config_patches=options)
+
+
+def operations(graph):
+    """Returns what a graph computes, whatever the names and the order of its inputs."""
+    numbers = {}
+
+    def described(node):
+        tensor, marks = node.meta["example_value"], node.meta.get("tensor_dict")  # which say if it is static
+        kind = isinstance(tensor, nn.Parameter), tensor.requires_grad, tensor.dtype, tensor.shape, tensor.stride()
+        return numbers.setdefault(node, len(numbers)), kind, marks
+
+    nodes = [node for node in graph.graph.nodes if node.op != "placeholder"]
+    return [(node.target, torch.fx.map_arg((node.args, node.kwargs), described)) for node in nodes]
+
+
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("how", ["method", "wrapper"])
-def test_compiled_blocks(how, when, monkeypatch):
-    if DEVICE == "cuda":  # or each compilation would time its sums, and might choose another order
-        monkeypatch.setattr("torch._inductor.config.deterministic", True, raising=False)
+def test_compiled_blocks(how, when):
     torch.compiler.reset()
     graphs = []
 
     def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("inductor" if DEVICE == "cuda" else "aot_eager")(graph, inputs)
+        graphs.append(operations(graph))
+        return (compiled_repeatably if DEVICE == "cuda" else torch._dynamo.lookup_backend("aot_eager"))(graph, inputs)
 
     def compile_blocks(model):
         for index, block in enumerate(model.blocks):
@@ -202,10 +223,10 @@ def test_compiled_blocks(how, when, monkeypatch):
     for step in steps if when == "before" else reversed(steps):
         step(model)
     model(tokens(0))
-    assert len(graphs) == 1 and "tanh" in graphs[0].code
+    assert len(graphs) == 1 and "tanh" in dict(graphs[0])
     compile_blocks(resident)
     assert_trains_alike((model, resident))
-    assert len(graphs) <= 2
+    assert len(graphs) <= 2 and graphs[0] == graphs[-1]
 
 
 def test_forwards_with_no_backward_and_edits_between():
