@@ -12,13 +12,14 @@ import fusestep
 from fusestep.state.conversion import Converter
 from tests.support import flashoptim_on_cpu, oracles
 from tests.support.delayed_link import offloading
+from tests.support.offloaded import DEVICE
 from tests.support.table import assert_close, assert_same_bits, make_params, params_of, snapshot, train
 
 SHAPES = [(64, 80), (64, 80), (37,), (64, 80)]
 
 
-def adamw(cls=torch.optim.AdamW, dtype=torch.float32, **options):
-    params = make_params(SHAPES, dtype=dtype)
+def adamw(cls=torch.optim.AdamW, dtype=torch.float32, device="cpu", **options):
+    params = make_params(SHAPES, device, dtype)
     groups = [{"params": params[:2]}, {"params": params[2:3], "weight_decay": 0.0}, {"params": params[3:], "lr": 0.1}]
     return cls(groups, **{"lr": 0.01, "weight_decay": 0.2} | options)
 
@@ -111,7 +112,7 @@ def test_hooks_still_save_and_load_what_they_did():
 
 
 def test_a_packages_own_hooks_stay_behind():
-    train(old := from_package("optimi.StableAdamW")())
+    train(old := from_package("optimi.StableAdamW", device=DEVICE)())  # it runs Triton, wherever the weights are
     ours = fusestep.from_optimizer(old)
     before = snapshot(ours)
     ours.load_state_dict(ours.state_dict())
@@ -256,7 +257,8 @@ def test_state_that_does_not_fit_is_refused_before_any_has_moved():
 
 
 def test_a_wrapper_is_refused():
-    wrapper = pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(adamw())
+    # Its state is global, so this must accept the device that an earlier test has chosen.
+    wrapper = pytest.importorskip("accelerate").Accelerator().prepare(adamw())
     with pytest.raises(ValueError, match="wraps another optimizer"):
         fusestep.from_optimizer(wrapper)
 
