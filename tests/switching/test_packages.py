@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import subprocess
 import sys
 
@@ -10,13 +11,16 @@ import torch
 
 import fusestep
 from fusestep.__main__ import main
-from tests.support import flashoptim_on_cpu, oracles
+from tests.support import bitsandbytes_cuda, flashoptim_on_cpu, oracles
 from tests.support.offloaded import DEVICE
 from tests.support.table import give_gradients, make_params, params_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers are not supported")
 
 SHAPES = [(64, 80), (67, 65), (37,)]  # quantised by all; with a ragged last block; by none
+# With a ragged block, no two GPU runs of bitsandbytes' 8-bit AdEMAMix need agree. That has tests of its own.
+WHOLE_BLOCKS = [(64, 80), (68, 64), (37,)]
+ADEMAMIX_8_BIT = "bitsandbytes.optim.AdEMAMix8bit"
 COMMON = {"lr": 0.01, "weight_decay": 0.1}
 MOMENTUM = {"momentum": 0.9}
 OPTIMI = {"triton": DEVICE == "cuda", "foreach": False}
@@ -69,7 +73,7 @@ QUANTISED = [
     ("bitsandbytes.optim.AdamW8bit", {}, "AdamW", 0.05),
     ("bitsandbytes.optim.PagedAdamW8bit", {}, "AdamW", 0.05),
     ("bitsandbytes.optim.AdamW", {"optim_bits": 8}, "AdamW", 0.05),
-    ("bitsandbytes.optim.AdEMAMix8bit", {}, "AdEMAMix", 0.05),
+    (ADEMAMIX_8_BIT, {"weight_decay": 0.02}, "AdEMAMix", 0.05),  # a GPU decays the update too, by lr * weight_decay
     ("bitsandbytes.optim.RMSprop8bit", {"weight_decay": 0}, "RMSprop", 0.05),  # decay has tests of its own
     ("bitsandbytes.optim.Adagrad8bit", {"weight_decay": 0}, "Adagrad", 0.05),
     ("bitsandbytes.optim.Lion8bit", {}, "Lion", 0.15),  # a sign that flips is a whole step
@@ -92,7 +96,7 @@ def packages_run_here(request, monkeypatch):
 
 def build(path, options, dtype=torch.float32):
     """Two groups, with values of their own."""
-    params = make_params(SHAPES, DEVICE, dtype)
+    params = make_params(WHOLE_BLOCKS if (path, DEVICE) == (ADEMAMIX_8_BIT, "cuda") else SHAPES, DEVICE, dtype)
     options = {key: value for key, value in (COMMON | options).items() if value is not None or key != "weight_decay"}
     own = {"weight_decay": 0.0} if "weight_decay" in options else {}
     groups = [{"params": params[:2]}, {"params": params[2:], "name": "vectors", **own}]
@@ -454,14 +458,63 @@ def test_torchaos_checkpoint_converts_without_torchao(tmp_path):
     assert torch.equal(torch.load(tmp_path / "out")["state"][0]["exp_avg"], wanted.cpu())
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="it lays a CPU's scales out as a GPU does")
-def test_ademamixs_scales_after_a_short_block_as_a_gpu_has_them():
-    path, found = "bitsandbytes.optim.AdEMAMix8bit", []
-    for as_on_a_gpu in (False, True):
-        run(theirs := build(path, {}), range(3))
-        scales = theirs.state[params_of(theirs)[1]]["absmax1"]
-        if as_on_a_gpu:  # whose kernel finds the slow average's scale at (elements + index) // 256
-            scales.view(-1)[67 * 65 // 256 :] = torch.cat([scales[1], torch.zeros(1)])
-        ours = fusestep.from_optimizer(theirs, state_format="fp32")
-        found.append(ours.state[params_of(ours)[1]]["exp_avg_slow"])
-    assert torch.equal(*found) and found[0].any()
+def ademamix_after_three_steps(device, size, used):
+    """Returns theirs, and its averages in float64. The blocks' gradients differ in size, so a wrong scale shows."""
+    (param,) = make_params([(size,)], device)
+    theirs = pytest.importorskip("bitsandbytes.optim").AdEMAMix8bit([param], min_8bit_size=0)
+    places = torch.arange(size, device=device)
+    exact = {"exp_avg_fast": 0, "exp_avg_slow": 0}
+    for step in range(3):
+        give_gradients(step, [param])
+        param.grad *= 2.0 ** (places // 256 % 3) * (places < used)
+        theirs.step()
+        for key, beta in zip(exact, (0.9, 0.9999), strict=True):
+            exact[key] = beta * exact[key] + (1 - beta) * param.grad.cpu().double()
+    return theirs, exact
+
+
+def assert_averages_come_along(theirs, exact, route, tmp_path):
+    if route == "live":
+        (entry,) = fusestep.from_optimizer(theirs, state_format="fp32", backend="torch").state.values()
+    elif route == "loaded":
+        ours = fusestep.AdEMAMix(params_of(theirs), backend="torch")
+        ours.load_state_dict(through_a_file(theirs.state_dict()))
+        (entry,) = ours.state.values()
+    else:
+        torch.save(theirs.state_dict(), tmp_path / "theirs")
+        assert main(["convert", str(tmp_path / "theirs"), str(tmp_path / "plain")]) == 0
+        entry = torch.load(tmp_path / "plain")["state"][0]
+    for key, values in exact.items():
+        for found, wanted in zip(entry[key].cpu().split(256), values.split(256), strict=True):
+            assert (found - wanted).norm() <= 0.05 * wanted.norm(), key
+
+
+every_route = pytest.mark.parametrize("route", ["live", "loaded", "converted"])
+# With how many elements get gradients, as the last rows of an embedding may not.
+RAGGED = [(4355, 4355), (4355, 3000), (100, 100)]
+
+
+@every_route
+@pytest.mark.parametrize("last_writer", ["fast", "slow"])
+@pytest.mark.parametrize(("size", "used"), RAGGED)
+def test_ademamix_restarts_blocks_that_share_a_scale_on_a_gpu(size, used, last_writer, route, monkeypatch, tmp_path):
+    if DEVICE != "cuda":
+        bitsandbytes_cuda.use_on_the_cpu(monkeypatch, itertools.repeat(last_writer))
+    theirs, exact = ademamix_after_three_steps(DEVICE, size, used)
+    exact["exp_avg_slow"][:256] = exact["exp_avg_fast"][-(size % 256) :] = 0
+    with pytest.warns(UserWarning, match=rf"shape \({size},\).*first 256 .*last {size % 256} start again"):
+        assert_averages_come_along(theirs, exact, route, tmp_path)
+
+
+@every_route
+@pytest.mark.parametrize("used", [4352, 3000])
+def test_ademamix_loses_nothing_with_whole_blocks_on_a_gpu(used, route, monkeypatch, tmp_path):
+    if DEVICE != "cuda":
+        bitsandbytes_cuda.use_on_the_cpu(monkeypatch, iter([]))
+    assert_averages_come_along(*ademamix_after_three_steps(DEVICE, 4352, used), route, tmp_path)
+
+
+@every_route
+@pytest.mark.parametrize(("size", "used"), RAGGED)
+def test_ademamix_loses_nothing_on_a_cpu(size, used, route, tmp_path):
+    assert_averages_come_along(*ademamix_after_three_steps("cpu", size, used), route, tmp_path)

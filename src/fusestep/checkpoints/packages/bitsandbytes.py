@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -110,8 +111,11 @@ def entry(saved: Entry, group: Group, names: tuple[tuple[str, ...], ...]) -> Ent
         tensors: list[Any] = [values] if len(parts) == 1 else [*values]
         if values.dtype is torch.uint8 or table is not None:
             size = _block_size(f"state{number}", tensors, table, scales)
-            rows = zip(tensors, _scales_of_each(scales, tensors, size), strict=True)
-            tensors = [Deferred(codes, partial(_decoded, codes, table, row, size)) for codes, row in rows]
+            rows = [*scales.reshape(len(parts), -1)]
+            if len(parts) == 2 and tensors[0].numel() % size and _starts_early(rows[1], plain.get("absmax2")):
+                rows = _without_the_shared_scale(rows[0], rows[1], tensors[0], size)
+            pairs = zip(tensors, rows, strict=True)
+            tensors = [Deferred(codes, partial(_decoded, codes, table, row, size)) for codes, row in pairs]
         plain.update(zip(parts, tensors, strict=True))
     if type(plain.get(STEP)) is int:
         plain[STEP] = torch.tensor(plain[STEP], dtype=torch.float32, device="cpu")
@@ -154,12 +158,25 @@ def _block_size(key: str, codes: list[Tensor], table: object, scales: object) ->
     raise ValueError(f"bitsandbytes' {key!r} has {codes[0].numel()} values for {scales.shape[-1]} blocks: {remedy}")
 
 
-def _scales_of_each(scales: Tensor, codes: list[Tensor], size: int) -> list[Tensor]:
-    rows = [*scales.reshape(len(codes), -1)]
-    # After a short last block, its GPU kernel starts the second tensor's scales one early, and never writes the last.
-    if len(rows) == 2 and codes[0].numel() % size and rows[1][-1] == 0:
-        rows[1] = scales.flatten()[len(rows[0]) - 1 : -1]
-    return rows
+def _starts_early(slow: Tensor, of_squares: object) -> bool:
+    """After a short last block, a GPU starts AdEMAMix's slow scales one place early, and never writes the last.
+
+    From a CPU, only the blocks that have had no gradient have a scale of zero, as they have for the squares.
+    """
+    is_from_a_cpu = isinstance(of_squares, Tensor) and torch.equal(slow.cpu() == 0, of_squares.cpu() == 0)
+    return bool(slow[-1] == 0) and not is_from_a_cpu
+
+
+def _without_the_shared_scale(fast: Tensor, slow: Tensor, codes: Tensor, size: int) -> list[Tensor]:
+    """Two blocks race to write that scale. The loser's values are far off, and nothing tells which it was."""
+    warnings.warn(
+        "fusestep: on a GPU, bitsandbytes' 8-bit AdEMAMix damages the state of a parameter whose size is no multiple "
+        f"of {size}, such as this one of shape {tuple(codes.shape)}. The slow average of its first {size} elements "
+        f"and the fast average of its last {codes.numel() % size} start again from zero",
+        stacklevel=2,
+    )
+    zero = fast.new_zeros(1)
+    return [torch.cat([fast[:-1], zero]), torch.cat([zero, slow[:-1]])]
 
 
 def _decoded(codes: Tensor, table: Tensor, scales: Tensor, size: int) -> Tensor:
