@@ -82,7 +82,14 @@ def test_each_class_gets_the_arguments_that_it_has(optimizer_class, tmp_path):
 
 @pytest.mark.parametrize(
     "optimizer_class",
-    [fusestep.AdamWScheduleFree, fusestep.Prodigy, fusestep.Muon, *sample(CLASSES, len(CLASSES), 5)],
+    [
+        fusestep.AdamWScheduleFree,
+        fusestep.Prodigy,
+        fusestep.Muon,
+        fusestep.KLShampoo,
+        fusestep.SOAP,
+        *sample(CLASSES, len(CLASSES), 5),
+    ],
     ids=lambda each: each.__name__,
 )
 def test_resuming_is_exact(optimizer_class, tmp_path):

@@ -79,7 +79,7 @@ def test_the_choice_between_adam_and_adamw_is_the_classes():
     assert values(ours, "decoupled_weight_decay") == values(ours, "amsgrad") == [True] * 2
 
 
-@pytest.mark.parametrize("optimizer_class", [fusestep.Muon, fusestep.NorMuon])
+@pytest.mark.parametrize("optimizer_class", [fusestep.Muon, fusestep.NorMuon, fusestep.KLShampoo])
 def test_muon_keeps_the_size_of_adamws_updates(optimizer_class):
     settings = dict(weight_decay=0, betas=(0.9, 0.95))
     theirs, ours = adamw(**settings), fusestep.from_optimizer(adamw(**settings), optimizer_class)
@@ -98,6 +98,54 @@ def test_a_rate_that_is_meant_for_muon_is_left_as_it_is():
         fusestep.from_optimizer(relative, fusestep.AdamW)
     ours = fusestep.from_optimizer(relative, fusestep.AdamW, lr=1e-3)
     assert values(ours, "eps") == [1e-8, 1e-8, 1e-12] and not any("ns_steps" in group for group in ours.param_groups)
+
+
+def test_soap_takes_adamws_betas_and_eps():
+    theirs = adamw()
+    theirs.param_groups[1]["betas"] = (0.5, 0.6)
+    ours = fusestep.from_optimizer(theirs, fusestep.SOAP)
+    assert values(ours, "algorithm") == ["soap", "soap", "adamw"] and values(ours, "eps") == [1e-12] * 3
+    assert values(ours, "betas") == [(0.8, 0.9), (0.5, 0.6), (0.5, 0.6)] and values(ours, "lr") == [1e-3, 4e-3, 4e-3]
+
+
+def sorted_groups():
+    hidden, experts, head = (torch.nn.Parameter(torch.randn(shape)) for shape in [(12, 4), (2, 4, 4), (4, 4)])
+    return [
+        {"params": [head], "algorithm": "adamw", "betas": (0.5, 0.6), "eps": 1e-12},
+        {"params": [hidden], "split": 3, "weight_decay": 0.0},
+        {"params": [experts], "matrices": "stack", "lr": 4e-3},
+    ]
+
+
+def test_muon_kl_shampoo_and_soap_keep_each_others_groups_and_the_meaning_of_the_rates():
+    ours = fusestep.Muon(sorted_groups(), lr=2e-3, momentum=0.8, adamw_lr=5e-4, adjust_lr_fn="match_rms_adamw")
+    run(ours, 2)
+    for number, optimizer_class in enumerate([fusestep.KLShampoo, fusestep.Muon, fusestep.SOAP, fusestep.KLShampoo]):
+        ours = fusestep.from_optimizer(ours, optimizer_class)
+        assert values(ours, "lr") == [5e-4, 2e-3, 4e-3] and values(ours, "weight_decay") == [0.1, 0, 0.1]
+        assert values(ours, "matrices") == [None, None, "stack"] and ours.defaults["adamw_lr"] == 5e-4
+        assert (values(ours, "betas")[0], values(ours, "eps")[0]) == ((0.5, 0.6), 1e-12)
+        if number < 2:  # SOAP has neither
+            assert values(ours, "split") == [None, 3, None] and values(ours, "momentum") == [None, 0.8, 0.8]
+        if optimizer_class is fusestep.Muon:
+            assert values(ours, "adjust_lr_fn")[1:] == ["match_rms_adamw"] * 2
+        if optimizer_class is fusestep.SOAP:
+            assert values(ours, "eps")[1:] == [1e-8] * 2  # and not that of Muon's iteration
+        assert [*ours.state] == params(ours)[:1] and ours.state[params(ours)[0]]["step"] == 2 + number
+        run(ours, 1)
+
+
+def test_a_rate_that_is_meant_for_muon_does_not_go_to_kl_shampoo():
+    muon = fusestep.Muon(sorted_groups(), lr=0.02, adamw_lr=5e-4)
+    with pytest.raises(ValueError, match="pass lr="):
+        fusestep.from_optimizer(muon, fusestep.KLShampoo)
+    ours = fusestep.from_optimizer(muon, fusestep.KLShampoo, lr=5e-3, momentum=0.5, adamw_lr=1e-4)
+    assert values(ours, "lr") == pytest.approx([1e-4, 5e-3, 1e-3]) and values(ours, "momentum") == [None, 0.5, 0.5]
+
+
+def test_a_soap_that_has_the_vectors_too_is_sorted_for_kl_shampoo():
+    ours = fusestep.from_optimizer(fusestep.SOAP(make_groups()), fusestep.KLShampoo)
+    assert values(ours, "algorithm") == ["kl_shampoo", "kl_shampoo", "adamw"]
 
 
 def test_prodigy_keeps_the_ratios_of_the_rates_and_gives_its_estimate_back():

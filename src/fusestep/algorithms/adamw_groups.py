@@ -160,7 +160,7 @@ class WithAdamWGroups(FusedOptimizer):
         """Divides a group by its parameters' treatments. AdamW's part comes last."""
         own_name = next(name for name, rule in self._algorithms.items() if rule is self._rule)
         only_own = {*self._rule.keywords, "use_muon"} - {*adam.keywords}
-        only_adamws = {*_ONLY_ADAMWS} - {*self._rule.keywords}
+        only_adamws = {*_ONLY_ADAMWS, "eps"} - {*self._rule.keywords}
         own_keys = {key: value for key, value in group.items() if key not in only_adamws} | {"algorithm": own_name}
         adamw_keys = {key: value for key, value in group.items() if key not in only_own} | {"algorithm": "adamw"}
         if _asks_for_adamw(group):

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from fusestep.checkpoints.origin import without
-from fusestep.language.rule import Group
+from fusestep.language.rule import Group, Rule
 from fusestep.optimizer import FusedOptimizer
 from fusestep.optimizer.trainers import InPlaceOfAdamW
 from fusestep.options import FLAGS, GROUP_OPTIONS
@@ -48,15 +48,18 @@ def for_class(
         adamws: AdamW's betas and eps, for a recipe that has none.
     """
     hints = optimizer_class._in_trainers
-    if hints.groups and recipe.optimizer_class and recipe.optimizer_class._in_trainers.groups is hints.groups:
-        return with_keywords(_for_a_relative(recipe, recipe.optimizer_class, optimizer_class), dict(kwargs))
+    old_class = recipe.optimizer_class
+    if hints.groups and old_class and old_class._in_trainers is hints:
+        return with_keywords(_for_a_relative(recipe, old_class, optimizer_class), dict(kwargs))
+    if hints.groups and old_class and old_class._in_trainers.groups is hints.groups and _is_sorted(recipe):
+        return _sorted_as_it_is(recipe, optimizer_class, dict(kwargs))
     result = _translated(_with_the_usual_rate(recipe), optimizer_class, hints.sets(kwargs) | dict(kwargs), adamws or {})
     if hints.groups is None:
         return result
     sources = (dict(adamws or {}) | _as_adamws(group, recipe) for group in recipe.groups)
     for_adamw = [{"eps": source["eps"]} if "eps" in source else {} for source in sources]
     if kinds:
-        return result._replace(groups=_crossed(kinds, result, for_adamw))
+        return result._replace(groups=_crossed(kinds, result, for_adamw, optimizer_class._rule))
     if "eps" not in kwargs:
         result = result._replace(groups=[group | each for group, each in zip(result.groups, for_adamw, strict=True)])
     return result._replace(arguments={"assign": "auto"} | result.arguments)
@@ -106,7 +109,7 @@ def _same(first: object, second: object) -> bool:
 
 
 def _hints_for(group: Group, recipe: Recipe) -> InPlaceOfAdamW:
-    if recipe.optimizer_class is None or group.get("algorithm") == "adamw":
+    if recipe.optimizer_class is None or _runs_adamw(group):
         return InPlaceOfAdamW()
     return recipe.optimizer_class._in_trainers
 
@@ -202,10 +205,10 @@ def _users_keys(group: Group, recipe: Recipe) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in read or key in GROUP_OPTIONS}
 
 
-def _crossed(kinds: Sequence[Group], recipe: Recipe, for_adamw: Sequence[Group]) -> list[dict[str, Any]]:
+def _crossed(kinds: Sequence[Group], recipe: Recipe, for_adamw: Sequence[Group], rule: Rule) -> list[dict[str, Any]]:
     """Divides each group among the kinds. AdamW takes the parameters that no kind has, such as a loss's own."""
     lr, adamw_lr = recipe.arguments["lr"], recipe.arguments.get("adamw_lr")
-    kinds = [kind for kind in kinds if kind.get("algorithm") != "adamw"]
+    kinds = [kind for kind in kinds if not _runs_adamw(kind)]
     places = {id(param): place for place, kind in enumerate(kinds) for param in kind["params"]}
     parts = []
     for place, kind in enumerate([*kinds, {"algorithm": "adamw"}]):
@@ -216,7 +219,7 @@ def _crossed(kinds: Sequence[Group], recipe: Recipe, for_adamw: Sequence[Group])
             part = {**kind, **group}
             part |= {key: [group[key][i] for i in members] for key in ("params", "param_names") if key in group}
             if place < len(kinds):
-                part.pop("betas", None)
+                part = _without_adamws_betas(part, rule)
             else:
                 part |= adamws
                 if adamw_lr is not None and lr:
@@ -230,7 +233,40 @@ def _for_a_relative(recipe: Recipe, old_class: type[FusedOptimizer], new_class: 
     lost = _hyperparameters(old_class).keys() - _hyperparameters(new_class).keys()
     groups = [{key: value for key, value in group.items() if key not in lost} for group in recipe.groups]
     for group in groups:
-        if group.get("algorithm") != "adamw":
-            group["algorithm"] = next(name for name, rule in new_class._algorithms.items() if rule is new_class._rule)
+        if not _runs_adamw(group):
+            group["algorithm"] = _own_algorithm(new_class)
     arguments = {key: value for key, value in recipe.arguments.items() if key not in lost}
     return Recipe(new_class, groups, arguments, dict(recipe.options))
+
+
+def _is_sorted(recipe: Recipe) -> bool:
+    """Tells whether its own rule has matrices and nothing else. SOAP's may have a whole model."""
+    dims = [param.dim() for group in recipe.groups if not _runs_adamw(group) for param in group["params"]]
+    return min(dims, default=0) >= 2
+
+
+def _sorted_as_it_is(recipe: Recipe, new_class: type[FusedOptimizer], kwargs: dict[str, Any]) -> Recipe:
+    """Keeps the AdamW groups, and translates the others, as between Muon, KLShampoo and SOAP."""
+    hidden = recipe._replace(groups=[group for group in recipe.groups if not _runs_adamw(group)])
+    result = _translated(_with_the_usual_rate(hidden), new_class, new_class._in_trainers.sets(kwargs) | kwargs, {})
+    alike = {"matrices", "split", "transposed", "momentum"}.intersection(new_class._rule.keywords)
+    translated, groups = iter(result.groups), []
+    for group in with_keywords(recipe, kwargs).groups:
+        if not _runs_adamw(group):
+            kept = {key: group[key] for key in alike & group.keys()} | {"algorithm": _own_algorithm(new_class)}
+            group = _without_adamws_betas(next(translated), new_class._rule) | kept
+        groups.append(group)
+    arguments = {key: recipe.arguments[key] for key in {*alike, "adamw_lr", "assign"} & recipe.arguments.keys()}
+    return result._replace(groups=groups, arguments=arguments | result.arguments)
+
+
+def _runs_adamw(group: Group) -> bool:
+    return group.get("algorithm") == "adamw"
+
+
+def _own_algorithm(optimizer_class: type[FusedOptimizer]) -> str:
+    return next(name for name, rule in optimizer_class._algorithms.items() if rule is optimizer_class._rule)
+
+
+def _without_adamws_betas(group: dict[str, Any], rule: Rule) -> dict[str, Any]:
+    return group if "betas" in rule.keywords else without(group, "betas")
