@@ -160,12 +160,12 @@ def whole(value: Any) -> Any:
     return value.full_tensor()
 
 
-def dcp_will_gather() -> bool:
-    """Tells whether the caller is torch.distributed.checkpoint's getter, with `full_state_dict=True`."""
+def dcp_asks_with(option: str) -> bool:
+    """Tells whether the caller is torch.distributed.checkpoint's getter, with this of its `StateDictOptions` on."""
     frame: Any = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict":
         frame = frame.f_back
-    return frame is not None and bool(getattr(frame.f_locals.get("info"), "full_state_dict", False))
+    return frame is not None and bool(getattr(frame.f_locals.get("info"), option, False))
 
 
 def gradients_of(params: list[Tensor]) -> list[Tensor | None]:
@@ -184,9 +184,8 @@ def make_dtensor(shard: Tensor, mesh: Any, placements: Any, shape: Any, strides:
     return (subclass or dtensor_type())(shard, spec, requires_grad=False)
 
 
-def mesh_without_groups(device_type: str, rank: int) -> Any:
-    """Makes a mesh of one rank. Making a process group for it could hang the user's `new_group`."""
-    return torch.distributed.device_mesh.DeviceMesh(device_type, [rank], _init_backend=False)
+def mesh_without_groups(mesh_class: Any, device_type: str, ranks: list[int]) -> Any:
+    return mesh_class(device_type, ranks, _init_backend=False)
 
 
 def box_at(shape: tuple[int, ...], mesh: Any, placements: Any, coordinate: list[int]) -> tuple[Any, Any]:

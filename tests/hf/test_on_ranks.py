@@ -74,6 +74,23 @@ def with_fsdp2(folder):
         ends_with_the_best_average(folder / "best", {}, make_sharded_trainer)
 
 
+def with_matrix_state(folder, optimizer_class, sharding):
+    with as_under_torchrun():
+        if sharding == "fsdp":
+            resumes_exactly(folder, optimizer_class, {}, make_sharded_trainer)
+        else:
+            resumes_exactly(folder, optimizer_class, {"zero": True})
+
+
+@on_cpus
+@pytest.mark.only_with_all
+@pytest.mark.parametrize("sharding", ["fsdp", "zero"])
+@pytest.mark.parametrize("optimizer_class", [fusestep.KLShampoo, fusestep.SOAP])
+def test_matrix_state_resumes_on_shards(optimizer_class, sharding, on_ranks, tmp_path):
+    pytest.importorskip("transformers")
+    on_ranks(2, with_matrix_state, tmp_path, optimizer_class, sharding)
+
+
 @on_cpus
 def test_fsdp2_matches_the_trainers_own_and_resumes(on_ranks, tmp_path):
     pytest.importorskip("transformers")

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fusestep
-from tests.support.table import assert_close, give_gradients, params_of, twins
+from tests.support.table import assert_close, flat_entry, give_gradients, params_of, twins
 
 LAYOUTS = [(2, "fsdp"), (3, "fsdp"), (2, "tp"), (4, "hsdp"), (4, "fsdp+tp"), (3, "zero1"), (2, "zero2")]
 GPU_LAYOUTS = ["fsdp", "offload", "tp", "zero1", "zero2"]
@@ -68,10 +68,17 @@ def shard(model, layout, device="cpu"):
 
 def build(model, layout, optimizer_class, **options):
     """`layout` is one of `shard`'s, "zero1", "zero2" or "single"."""
-    params = fusestep.muon_groups(model) if issubclass(optimizer_class, fusestep.Muon) else model.parameters()
+    params = fusestep.muon_groups(model) if optimizer_class._in_trainers.groups else model.parameters()
     if layout.startswith("zero"):
         return fusestep.Zero(params, optimizer_class, stage=int(layout[-1]), **options)
     return optimizer_class(params, **options)
+
+
+def on_all_ranks(value):
+    """Lists each rank's value."""
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def whole(tensor):
@@ -118,6 +125,6 @@ def batch(step, dtype, device="cpu"):
 
 def assert_alike(ours, single, tolerance=2e-5):
     for param, twin in zip(params_of(ours), params_of(single), strict=True):
-        assert ours.state[param].keys() == single.state[twin].keys()
-        found = [param, *(ours.state[param][key] for key in single.state[twin])]
-        assert_close(map(whole, found), [twin, *single.state[twin].values()], tolerance)
+        found, wanted = flat_entry(ours.state[param]), flat_entry(single.state[twin])
+        assert found.keys() == wanted.keys()
+        assert_close(map(whole, [param, *map(found.get, wanted)]), [twin, *wanted.values()], tolerance)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from fusestep.language.expr import Per
 from fusestep.language.rule import Group, Rule
 from fusestep.runtime.params import ParamInfo
 from fusestep.sharding.flat import has_flat_shards
-from fusestep.sharding.groups import all_reduce, covering_groups, world_size
+from fusestep.sharding.groups import covering_groups, failing_together, world_size
 from fusestep.state.layout import home_device
 from fusestep.state.schema import buffers_by_key, known_buffers, known_formats, uses_blocks
 from fusestep.step.describe import Describer
@@ -52,10 +52,11 @@ def read(
     tensors: dict[str, Tensor] = {}
 
     def with_tensors(value: Any, param: ParamInfo | None, name: str = "") -> Any:
+        outer = name if param is not None and name in param.matrix_states.names else ""
         if isinstance(value, dict):
-            return {inner: with_tensors(each, param, inner) for inner, each in value.items()}
+            return {inner: with_tensors(each, param, outer or inner) for inner, each in value.items()}
         if type(value) is list:
-            return [with_tensors(each, param) for each in value]
+            return [with_tensors(each, param, outer) for each in value]
         if isinstance(value, Unread):
             _check_blocks(path, value)
             tensors[value.name] = _tensor_for(value, name, param)
@@ -90,6 +91,8 @@ def _check_blocks(path: object, stored: Unread) -> None:
 
 def _tensor_for(stored: Unread, key: str, param: ParamInfo | None) -> Tensor:
     """Returns zeros to read a tensor of a parameter's state into."""
+    if param is not None and key in param.matrix_states.names:
+        return param.matrix_states.to_read_into(key, stored.shape, stored.dtype)
     if param is not None and _is_another_models(stored, key, param):
         # Loading refuses it by its shape. To read all such tensors whole could use up the memory first.
         return torch.empty(stored.shape, dtype=stored.dtype, device="meta")
@@ -124,21 +127,8 @@ def _process_groups(model: nn.Module, weights: list[Tensor]) -> list[Any]:
     return [*covering_groups(weights), *(ddp.process_group for ddp in wrappers)]
 
 
-@contextmanager
-def failing_together(model: nn.Module, weights: list[Tensor], norm_group: Any) -> Iterator[None]:
+def failing_on_all(model: nn.Module, weights: list[Tensor], norm_group: Any) -> AbstractContextManager[None]:
     """Raises on all the ranks that train these weights together, if the block raises on any."""
     process_groups = [*_process_groups(model, weights), *filter(None, [norm_group])]
-
-    def any_failed(has_failed: bool) -> bool:
-        votes = torch.tensor(float(has_failed), device=home_device(weights) if process_groups else "cpu")
-        for process_group in process_groups:
-            all_reduce(process_group, votes)
-        return bool(votes)
-
-    try:
-        yield
-    except Exception:
-        any_failed(True)
-        raise
-    if any_failed(False):
-        raise ValueError("another rank cannot load the folder, and its error says why. The optimizer is unchanged")
+    error = ValueError("another rank cannot load the folder, and its error says why. The optimizer is unchanged")
+    return failing_together(process_groups, home_device(weights), error)

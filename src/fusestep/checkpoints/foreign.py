@@ -168,9 +168,5 @@ def with_scalar_tensors(entry: Entry, rule: Rule) -> Entry:
     return entry | {name: torch.tensor(value, dtype=torch.float64, device="cpu") for name, value in numbers.items()}
 
 
-def foreign_tensors(entry: Mapping[str, Any], rule: Rule) -> list[str]:
-    return [key for key, value in entry.items() if isinstance(value, Tensor) and key not in known_buffers(rule)]
-
-
 def is_another_algorithms(ours: Group, saved: Group) -> bool:
     return not _HYPERPARAMETERS.isdisjoint(saved.keys() - ours.keys())

@@ -23,7 +23,7 @@ from fusestep.options import OPTION_STATES
 from fusestep.runtime.hyperparameters import is_nonzero
 from fusestep.runtime.params import ParamInfo, Tensors
 from fusestep.state.schema import Entry, buffers_by_key, encodings, find_format, known_buffers
-from fusestep.state.store import StoredEntry
+from fusestep.state.store import StoredEntry, tensors_in
 from fusestep.state.validation import entry_problem, is_shared, write_problem
 from fusestep.step.describe import Describer
 from fusestep.step.groups import positions
@@ -101,14 +101,15 @@ class Loader:
 
     def _check_it_has_the_rules_state(self) -> None:
         """Tells rules apart by the names of their states, as they may have the same keywords."""
-        found = {param.settings.rule for param, entry in self._entries if _has_states(entry, param.settings.rule)}
+        found = {param.settings.rule for param, entry in self._entries if _has_begun(entry, param)}
         for param, entry in self._entries:
             rule, live = param.settings.rule, self._tensors.entry(param.index)
-            unknown = [key for key in foreign.foreign_tensors(entry, rule) if key not in live]
+            unknown = [key for key in _foreign_tensors(entry, param) if key not in live]
             # A built-in rule may have no state yet beside a wrapper's, unless the groups are not like ours either.
             absent = self._groups[param.group].keys() - self._state_dict["param_groups"][param.group].keys()
             may_be_ours = rule.built_in and "maximize" not in absent
-            if rule not in found and not may_be_ours and any(param.settings.in_use) and unknown:
+            needs_state = any(param.settings.in_use) or param.matrix_states
+            if rule not in found and not may_be_ours and needs_state and unknown:
                 raise refusal(
                     f"{param.name}: its state has {unknown[0]!r} and none of the states of {rule.name}, so another "
                     "algorithm saved it"
@@ -140,19 +141,26 @@ class Loader:
         """Replaces the state at once, or in parts if that would hold too much twice. `stepper` then knows of it."""
         _, _, state, keys = self._tensors
         # A CUDA graph has recorded the addresses, or other processes use the memory.
-        ours = (self._tensors.entry(p.index).get(key) for p, _ in self._entries for key in p.schema.buffers)
-        in_place = bool(stepper.planner.captured) or any(map(is_shared, ours))
+        ours = (self._tensors.entry(p.index).get(key) for p, _ in self._entries for key in _keys_in_use(p))
+        in_place = bool(stepper.planner.captured) or any(
+            is_shared(each) for value in ours for each in tensors_in(value)
+        )
         loaded = {id(keys[param.index]) for param, _ in self._entries}
         if in_place and any(isinstance(key, Tensor) and id(key) not in loaded and state[key] for key in state):
             raise refusal(
                 "it lacks state that a captured CUDA graph or another process uses: load it into a new optimizer"
             )
+        if in_place:
+            self._check_matrix_state_keeps_its_shapes()
         fills = keep_our_tensors(self._groups, self._merged, list(map(rule_of, self._merged)), in_place)
         new_state: dict[Any, Any] = {}
         copies: list[Call] = []
         held_twice = 0
         try:
-            for param, entry in self._entries:
+            # Matrix state of one shape is views of one batch, which is freed only once all of them are replaced.
+            for param, entry in sorted(
+                self._entries, key=lambda pair: pair[0].batch_key if pair[0].matrix_states else ()
+            ):
                 new_state[keys[param.index]], replaced = self._converted(param, with_values(entry), in_place, copies)
                 held_twice += replaced
                 if held_twice > _MOST_BYTES_HELD_TWICE:
@@ -167,10 +175,25 @@ class Loader:
             if stepper.unfinished_load is not None:
                 error.add_note("fusestep: the state is partly loaded, and step() will refuse until you load again")
             raise
+        self._read_counts(stepper)
+
+    def _check_matrix_state_keeps_its_shapes(self) -> None:
+        for param, _ in self._entries:
+            if param.matrix_states.problem(self._tensors.entry(param.index), has_begun=False):
+                raise refusal(
+                    f"its hyperparameters give the state of {param.name} other shapes, but a captured CUDA graph or "
+                    "another process uses that memory: load it into a new optimizer"
+                )
+
+    def _read_counts(self, stepper: Stepper) -> None:
+        """Tells the host the counts that decide which work is due. The next step would otherwise do it all."""
+        with_due_work = (p for p, _ in self._entries if any(op.due_operands for op in p.schedule.function_ops))
+        counts = (self._tensors.entry(param.index).get(STEP) for param in with_due_work)
+        stepper.resources.counts.read([count for count in counts if isinstance(count, Tensor) and not count.is_meta])
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def move(self, source: dict[Any, Any]) -> None:
+    def move(self, source: dict[Any, Any], stepper: Stepper) -> None:
         """Takes state out of another optimizer's: its tensors are kept where they will do, and else freed in turn.
 
         `source` gets each converted entry too, so an exception loses nothing.
@@ -187,6 +210,7 @@ class Loader:
             run_calls([partial(dict.update, each, {keys[param.index]: new}) for each in (source, state)])
             entry.clear()
         state.update(self._extras)
+        self._read_counts(stepper)
 
     def _converted(self, param: ParamInfo, entry: Entry, in_place: bool, copies: list[Call]) -> tuple[Entry, int]:
         """Returns the entry in our formats, and the bytes that it replaces."""
@@ -200,10 +224,13 @@ class Loader:
         for key in new.keys() - ours:
             is_tensor = isinstance(new[key], Tensor)
             new[key] = new[key].detach().to(param.layout.device, copy=True) if is_tensor else copy.deepcopy(new[key])
-        replaced = [key for key in param.schema.buffers if isinstance(current.get(key), Tensor) and in_place]
-        copies += [partial(current[key].copy_, new[key].view_as(current[key])) for key in replaced]
-        old = (value for key, value in current.items() if isinstance(value, Tensor) and new.get(key) is not value)
-        size = sum(torch_compat.local(tensor).numel() * tensor.itemsize for tensor in old)
+        replaced = [key for key in _keys_in_use(param) if tensors_in(current.get(key)) and in_place]
+        for key in replaced:
+            for target, source in zip(_shards_in(current[key]), _shards_in(new[key]), strict=True):
+                copies.append(partial(target.copy_, source.view_as(target)))
+        kept = {id(tensor) for value in new.values() for tensor in _shards_in(value)}
+        old = (tensor for value in current.values() for tensor in _shards_in(value) if id(tensor) not in kept)
+        size = sum(tensor.numel() * tensor.itemsize for tensor in old)
         new.update({key: current[key] for key in replaced})
         return new, size
 
@@ -225,8 +252,26 @@ def _without_disabled_states_of_wrong_shape(entry: Entry, param: ParamInfo) -> E
     return {key: value for key, value in entry.items() if not misfits(key, value)}
 
 
+def _shards_in(value: Any) -> list[Tensor]:
+    return list(map(torch_compat.local, tensors_in(value)))
+
+
 def _has_states(entry: Entry, rule: Rule) -> bool:
     return any(find_format(entry, rule, state.name) for state in rule.own_states)
+
+
+def _has_begun(entry: Entry, param: ParamInfo) -> bool:
+    """Tells whether it has any state of the rule or of its matrix ops."""
+    return _has_states(entry, param.settings.rule) or bool(param.matrix_states.tensors_in(entry))
+
+
+def _foreign_tensors(entry: Entry, param: ParamInfo) -> list[str]:
+    ours = known_buffers(param.settings.rule).keys() | param.matrix_states.names
+    return [key for key, value in entry.items() if isinstance(value, Tensor) and key not in ours]
+
+
+def _keys_in_use(param: ParamInfo) -> list[str]:
+    return [*param.schema.buffers, *(state.name for state in param.matrix_states.states)]
 
 
 def _saved_problem(entry: Entry, param: ParamInfo, has_other_hyperparameters: bool) -> str | None:
@@ -243,7 +288,7 @@ def _saved_problem(entry: Entry, param: ParamInfo, has_other_hyperparameters: bo
     for key in map(str, unknown):
         if key.startswith(ours) and ENCODED_KEY.search(key) and not key.endswith("_v1"):
             return f"its state {key!r} is in a format that this version does not know: upgrade fusestep"
-    if has_other_hyperparameters and (others := foreign.foreign_tensors(entry, rule)):
+    if has_other_hyperparameters and (others := _foreign_tensors(entry, param)):
         return f"its state has {others[0]!r}, which {rule.name} does not keep, so another algorithm saved it"
     if rule.keeps_count and STEP not in entry and _has_states(entry, rule):
         return f"its state has no 'step', which {rule.name} needs"

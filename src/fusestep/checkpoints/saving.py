@@ -12,8 +12,8 @@ from fusestep import torch_compat
 from fusestep.language.inputs import STEP
 from fusestep.language.rule import Rule
 from fusestep.state.decoding import plain_value
-from fusestep.state.schema import Entry, without_outdated
-from fusestep.state.store import extras
+from fusestep.state.schema import Entry, known_buffers, without_outdated
+from fusestep.state.store import extras, tensors_in
 
 StateDict = dict[str, Any]
 
@@ -21,11 +21,14 @@ StateDict = dict[str, Any]
 def save_with_hooks(optimizer: torch.optim.Optimizer, save: Callable[[], StateDict]) -> StateDict:
     for hook in torch_compat.hooks(optimizer, "state_dict_pre"):
         hook(optimizer)
-    return _through_hooks(optimizer, "state_dict_post", save())
+    state_dict = _through_hooks(optimizer, "state_dict_post", save())
+    if torch_compat.dcp_asks_with("flatten_optimizer_state_dict"):
+        return _with_dicts_for_lists(state_dict)
+    return state_dict
 
 
 def load_with_hooks(optimizer: torch.optim.Optimizer, load: Callable[[StateDict], None], state_dict: StateDict) -> None:
-    load(_through_hooks(optimizer, "load_state_dict_pre", dict(state_dict)))
+    load(_through_hooks(optimizer, "load_state_dict_pre", _with_lists_again(dict(state_dict))))
     for hook in torch_compat.hooks(optimizer, "load_state_dict_post"):
         hook(optimizer)
 
@@ -86,4 +89,40 @@ def plain_entry(entry: Entry, rule: Rule) -> Entry:
         return {}  # with no count, having no state is how torch knows that the first step is still to come
     count = {STEP: torch.as_tensor(entry[STEP]).to("cpu", copy=True)} if rule.keeps_count and STEP in entry else {}
     values = {state.name: plain_value(entry, rule, state.name) for state in rule.own_states}
-    return count | {name: value for name, value in values.items() if value is not None}
+    others = {key: value for key, value in entry.items() if key not in known_buffers(rule)}  # such as a matrix op's
+    return count | {name: value for name, value in values.items() if value is not None} | others
+
+
+def _place_keys(count: int) -> list[str]:
+    return [f"[{place}]" for place in range(count)]
+
+
+def _with_dicts_for_lists(state_dict: StateDict) -> StateDict:
+    """Replaces each list of tensors in the state. torch's `flatten_optimizer_state_dict` takes dicts, but no lists."""
+
+    def replaced(value: Any) -> Any:
+        is_list = type(value) is list and tensors_in(value)
+        return dict(zip(_place_keys(len(value)), value, strict=True)) if is_list else value
+
+    return _with_each_value(replaced, state_dict)
+
+
+def _with_lists_again(state_dict: StateDict) -> StateDict:
+    """Undoes `_with_dicts_for_lists`."""
+
+    def restored(value: Any) -> Any:
+        was_list = type(value) is dict and value and value.keys() == {*_place_keys(len(value))}
+        return [value[key] for key in _place_keys(len(value))] if was_list else value
+
+    return _with_each_value(restored, state_dict)
+
+
+def _with_each_value(function: Callable[[Any], Any], state_dict: StateDict) -> StateDict:
+    """Applies it to the values of each parameter's state. What does not change stays the same object."""
+    if not isinstance(state := state_dict.get("state"), Mapping):
+        return state_dict
+    changed = {}
+    for index, entry in state.items():
+        if isinstance(entry, Mapping) and any(function(value) is not value for value in entry.values()):
+            changed[index] = {key: function(value) for key, value in entry.items()}
+    return state_dict | {"state": {**state, **changed}} if changed else state_dict

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -15,8 +16,9 @@ from fusestep.checkpoints.groups import merged_groups
 from fusestep.language.inputs import STEP
 from fusestep.optimizer.base import BaseOptimizer
 from fusestep.options import FLAGS
+from fusestep.sharding.owners import lacks_peers, with_peers
 from fusestep.state.schema import HIDDEN_KEYS, weight_copies
-from fusestep.state.store import StoredEntry
+from fusestep.state.store import StoredEntry, each_tensor, tensors_in
 
 
 class Saving(BaseOptimizer):
@@ -31,6 +33,16 @@ class Saving(BaseOptimizer):
         self._stepper.staging.wait()
         self._stepper.unstarted.refresh(self._stepper.unstarted.params, self.state)
         self._stepper.reader.unsaved.restore(self.param_groups)
+        self._restore_peers()
+
+    def _restore_peers(self) -> None:
+        """Lets all ranks gather the state that lies on one, after a pickle or a user's code has replaced it."""
+        for param in self._params():
+            entry = self.state.get(param) or {}
+            for key, value in entry.items():
+                if any(map(lacks_peers, tensors_in(value))):
+                    (weight,) = self._step_strategy.weights([param])
+                    entry[key] = each_tensor(partial(with_peers, weight), value)
 
     def _save(self) -> dict[str, Any]:
         self._bring_up_to_date()
@@ -63,7 +75,7 @@ class Saving(BaseOptimizer):
             raise TypeError(f"model must be a Module, but is a {type(model).__name__}: call load_dcp(model, folder)")
         self._in_backward.check_outside()
         tensors = self._tensors()
-        with dcp.failing_together(model, tensors.weights, self._config.norm_group):
+        with dcp.failing_on_all(model, tensors.weights, self._config.norm_group):
             self._bring_up_to_date()
             groups, rule_of = self.param_groups, self._rules.of
             packed = saving.pack(groups, rule_of, {}, saving.stored_entry, self._unsaved)["param_groups"]
@@ -131,6 +143,7 @@ class Saving(BaseOptimizer):
         self._start(defaults)
         self._stepper.skipped = None if skipped is None else skipped.to(torch.float64, copy=True)
         self._follow_params()
+        self._restore_peers()
         self._stepper.has_stepped = has_stepped
         self._note_unstarted()
         for param, key in unstarted:

@@ -15,6 +15,7 @@ from fusestep.offload.weights import host_weight
 from fusestep.optimizer.base import BaseOptimizer
 from fusestep.runtime.explain import explain
 from fusestep.state.layout import home_device
+from fusestep.state.store import tensors_in
 from fusestep.step.groups import trained
 
 _Loss = TypeVar("_Loss")
@@ -90,8 +91,8 @@ class Stepping(BaseOptimizer):
             raise RuntimeError("pinned memory cannot be shared between processes: do not offload state or weights")
         self._stepper.init_state(self.param_groups, self._tensors(), sharing=True)
         for param in self._params():
-            for tensor in self.state[param].values():
-                if isinstance(tensor, Tensor):
+            for value in self.state[param].values():
+                for tensor in tensors_in(value):
                     tensor.share_memory_()
 
     @property

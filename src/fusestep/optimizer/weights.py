@@ -19,6 +19,7 @@ from fusestep.options.average import AVERAGE
 from fusestep.runtime.signals import with_signals_deferred
 from fusestep.state.decoding import decoded_entry, master_weight
 from fusestep.state.schema import without_outdated
+from fusestep.state.store import each_tensor
 
 _EMA_WEIGHTS = "ema_weights()"
 
@@ -41,7 +42,7 @@ class MasterWeights(BaseOptimizer):
         self._stepper.check_loaded()
         rule = self._rule_of(p)
         entry = decoded_entry(self._entry_of(p, rule), rule)
-        return {key: self._step_strategy.gathered(value) for key, value in entry.items()}
+        return {key: each_tensor(self._step_strategy.gathered, value) for key, value in entry.items()}
 
     def master_weight(self, p: Tensor) -> Tensor:
         """Returns a copy of the value that the optimizer holds for `p`, with any hidden bits, in fp32 or wider."""

@@ -24,6 +24,7 @@ from fusestep.runtime.params import ParamInfo, Tensors
 from fusestep.runtime.resources import Resources
 from fusestep.runtime.scratch import Scratch
 from fusestep.runtime.table import Table, upload
+from fusestep.sharding.matrices import Exchange
 
 Outcomes = dict[int, bool | None]  # of a comparison, by row. None if the host cannot tell
 
@@ -82,8 +83,17 @@ class FunctionLaunch:
     def _run(self, tensors: Tensors) -> None:
         self._waiting = []
         outcomes = self._outcomes(tensors, np.flatnonzero(self._table.gradients).tolist())
-        applies = outcomes[len(self._places) - 1]
         arguments = [self._batches.gather(memory) for memory in self._memories]
+        if isinstance(self._batches, Exchange) and not self._op.declared.built_in:
+            with self._batches.failing_together(self._op):
+                self._run_batches(tensors, arguments, outcomes)
+        else:
+            self._run_batches(tensors, arguments, outcomes)
+        for batches, memory in zip(arguments[: self._op.results], self._memories, strict=False):
+            self._batches.scatter(batches, memory)
+
+    def _run_batches(self, tensors: Tensors, arguments: list[list[Tensor]], outcomes: dict[int, Outcomes]) -> None:
+        applies = outcomes[len(self._places) - 1]
         for rows, *matrices in zip(self._batches.rows, *arguments, strict=True):
             places = [place for place, row in enumerate(rows) if applies.get(row, False) is not False]
             if not places:
@@ -97,8 +107,6 @@ class FunctionLaunch:
                 self._run_batch(tensors, [rows[place] for place in places], some, outcomes, is_whole=False)
                 for batch, result in zip(matrices[: self._op.results], some, strict=False):
                     batch[chosen] = result
-        for batches, memory in zip(arguments[: self._op.results], self._memories, strict=False):
-            self._batches.scatter(batches, memory)
 
     def _outcomes(self, tensors: Tensors, present: list[int]) -> dict[int, Outcomes]:
         """Finds out what it can about the comparisons that decide what to run, by their place among the numbers."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -29,6 +31,11 @@ def group_of(mesh: Any) -> Any:
     return dist.group.WORLD if len(ranks) == dist.get_world_size() else None
 
 
+def groups_of(mesh: Any) -> list[Any]:
+    """Returns groups over which sums, in turn, reach all of a mesh's ranks."""
+    return [group] if (group := group_of(mesh)) else mesh.get_all_groups()
+
+
 def covering_groups(params: Iterable[Tensor]) -> list[Any]:
     """Sums over these groups, in turn, reach every shard of the tensors. A mesh that lies inside another needs none."""
     meshes = {id(s.mesh): s.mesh for s in map(Sharding.of, params) if s and s.mesh.get_coordinate() is not None}
@@ -36,7 +43,7 @@ def covering_groups(params: Iterable[Tensor]) -> list[Any]:
     groups: list[Any] = []
     for ranks, mesh in by_ranks.items():
         if not any(ranks < other for other in by_ranks):
-            groups += [group] if (group := group_of(mesh)) else mesh.get_all_groups()
+            groups += groups_of(mesh)
     return groups
 
 
@@ -52,3 +59,22 @@ def all_reduce(group: Any, values: Tensor, op: Op = Op.SUM) -> None:
     dist.all_reduce(carried, dist.ReduceOp.MAX if op is Op.AMAX else dist.ReduceOp.SUM, group=group)
     if carried is not values:
         values.copy_(carried)
+
+
+@contextmanager
+def failing_together(groups: Sequence[Any], device: torch.device | str, on_the_others: Exception) -> Iterator[None]:
+    """If the block raises on any rank of the groups, raises `on_the_others` on the rest. They vote on `device`."""
+
+    def any_failed(has_failed: bool) -> bool:
+        votes = torch.tensor(float(has_failed), device=device if groups else "cpu")
+        for group in groups:
+            all_reduce(group, votes)
+        return bool(votes)
+
+    try:
+        yield
+    except Exception:
+        any_failed(True)
+        raise
+    if any_failed(False):
+        raise on_the_others

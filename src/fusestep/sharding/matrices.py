@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.sharding.groups import group_of, ranks_of
+from fusestep.sharding.groups import failing_together, group_of, groups_of, ranks_of, transport
 from fusestep.sharding.placements import Box, Shape, Sharding
 from fusestep.sharding.relay import relay
 
@@ -90,6 +91,7 @@ class Exchange:
         self._mesh = mesh = params[0].sharding.mesh
         self._group, self._device_type = group_of(mesh), mesh.device_type
         self._peers = dist.get_process_group_ranks(self._group) if self._group else ranks_of(mesh)
+        self._voters = groups_of(mesh)
         rank, ranks = self._peers.index(dist.get_rank()), len(self._peers)
         matrices = [each for pair in enumerate(params) for each in _matrices(*pair, self._peers) if each.pieces]
         self._inward, self._outward = _Route(ranks), _Route(ranks)
@@ -123,6 +125,18 @@ class Exchange:
     def scatter(self, batches: list[Tensor], scratch: Tensor) -> None:
         held, owned = self._ends(self._outward, batches, scratch)
         self._all_to_all(self._outward, owned, held, scratch.dtype, self._device_for(scratch))
+
+    @contextmanager
+    def failing_together(self, op: object) -> Iterator[None]:
+        """Raises on all ranks if the block raises on any, where they would otherwise wait in `scatter`.
+
+        A vote that has to go through the GPU waits for it, so that is taken only until the block has once succeeded.
+        """
+        error = RuntimeError(f"{op} failed on another rank, whose error says why")
+        with failing_together(self._voters, "cpu", error):
+            yield
+        if not all(transport(group, "cpu") for group in self._voters):
+            self._voters = []
 
     def _device_for(self, scratch: Tensor) -> torch.device:
         """Shards that FSDP2 keeps on the host are worked on where the mesh is."""

@@ -25,6 +25,7 @@ from fusestep.language.rule import Rule
 from fusestep.sharding.placements import Sharding
 from fusestep.state.layout import PLAIN_FORMATS
 from fusestep.state.schema import buffers_by_key, find_format, is_encoded, known_buffers, known_formats, uses_blocks
+from fusestep.state.store import each_tensor
 from fusestep.state.strides import flat
 
 
@@ -78,11 +79,14 @@ def decoded_entry(entry: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
     """Returns a copy with plain numbers in fp32 or wider, and without the weights' hidden bits."""
     values = {name: plain_value(entry, rule, name) for name in known_formats(rule) if isinstance(name, str)}
     found = {name: widened(value) for name, value in values.items() if value is not None}
-    found |= {key: value for key, value in entry.items() if key not in known_buffers(rule)}
-    return {key: _copy(value) if value is entry.get(key) else value for key, value in found.items()}
+    found = {key: _copy(value) if value is entry.get(key) else value for key, value in found.items()}
+    others = (key for key in entry if key not in known_buffers(rule))  # a matrix op's, or a wrapper's
+    return found | {key: each_tensor(widened, _copy(entry[key])) for key in others}
 
 
 def _copy(value: Any) -> Any:
+    if type(value) is list:  # a deep copy of a view would copy all that it is a part of
+        return list(map(_copy, value))
     return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 

@@ -13,8 +13,10 @@ from torch import Tensor
 from fusestep import torch_compat
 from fusestep.language.matrix_ops import FunctionOp
 from fusestep.language.rule import State
+from fusestep.sharding.owners import sole_rank
 from fusestep.sharding.placements import Shape, Sharding
 from fusestep.state.layout import Layout
+from fusestep.state.store import tensors_in
 from fusestep.state.strides import is_backed
 
 
@@ -71,17 +73,16 @@ class MatrixStates:
         self.of_op = {op: [_described(op, state, layout, work) for state in op.states] for op in ops}
         self.states = [state for states in self.of_op.values() for state in states]
         self.names = {state.name for state in self.states}
+        self._link = layout.link if layout.state_on_host else None
+        self._device = torch.device("cpu") if layout.state_on_host else layout.device
         dims = max(layout.row_dim, 0)
         self._stack, self._local_stack = layout.shape[:dims], layout.local_shape[:dims]
+        self._sharding = layout.sharding if layout.keeps_matrices_whole else None
         self.owner: int | None = None
-        self._sharding: Sharding | None = None
-        self._is_here = True
-        if self.states and layout.sharding is not None and layout.keeps_matrices_whole:
-            self._sharding = layout.sharding
-        elif self.states and layout.sharding is not None:
-            self.owner, self._local_stack = owner(), self._stack
-            self._is_here = self.owner == torch.distributed.get_rank()
-        self._device = torch.device("cpu") if layout.state_on_host else layout.device
+        if self.states and layout.sharding is not None and not layout.keeps_matrices_whole:
+            self.owner = owner()
+            # torch's `broadcast_from_rank0` copies the whole tensor into each rank's, which this empty shape allows.
+            self._local_stack = self._stack if self.owner == torch.distributed.get_rank() else (0, *self._stack)
 
     def __bool__(self) -> bool:
         return bool(self.states)
@@ -93,43 +94,52 @@ class MatrixStates:
 
     @property
     def local_bytes(self) -> int:
-        shapes = ((state, shape) for state in self.states for shape in state.shapes)
-        return sum(math.prod(self._local_shape(shape)) * state.dtype.itemsize for state, shape in shapes)
+        each = sum(math.prod(shape) * state.dtype.itemsize for state in self.states for shape in state.shapes)
+        return math.prod(self._local_stack) * each
 
     @property
     def host_bytes(self) -> int:
         return self.local_bytes if self._layout.state_on_host else 0
 
-    def _local_shape(self, shape: Shape) -> Shape:
-        return (*self._local_stack, *shape) if self._is_here else (0,)
+    def tensors_in(self, entry: Mapping[str, Any]) -> list[Tensor]:
+        return [tensor for state in self.states for tensor in tensors_in(entry.get(state.name))]
 
-    def wrap(self, local: Tensor, shape: Shape) -> Tensor:
+    def _wrap(self, local: Tensor, shape: Shape) -> Tensor:
         """Makes the state's tensor of this rank's part. `shape` is one matrix's."""
-        if self.owner is not None:
-            from fusestep.sharding.on_one_rank import OnOneRank
-
-            return OnOneRank.of(local, (*self._stack, *shape), self.owner, self._layout.sharding.mesh)  # type: ignore[union-attr]
-        return local if self._sharding is None else self._sharding.wrap(local, (*self._stack, *shape))
-
-    def zeros(self, state: MatrixState, shape: Shape) -> Tensor:
-        if (link := self._layout.link) is not None and self._layout.state_on_host:
-            return self.wrap(link.zeros(self._local_shape(shape), state.dtype, state.name), shape)
-        return self.wrap(torch.zeros(self._local_shape(shape), dtype=state.dtype, device=self._device), shape)
-
-    def _is_placed_right(self, tensor: Tensor) -> bool:
+        if (sharding := self._layout.sharding) is None:
+            return local
         if self.owner is None:
-            return Sharding.of(tensor) == self._sharding
-        return torch_compat.is_dtensor(tensor) and tensor.device_mesh.mesh.tolist() == [self.owner]  # type: ignore[attr-defined]
+            return sharding.wrap(local, (*self._stack, *shape))
+        from fusestep.sharding.on_one_rank import OnOneRank
+
+        return OnOneRank.of(local, (*self._stack, *shape), self.owner, sharding.mesh)
+
+    def _zeros(self, state: MatrixState, shape: Shape) -> Tensor:
+        local_shape = (*self._local_stack, *shape)
+        if self._link is not None:
+            return self._wrap(self._link.zeros(local_shape, state.dtype, state.name), shape)
+        return self._wrap(torch.zeros(local_shape, dtype=state.dtype, device=self._device), shape)
+
+    def to_read_into(self, name: str, stored: Shape, dtype: torch.dtype) -> Tensor:
+        """Returns zeros on the host, for this rank's part of a tensor in a checkpoint.
+
+        Its sizes may differ from ours, since the checkpoint's hyperparameters have not been loaded yet.
+        """
+        stack, shape = stored[: len(self._stack)], stored[len(self._stack) :]
+        ours = (each for state in self.states if state.name == name for each in state.shapes)
+        if stack != self._stack or len(shape) not in map(len, ours):  # its group counts the matrices otherwise
+            return torch.zeros(stored, dtype=dtype, device="cpu")
+        return self._wrap(torch.zeros((*self._local_stack, *shape), dtype=dtype, device="cpu"), shape)
 
     def _holds(self, tensor: object, state: MatrixState, shape: Shape) -> bool:
-        if not isinstance(tensor, Tensor) or not self._is_placed_right(tensor):
+        if not isinstance(tensor, Tensor) or getattr(tensor, "owner", None) != self.owner:
             return False
-        if self.owner is not None and not hasattr(tensor, "peers"):  # as after a pickle
+        if self.owner is None and Sharding.of(tensor) != self._sharding:
             return False
-        local, link = torch_compat.local(tensor), self._layout.link
-        if (local.shape, local.dtype, local.device) != (self._local_shape(shape), state.dtype, self._device):
+        local = torch_compat.local(tensor)
+        if (local.shape, local.dtype, local.device) != ((*self._local_stack, *shape), state.dtype, self._device):
             return False
-        if link is not None and self._layout.state_on_host and not link.is_pinned(local):
+        if self._link is not None and not self._link.is_pinned(local):
             return False
         return local.is_meta or (torch_compat.is_plain(local) and local.is_contiguous() and is_backed(local))
 
@@ -145,10 +155,12 @@ class MatrixStates:
 
     def problem(self, entry: Mapping[str, Any], has_begun: bool) -> str | None:
         """Finds what keeps them from being converted. If the parameter `has_begun`, none may be missing."""
-        present = {state.name for state in self.states if entry.get(state.name) is not None}
-        if (present or has_begun) and present != self.names:
-            return f"its state needs {min(self.names - present)!r}, which is missing beside the rest"
-        for state in self.states if present else []:
+        missing = [state.name for state in self.states if entry.get(state.name) is None]
+        if len(missing) == len(self.states) and not (missing and has_begun):
+            return None
+        if missing:
+            return f"its state needs {missing[0]!r}, which is missing beside the rest"
+        for state in self.states:
             tensors = state.listed(entry[state.name])
             if not isinstance(tensors, list | tuple) or len(tensors) != len(state.shapes):
                 return f"its state {state.name!r} must be a list of {len(state.shapes)}: it is another model's"
@@ -167,47 +179,50 @@ class MatrixStates:
                 f"has shape {tuple(tensor.shape)}, but the parameter needs {wanted}: it belongs to another model, or "
                 "to other settings"
             )
+        if torch_compat.is_dtensor(tensor) and not self._is_our_part(tensor, shape):
+            return "lies on other ranks than it must: save it with torch.distributed.checkpoint, and use load_dcp"
         local = torch_compat.local(tensor)
-        if torch_compat.is_dtensor(tensor):
-            is_other_ranks = self._sharding is not None and Sharding.of(tensor).place != self._sharding.place  # type: ignore[union-attr]
-            if (
-                not self._is_placed_right(tensor)
-                or is_other_ranks
-                or local.numel() != math.prod(self._local_shape(shape))
-            ):
-                return "lies on other ranks than it must: save it with torch.distributed.checkpoint, and use load_dcp"
         if (local.is_meta and self._device.type != "meta") or (torch_compat.has_memory(local) and not is_backed(local)):
             return "has no storage: restore it first"
         return None
+
+    def _is_our_part(self, dtensor: Tensor, shape: Shape) -> bool:
+        if torch_compat.local(dtensor).numel() != math.prod((*self._local_stack, *shape)):
+            return False
+        if self.owner is not None:
+            return sole_rank(dtensor) == self.owner
+        theirs, ours = Sharding.of(dtensor), self._sharding
+        return theirs is not None and ours is not None and theirs == ours and theirs.place == ours.place
 
     def converted(
         self, old: Mapping[str, Any], own: Mapping[str, Any], first: Callable[[State], Any]
     ) -> dict[str, Any]:
         """Returns them as the ops need them. Only tensors in `own` are not copied. `first` reads an `init`."""
+        ours = set(map(id, self.tensors_in(own)))
+
+        def tensor_for(state: MatrixState, shape: Shape, given: Tensor | None) -> Tensor:
+            if given is not None and id(given) in ours and self._holds(given, state, shape):
+                return given
+            new = self._zeros(state, shape)
+            local = torch_compat.local(new)
+            if local.numel() and given is None:
+                _initialise(local, first(state.declared), shape)
+            elif local.numel() and given is not None:
+                local.copy_(self._own_part(given))
+            return new
+
         new = {}
         for state in self.states:
-            given = None if old.get(state.name) is None else state.listed(old[state.name])
-            ours = set(map(id, torch_compat.leaves(own.get(state.name))))
-            tensors = []
-            for index, shape in enumerate(state.shapes):
-                if given is not None and id(given[index]) in ours and self._holds(given[index], state, shape):
-                    tensors.append(given[index])
-                    continue
-                tensors.append(self.zeros(state, shape))
-                local = torch_compat.local(tensors[-1])
-                if local.numel() and given is not None:
-                    local.copy_(self._own_part(given[index]))
-                elif local.numel():
-                    _initialise(local, first(state.declared), shape)
-            new[state.name] = state.unlisted(tensors)
+            given = [None] * len(state.shapes) if old.get(state.name) is None else state.listed(old[state.name])
+            new[state.name] = state.unlisted(
+                [tensor_for(state, *pair) for pair in zip(state.shapes, given, strict=True)]
+            )
         return new
 
     def _own_part(self, tensor: Tensor) -> Tensor:
         if torch_compat.is_dtensor(tensor) or self._sharding is None:
             return torch_compat.local(tensor).detach()
-        if self._sharding.is_boxes():
-            return self._sharding.box(tuple(tensor.shape)).of(tensor.detach())
-        return torch_compat.local(self._sharding.share_of(tensor.detach()))
+        return self._sharding.box(tuple(tensor.shape)).of(tensor.detach())
 
 
 def _initialise(zeros: Tensor, init: Any, shape: Shape) -> None:

@@ -27,7 +27,7 @@ from fusestep.sharding.owners import owners_of
 from fusestep.state.decoding import absorb_hidden_bits
 from fusestep.state.layout import Layout, gradient_dtype
 from fusestep.state.schema import buffers_by_key, choose_schema, find_format, known_buffers, without_outdated
-from fusestep.state.store import replace_entry
+from fusestep.state.store import replace_entry, tensors_in
 from fusestep.state.validation import entry_problem, is_shared, is_sparse, write_problem
 from fusestep.step.groups import check_forms, param_name, trained
 
@@ -177,9 +177,10 @@ class Describer:
         old = without_outdated(entry, param.settings.rule, param.layout.shape)
         converter = param.converter(self._tensors.weights[param.index], own=old)
         new = converter.convert(old, self._groups[param.group])
-        kept = old.keys() & new.keys() & known_buffers(param.settings.rule).keys()
-        replaced = [key for key in param.schema.buffers if new[key] is not old.get(key)]
-        if replaced and not sharing and any(is_shared(old[key]) for key in kept):
+        kept = old.keys() & new.keys() & {*known_buffers(param.settings.rule), *param.matrix_states.names}
+        needed = [*param.schema.buffers, *sorted(param.matrix_states.names)]
+        replaced = [key for key in needed if [*map(id, tensors_in(new[key]))] != [*map(id, tensors_in(old.get(key)))]]
+        if replaced and not sharing and any(is_shared(tensor) for key in kept for tensor in tensors_in(old[key])):
             raise param.error(
                 f"its state is in shared memory, but {replaced[0]!r} is missing or not in the dtype or layout that is "
                 "needed, and other processes would not see a new one. Make it with optimizer.share_memory()"

@@ -41,7 +41,7 @@ def take_over(optimizer: torch.optim.Optimizer, new: FusedOptimizer) -> None:
     loader = loader_for(optimizer, new)
     replaced.disable(optimizer, state_is_gone=False)
     try:
-        loader.move(optimizer.state)
+        loader.move(optimizer.state, new._stepper)
     except BaseException as error:
         error.add_note("fusestep: no state is lost, but the optimizer cannot step. Call from_optimizer on it again")
         raise

@@ -15,7 +15,7 @@ from fusestep.optimizer import FusedOptimizer
 from fusestep.options.arguments import as_flag
 from fusestep.runtime.resources import Resources
 from fusestep.sharding.placements import Sharding
-from fusestep.state.store import extras
+from fusestep.state.store import each_tensor, extras
 from fusestep.step.groups import param_name
 from fusestep.zero.saving import Consolidated, OwnShards, whole_entries
 from fusestep.zero.strategy import ZeroStrategy
@@ -186,7 +186,8 @@ class Zero(FusedOptimizer):
         for key, param in zip(keys, self._tensors().keys, strict=True):
             if isinstance(entry := state.get(key), Mapping):
                 shard = self._step_strategy.shards.of(param)
-                state[key] = {name: shard.resharded(Consolidated.newest(value)) for name, value in entry.items()}
+                newest = {name: each_tensor(Consolidated.newest, value) for name, value in entry.items()}
+                state[key] = {name: each_tensor(shard.resharded, value) for name, value in newest.items()}
         self._step_strategy.whole_state.clear()
         super()._load(state_dict | {"state": state})
 

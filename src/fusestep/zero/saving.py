@@ -9,18 +9,19 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from fusestep import torch_compat
+from fusestep.state.store import each_tensor
 
 
 def whole_entries(state: Mapping[Any, Any], device: str | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
     """Gathers a packed state one parameter at a time, and copies it to `device` if there is one."""
 
-    def gathered(value: Any) -> Any:
-        value = torch_compat.whole(value)
-        return value.to(device, copy=True) if device and isinstance(value, Tensor) else value
+    def gathered(tensor: Tensor) -> Tensor:
+        tensor = torch_compat.whole(tensor)
+        return tensor.to(device, copy=True) if device else tensor
 
     sharded = [key for key, entry in state.items() if type(key) is int and isinstance(entry, Mapping)]
     for index in sorted(sharded):  # collectives need one order
-        yield index, {key: gathered(state[index][key]) for key in sorted(state[index], key=str)}
+        yield index, {key: each_tensor(gathered, state[index][key]) for key in sorted(state[index], key=str)}
 
 
 class OwnShards(dict[Any, Any]):
@@ -49,9 +50,11 @@ class Consolidated(Tensor):
 
     @staticmethod
     def of(whole: Any, shard: Any) -> Any:
+        if type(shard) is list:
+            return list(map(Consolidated.of, whole, shard))
         if not torch_compat.is_dtensor(shard):
             return whole
-        if torch_compat.dcp_will_gather():  # the other ranks would wait for this one
+        if torch_compat.dcp_asks_with("full_state_dict"):  # the other ranks would wait for this one
             return shard
         tensor = whole.as_subclass(Consolidated)
         tensor.shard = shard
@@ -61,12 +64,17 @@ class Consolidated(Tensor):
     def newest(value: Any) -> Any:
         return value.shard if isinstance(value, Consolidated) and value.is_outdated else value
 
+    @property
+    def _has_a_shard(self) -> bool:
+        """Is false for matrix state that another rank owns."""
+        return self.shard.device_mesh.get_coordinate() is not None
+
     def __create_write_items__(self, name: str, _: object) -> Any:
-        return self.shard.__create_write_items__(name, self.shard)
+        return self.shard.__create_write_items__(name, self.shard) if self._has_a_shard else []
 
     def __create_chunk_list__(self) -> Any:
         self.is_outdated = True  # only loading asks for this
-        return self.shard.__create_chunk_list__()
+        return self.shard.__create_chunk_list__() if self._has_a_shard else []
 
     def __get_tensor_shard__(self, index: Any) -> Any:
         return self.shard.__get_tensor_shard__(index)
