@@ -57,7 +57,11 @@ def test_a_race_times_whole_periods_after_the_warm_up(monkeypatch):
 # With the bytes of state for each weight of an 8 x 32 matrix.
 @pytest.mark.parametrize(
     ("race_name", "name", "state_bytes"),
-    [("kl_shampoo", "fusestep Muon", 4), ("soap", "pytorch_optimizer", 8 + 8 * (8**2 + 32**2) / 256)],
+    [
+        ("kl_shampoo", "fusestep", 4 + 6 * (16**2 + 32**2) / 256),
+        ("soap", "fusestep", 42),
+        ("soap", "pytorch_optimizer", 8 + 8 * (8**2 + 32**2) / 256),
+    ],
 )
 def test_the_periodic_races_count_all_the_state(race_name, name, state_bytes):
     from benchmarks.__main__ import compete
@@ -180,7 +184,7 @@ def time_to_loss(sources, tmp_path, monkeypatch, capsys):
 
 
 def test_time_to_loss_trains_each_optimizer(time_to_loss):
-    names = ["Muon", "AdamW"]
+    names = ["Muon", "KLShampoo", "AdamW"]
     report, output = time_to_loss("--steps", 10, "--seeds", 1, "--shorter", 0, "--rates", *(f"{n}=0.01" for n in names))
     assert [row["optimizer"] for row in report["summaries"]["tiny"]["best"]] == names
     assert len({row["loss"] for row in report["results"]}) == len(names)
