@@ -131,25 +131,30 @@ class MatrixStates:
             return torch.zeros(stored, dtype=dtype, device="cpu")
         return self._wrap(torch.zeros((*self._local_stack, *shape), dtype=dtype, device="cpu"), shape)
 
-    def _holds(self, tensor: object, state: MatrixState, shape: Shape) -> bool:
-        if not isinstance(tensor, Tensor) or getattr(tensor, "owner", None) != self.owner:
+    def _holds(self, tensor: Any, state: MatrixState, shape: Shape) -> bool:
+        if self._layout.sharding is not None:
+            if not torch_compat.is_dtensor(tensor) or getattr(tensor, "owner", None) != self.owner:
+                return False
+            if self.owner is None and Sharding.of(tensor) != self._sharding:
+                return False
+            tensor = torch_compat.local(tensor)
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.is_contiguous():
             return False
-        if self.owner is None and Sharding.of(tensor) != self._sharding:
+        if (tensor.shape, tensor.dtype, tensor.device) != (self._local_stack + shape, state.dtype, self._device):
             return False
-        local = torch_compat.local(tensor)
-        if (local.shape, local.dtype, local.device) != ((*self._local_stack, *shape), state.dtype, self._device):
-            return False
-        if self._link is not None and not self._link.is_pinned(local):
-            return False
-        return local.is_meta or (torch_compat.is_plain(local) and local.is_contiguous() and is_backed(local))
+        # Offloading libraries free a storage, and leave its tensors.
+        return tensor.untyped_storage().nbytes() >= tensor.nbytes and (not self._link or self._link.is_pinned(tensor))
 
     def are_in(self, entry: Mapping[str, Any]) -> bool:
-        """Tells whether the ops can use the entry as it is."""
+        """Tells whether the ops can use the entry as it is. Every step asks."""
         for state in self.states:
-            tensors = state.listed(entry.get(state.name))
-            if type(tensors) is not list or len(tensors) != len(state.shapes):
-                return False
-            if not all(self._holds(tensor, state, shape) for tensor, shape in zip(tensors, state.shapes, strict=True)):
+            value, shapes = entry.get(state.name), state.shapes
+            if not state.is_list:
+                is_held = self._holds(value, state, shapes[0])
+            else:
+                is_as_long = type(value) is list and len(value) == len(shapes)
+                is_held = is_as_long and all(map(self._holds, value, [state] * len(shapes), shapes))  # type: ignore[arg-type]
+            if not is_held:
                 return False
         return True
 
