@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from fusestep.checkpoints.dcp_folder import Folder
 from tests.support.checkpoints import through_a_file
@@ -98,8 +99,9 @@ def save_in_the_background(*args, **kwargs):
 
 
 def through_a_file_for_each_rank(source, target, folder):
-    files = on_all_ranks(through_a_file(source[1].state_dict()))
-    with pytest.raises(ValueError, match=r"another rank's shard|other ranks"):
+    with torch.serialization.safe_globals([_StridedShard]):  # which torch 2.11 does not allow by itself
+        files = on_all_ranks(through_a_file(source[1].state_dict()))
+    with pytest.raises(ValueError, match=r"cannot load.*load_dcp"):
         target[1].load_state_dict(files[dist.get_rank() - 1])
     target[1].load_state_dict(files[dist.get_rank()])
 

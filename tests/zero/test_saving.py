@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.tensor import DTensor
 
 import fusestep
@@ -96,6 +97,21 @@ def test_distributed_checkpoint_takes_a_consolidated_state_dict(waits, on_ranks,
     if not waits and torch.__version__ < "2.11":
         pytest.skip("async_save copies a tensor's subclass into a plain tensor")
     on_ranks(3, saves_shards_after_consolidating, tmp_path, waits)
+
+
+def from_rank_0():
+    models = [torch.nn.ParameterList(make_params([(4, 29)])) for _ in range(2)]  # cut between its columns
+    ours, resumed = (fusestep.Zero(model.parameters(), fusestep.AdamW) for model in models)
+    step_together(ours, steps=1)
+    saved = get_optimizer_state_dict(models[0], ours, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_optimizer_state_dict(models[1], resumed, through_a_file(saved), options=options)
+    models[1].load_state_dict(models[0].state_dict())
+    assert_same_bits(snapshot(resumed), snapshot(ours))
+
+
+def test_state_that_is_cut_unevenly_survives_a_broadcast_from_rank_0(on_ranks):
+    on_ranks(3, from_rank_0)
 
 
 def other_formats():

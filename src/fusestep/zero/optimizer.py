@@ -17,7 +17,7 @@ from fusestep.runtime.resources import Resources
 from fusestep.sharding.placements import Sharding
 from fusestep.state.store import each_tensor, extras
 from fusestep.step.groups import param_name
-from fusestep.zero.saving import Consolidated, OwnShards, whole_entries
+from fusestep.zero.saving import Consolidated, OwnShards, whole_entries, whole_if_cut_unevenly
 from fusestep.zero.strategy import ZeroStrategy
 
 _REDUCE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -167,6 +167,9 @@ class Zero(FusedOptimizer):
         state = result["state"]
         for index, whole in whole_state.items():
             state[index] = {key: Consolidated.of(whole[key], shard) for key, shard in state[index].items()}
+        if torch_compat.dcp_asks_with("full_state_dict"):
+            for index in sorted(state.keys() - extras(self.state).keys()):
+                state[index] = {key: each_tensor(whole_if_cut_unevenly, value) for key, value in state[index].items()}
         has_shards = state.keys() - whole_state.keys() - extras(self.state).keys()
         if has_shards and self._refuses_to_save_shards:
             return OwnShards(result, state=OwnShards(state))

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from fusestep import torch_compat
+from fusestep.sharding.placements import Sharding
 from fusestep.state.store import each_tensor
 
 
@@ -22,6 +23,18 @@ def whole_entries(state: Mapping[Any, Any], device: str | None = None) -> Iterat
     sharded = [key for key, entry in state.items() if type(key) is int and isinstance(entry, Mapping)]
     for index in sorted(sharded):  # collectives need one order
         yield index, {key: each_tensor(gathered, state[index][key]) for key in sorted(state[index], key=str)}
+
+
+def whole_if_cut_unevenly(tensor: Tensor) -> Tensor:
+    """Gathers, in the place of torch's `full_state_dict=True`, a tensor whose inner dimension is cut unevenly.
+
+    Up to 2.11, torch would leave its padding in memory, and `broadcast_from_rank0` would then send wrong values.
+    """
+    sharding = Sharding.of(tensor)
+    if sharding is None or not any(tensor.shape[dim] % sharding.pieces() for dim in sharding.inner_dims(tensor.dim())):
+        return tensor
+    whole = torch_compat.whole(tensor).contiguous()
+    return whole.cpu() if torch_compat.dcp_asks_with("cpu_offload") else whole
 
 
 class OwnShards(dict[Any, Any]):
