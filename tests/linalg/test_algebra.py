@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from fusestep.linalg.algebra import Precision
 from fusestep.linalg.blocks import Blocks, near_equal
 from tests.support.muon import DEVICE
 
@@ -60,7 +59,7 @@ def test_a_symmetric_product_with_all_its_terms(shape, for_each, algebra):
     if not for_each:
         scale, weight, diagonal = 0.5, 3.0, 7.0
     found = algebra.multiply(
-        a, a.mT, scale=scale, addend=(weight, addend), diagonal=diagonal, symmetric=True, precision=Precision.STORED
+        a, a.mT, scale=scale, addend=(weight, addend), diagonal=diagonal, symmetric=True, out=torch.empty_like(addend)
     )
     scale, weight = (torch.as_tensor(each, device=DEVICE).view(-1, 1, 1) for each in (scale, weight))
     wanted = scale * (a.double() @ a.double().mT) + weight * addend
@@ -68,13 +67,25 @@ def test_a_symmetric_product_with_all_its_terms(shape, for_each, algebra):
     assert relative_error(found, wanted) < 5e-6
 
 
-@pytest.mark.parametrize("shape", [(2, 48, 80), *([(150, 512, 512)] if DEVICE == "cuda" else [])], ids=str)
+@pytest.mark.parametrize("shape", [(2, 80, 80), *([(150, 512, 512)] if DEVICE == "cuda" else [])], ids=str)
 def test_precise_operands_keep_their_bits(shape, algebra):
     a, b = torch.randn(shape, device=DEVICE), torch.randn(shape, device=DEVICE).half()
-    values, scale = algebra.cut(a, Blocks(shape[1:2], shape[2:]), 100.0, precision=Precision.PRECISE)
-    half_way = algebra.multiply(values, b.mT, precision=Precision.PRECISE)
-    found = algebra.multiply(half_way.mT, b, scale=scale, precision=Precision.STORED)
+    values, half_way = algebra.workspace(a, precise=2, rounded=0)
+    scale = algebra.cut(a, Blocks(shape[1:2], shape[2:]), 100.0, out=values).scale
+    algebra.multiply(values, b.mT, out=half_way)
+    found = algebra.multiply(half_way.mT, b, scale=scale, out=torch.empty_like(a))
     assert relative_error(found, (a.double() @ b.double().mT).mT @ b.double()) < 1e-5
+
+
+def test_work_in_a_workspace_is_repeated_on_what_it_holds_now(algebra):
+    def cube(algebra, scale, x, square, out):
+        algebra.multiply(algebra.multiply(x, x, out=square), x, scale=scale, out=out)
+
+    workspace = algebra.workspace(torch.empty(2, 16, 16, device=DEVICE), precise=0, rounded=3)
+    for scale in (1.0, 1.0, 2.0, 1.0):
+        x = workspace[0].normal_().double()
+        algebra.run_in_workspace(cube, scale, workspace)
+        assert relative_error(workspace[2], scale * x @ x @ x) < 1e-3
 
 
 @pytest.mark.parametrize("inner", [64, 9])
@@ -91,7 +102,7 @@ def test_a_lower_precision_for_the_model_does_not_reach_the_products(precision, 
     a, b = torch.randn(2, 1, 64, 64, device=DEVICE).half()
     torch.set_float32_matmul_precision(precision)
     try:
-        found = algebra.multiply(a, b, precision=Precision.STORED)
+        found = algebra.multiply(a, b, out=torch.empty(a.shape, device=DEVICE))
         assert torch.get_float32_matmul_precision() == precision
     finally:
         torch.set_float32_matmul_precision("highest")

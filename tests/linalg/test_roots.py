@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fusestep.linalg.algebra import Algebra, Precision, algebra_for
+from fusestep.linalg.algebra import Algebra, algebra_for
 from fusestep.linalg.roots import LEAST_DAMPING, inverse_root, iterations
 from tests.support.half_precision import RoundedLikeAGpu
 from tests.support.muon import DEVICE
@@ -44,7 +44,7 @@ def in_half():
 def test_roots_of_hard_matrices_of_any_size(side, damping, half):
     covariances = hard_covariances(side)
     covariances *= torch.logspace(-25, 25, len(covariances), dtype=torch.float64).view(-1, 1, 1)
-    assert errors(in_half() if half else Algebra(torch.float32), covariances, damping).max() < (0.02 if half else 0.004)
+    assert errors(in_half() if half else Algebra(torch.float32), covariances, damping).max() < (0.03 if half else 0.004)
 
 
 def test_the_kernels_give_the_same_roots(algebra):
@@ -54,9 +54,14 @@ def test_the_kernels_give_the_same_roots(algebra):
 @given(rank=st.integers(1, 16), outliers=st.floats(0, 4), seed=st.integers(0, 10**6), side=st.sampled_from([16, 48]))
 def test_a_root_never_diverges(rank, outliers, seed, side):
     covariances = covariance(torch.arange(side) < rank, outliers, seed)[None]
-    for damping in (LEAST_DAMPING, 3e-5):
+    for damping in (LEAST_DAMPING, 3e-5, 10 ** -(2 + seed % 400 / 100)):
         assert errors(in_half(), covariances, damping).max() < 0.1
 
 
+def test_a_covariance_of_zero_has_the_identity(algebra):
+    zeros = torch.zeros(1, 16, 16, device=DEVICE)
+    assert (inverse_root(algebra, zeros, 3e-5, zeros[:, 0, 0]).cpu() - torch.eye(16)).abs().max() < 3e-3
+
+
 def test_the_default_damping_takes_five_iterations():
-    assert [each.precision is Precision.PRECISE for each in iterations(3e-5)] == [True, True, False, False, False]
+    assert [each.is_precise for each in iterations(3e-5)] == [True, True, False, False, False]

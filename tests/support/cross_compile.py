@@ -19,10 +19,9 @@ from fusestep.backends.triton.compiler import compile_function, load_functions
 from fusestep.backends.triton.kernel import resources
 from fusestep.backends.triton.source import generate
 from fusestep.language.expr import Per
-from fusestep.linalg.kernels import blocks, product
 from fusestep.linalg.kernels import newton_schulz as matrices
 from fusestep.linalg.kernels.algebra import HalfAlgebra
-from fusestep.linalg.kernels.launching import without_spills
+from fusestep.linalg.kernels.launching import Launch, without_spills
 from fusestep.runtime import function_ops
 from tests.support.guards import BOTH
 from tests.support.table import (
@@ -166,13 +165,13 @@ def check_shampoos_kernels(target, turn):
     """Compiles what a step of KLShampoo launches, for whole tiles, and for blocks that are padded and not aligned."""
     sources = {}
 
-    def launch(function, programs, operands, sizes, warps, stages=3):
-        source = specialised(function, (*operands, *sizes))
-        sources[source.hash()] = source, warps, stages
+    def bind(launch, operands, backwards):
+        source = specialised(launch._kernel, (*operands, 7, *launch._sizes))
+        sources[source.hash()] = source, launch._warps, launch._stages
+        return lambda: None
 
     with (
-        mock.patch.object(blocks, "launch", launch),
-        mock.patch.object(product, "launch", launch),
+        mock.patch.object(Launch, "bind", bind),
         mock.patch.object(function_ops, "algebra_for", lambda *_: HalfAlgebra()),
     ):
         params = make_params([(512, 512), (16, 921)])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fusestep.linalg.algebra import Algebra, Precision
+from fusestep.linalg.algebra import Algebra
 
 
 def allow_loops_in_the_interpreter(module, monkeypatch):
@@ -30,23 +30,27 @@ class RoundedLikeAGpu(Algebra):
     def __init__(self):
         super().__init__(torch.float32)
 
-    @staticmethod
-    def _kept(x, precision):
-        if precision is Precision.PRECISE:
-            return x.half().float() + (x - x.half().float()).half().float()
-        return x if precision is Precision.STORED else x.half()
-
-    def cut(self, matrices, blocks, norm, diagonal=0.0, precision=Precision.ROUNDED):
-        found = super().cut(matrices, blocks, norm, diagonal)
-        return found._replace(values=self._kept(found.values, precision))
+    def workspace(self, like, precise, rounded):
+        shapes = [(2, *like.shape)] * precise + [like.shape] * rounded
+        return [torch.full(shape, torch.nan, dtype=torch.float16) for shape in shapes]
 
     def rounded(self, batch):
-        return batch.half()
+        return batch[0]
 
-    def multiply(self, a, b, symmetric=False, precision=Precision.ROUNDED, **others):
-        assert b.dtype is torch.float16
-        result = self._kept(super().multiply(a, b, **others), precision)
-        return result.tril() + result.tril(-1).mT if symmetric else result
+    @staticmethod
+    def _stored(x, out):
+        if out is None:
+            return x.half()
+        return out.copy_(torch.stack([x, x - x.half()]) if out.dim() == 4 else x)
+
+    def cut(self, matrices, blocks, norm, diagonal=0.0, out=None):
+        found = super().cut(matrices, blocks, norm, diagonal)
+        return found._replace(values=self._stored(found.values, out))
+
+    def multiply(self, a, b, symmetric=False, out=None, **others):
+        assert a.dtype is b.dtype is torch.float16
+        result = super().multiply(a.float().sum(0) if a.dim() == 4 else a, b, **others)
+        return self._stored(result.tril() + result.tril(-1).mT if symmetric else result, out)
 
     def multiply_into(self, matrices, blocks, a, b, scale):
         Algebra(torch.float32).multiply_into(matrices, blocks, a, b, scale)

@@ -19,7 +19,7 @@ from fusestep.language.expr import Expr
 from fusestep.language.inputs import Constant
 from fusestep.language.matrix_ops import MatrixFunction, due
 from fusestep.language.rule import FRACTION, State, algorithm
-from fusestep.linalg.algebra import SMALLEST_NORM, Algebra, Precision
+from fusestep.linalg.algebra import SMALLEST_NORM, Algebra
 from fusestep.linalg.blocks import Blocks, Split, near_equal
 from fusestep.linalg.roots import LEAST_DAMPING, inverse_root
 from fusestep.optimizer.trainers import InPlaceOfAdamW
@@ -32,7 +32,7 @@ _NORM = 32.0  # of a block in half precision, which a root multiplies by at most
 # A root is scaled down once its covariance has grown by more than this. Otherwise nothing would limit the step that a
 # sudden large gradient gives before the next root is taken.
 _MOST_GROWTH = 32.0
-_SMALLEST_COVARIANCE = 1e-30  # below it, fp32 has too few bits for a root
+_SMALLEST_SCALE = 1e-30  # of a root, so that a block whose gradients have stopped comes to rest
 
 
 class Blocking(NamedTuple):
@@ -105,49 +105,37 @@ def whiten_blocks(
     starts = rms > 1e15 * scales.amin(0).sqrt()
     scales = torch.where(starts, rms * sizes.first_scale, scales)
     at_start = starts * beta2
-    kept, added = beta2 - at_start, at_start * rms
+    kept, added = beta2 - at_start, (at_start * rms)[:, None]
     weights = gradient.scale / (scales.clamp_min(SMALLEST_NORM) * sizes.sides).flip(0) * (gradient.scale * (1 - beta2))
     factors = (
         algebra.multiply(gradient.values, right_root.flatten(0, 1).mT),
         algebra.multiply(left_root.flatten(0, 1), gradient.values).mT,
     )
-    covariances = [
-        algebra.multiply(
-            x,
-            x.mT,
-            scale=weight,
-            addend=(kept, old.flatten(0, 1)),
-            diagonal=added[:, None] * unpadded,
-            symmetric=True,
-            precision=Precision.STORED,
-        )
-        for x, old, weight, unpadded in zip(factors, (left, right), weights, sizes.unpadded, strict=True)
-    ]
+    covariances = [torch.empty_like(left), torch.empty_like(right)]
+    sums = []
+    for x, old, new, weight, unpadded in zip(factors, (left, right), covariances, weights, sizes.unpadded, strict=True):
+        terms: Any = dict(scale=weight, addend=(kept, old.flatten(0, 1)), diagonal=added * unpadded)
+        sums.append(algebra.multiply(x, x.mT, **terms, symmetric=True, out=new.flatten(0, 1)).diagonal(0, 1, 2).sum(1))
     del gradient, factors
-    means = torch.stack([each.diagonal(dim1=1, dim2=2).sum(1) for each in covariances]) / sizes.sides
-    left_scale, right_scale = torch.maximum(scales, means / _MOST_GROWTH).view(2, len(g), -1)
+    means = torch.stack(sums) / sizes.sides
 
-    def new_root(side: int, root: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        new = inverse_root(algebra, covariances[side], damping, means[side]).view(root.shape)
-        mean = means[side].view(scale.shape)
-        has_one = mean > _SMALLEST_COVARIANCE
-        return torch.where(has_one[..., None, None], new.to(root.dtype), root), torch.where(has_one, mean, scale)
+    def new_roots() -> list[Tensor]:
+        roots = (
+            inverse_root(algebra, new.flatten(0, 1), damping, mean)
+            for new, mean in zip(covariances, means, strict=True)
+        )
+        new_scales = torch.where(means == 0, scales, means.clamp_min(_SMALLEST_SCALE))
+        return [
+            *(root.view(new.shape).to(left_root.dtype) for root, new in zip(roots, covariances, strict=True)),
+            *new_scales.view(2, len(g), -1),
+        ]
 
-    left_root, left_scale = refresh(partial(new_root, 0, left_root, left_scale), (left_root, left_scale))
-    right_root, right_scale = refresh(partial(new_root, 1, right_root, right_scale), (right_root, right_scale))
-
+    grown = torch.maximum(scales, means / _MOST_GROWTH).view(2, len(g), -1)
+    left_root, right_root, left_scale, right_scale = refresh(new_roots, [left_root, right_root, *grown])
     scale = nesterov.scale / (left_scale.sqrt() * right_scale.sqrt()).view(-1).clamp_min(SMALLEST_NORM)
     half_way = algebra.multiply(left_root.flatten(0, 1), nesterov.values)
     algebra.multiply_into(g, blocks, half_way, right_root.flatten(0, 1).mT, scale)
-    return (
-        g,
-        covariances[0].view(left.shape),
-        covariances[1].view(right.shape),
-        left_root,
-        right_root,
-        left_scale,
-        right_scale,
-    )
+    return g, *covariances, left_root, right_root, left_scale, right_scale
 
 
 def _squares(side: int, shape: tuple[int, ...], *, blocking: Blocking, **_: Any) -> tuple[int, ...]:
@@ -253,7 +241,7 @@ class KLShampoo(WithAdamWGroups):
         beta2: float = 0.95,
         *,
         block_size: int = 512,
-        root_every: int = 5,
+        root_every: int = 2,
         damping: float = 3e-5,
         betas: tuple[float, float] | None = None,
         adamw_lr: float | Tensor | None = None,

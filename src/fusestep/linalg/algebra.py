@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import Enum, auto
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -15,15 +15,7 @@ from fusestep.linalg.blocks import Blocks
 Factor = float | Tensor
 """A number, or one for each matrix of a batch, of shape (batch,)."""
 
-SMALLEST_NORM = 1e-36  # a matrix with less is not scaled up all the way, as the factor would overflow
-
-
-class Precision(Enum):
-    """What a result is for. Where the algebra works in the precision of the step, they are all that."""
-
-    ROUNDED = auto()  # an operand
-    PRECISE = auto()  # a left operand that keeps nearly all the bits of fp32
-    STORED = auto()  # an ordinary tensor in the precision of the step
+SMALLEST_NORM = 1e-33  # a matrix with less is not scaled up all the way, as its scale would leave the range of fp32
 
 
 class Scaled(NamedTuple):
@@ -43,13 +35,20 @@ class Algebra:
     def __init__(self, work: torch.dtype) -> None:
         self._work = work
 
+    def workspace(self, like: Tensor, precise: int, rounded: int) -> list[Tensor]:
+        """Returns so many empty batches of its shape. A precise one keeps nearly all the bits of fp32."""
+        return list(like.new_empty(precise + rounded, *like.shape))
+
+    def rounded(self, batch: Tensor) -> Tensor:
+        """Returns a view of a precise batch as an ordinary one."""
+        return batch
+
+    def run_in_workspace(self, function: Callable[..., None], settings: Hashable, workspace: list[Tensor]) -> None:
+        """Calls `function(algebra, settings, *workspace)`, which only multiplies those batches into one another."""
+        function(self, settings, *workspace)
+
     def cut(
-        self,
-        matrices: Tensor,
-        blocks: Blocks,
-        norm: float,
-        diagonal: float = 0.0,
-        precision: Precision = Precision.ROUNDED,
+        self, matrices: Tensor, blocks: Blocks, norm: float, diagonal: float = 0.0, out: Tensor | None = None
     ) -> Scaled:
         """Returns each matrix's blocks in turn, padded, scaled to a Frobenius norm of `norm`, and plus diagonal·I."""
         padded = matrices.new_zeros(len(matrices), blocks.number, *blocks.padded)
@@ -62,11 +61,7 @@ class Algebra:
         size = torch.linalg.vector_norm(torch.linalg.vector_norm(padded, dim=2), dim=1) / norm
         padded /= _each(size.clamp_min(1 / norm))
         padded.diagonal(dim1=1, dim2=2).add_(diagonal)
-        return Scaled(padded, largest * size.clamp_min(1 / norm) * (size != 0))
-
-    def rounded(self, batch: Tensor) -> Tensor:
-        """Returns a precise batch as an ordinary operand."""
-        return batch
+        return Scaled(padded if out is None else out.copy_(padded), largest * size.clamp_min(1 / norm) * (size != 0))
 
     def multiply(
         self,
@@ -77,15 +72,16 @@ class Algebra:
         addend: tuple[Factor, Tensor] | None = None,
         diagonal: Factor | None = None,
         symmetric: bool = False,
-        precision: Precision = Precision.ROUNDED,
+        out: Tensor | None = None,
     ) -> Tensor:
         """Returns scale·a·b + weight·matrix + diagonal·I, for `addend` = (weight, matrix).
 
-        The operands are this algebra's own results, or fp16. With `symmetric` the caller promises that the result is.
+        The operands are this algebra's own results, or fp16, and only `a` may be precise. `out` is from `workspace`, or
+        has the precision of the step. With `symmetric` the caller promises that the result is.
         The factors are all numbers or all tensors, and then `diagonal` has one for each row of each matrix.
         """
         with torch_compat.full_precision_products():
-            result = torch.bmm(a.to(self._work), b.to(self._work))
+            result = torch.bmm(a.to(self._work), b.to(self._work), out=out)
         if isinstance(scale, Tensor) or scale != 1:
             result *= _each(scale)
         if addend is not None:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.linalg.algebra import Algebra, Precision
+from fusestep.linalg.algebra import Algebra
 from fusestep.linalg.blocks import Blocks
 
 LEAST_DAMPING = 1e-6  # rounding to fp32 can give a covariance negative eigenvalues of nearly this size
@@ -24,13 +24,13 @@ _MARGIN = 1.01  # for rounding, above the largest root
 # A polynomial for a wider range than this would take some large roots to nearly zero, where rounding swamps them.
 _WIDEST_RANGE = 0.1
 # While its eigenvalues differ by more than this, W could get negative ones from rounding to fp16, and then diverge.
-_ROUNDED_FROM = 2e-3
+_ROUNDED_FROM = 4e-3
 _GAIN = 1024.0  # W is kept this much larger, which lifts its small elements out of the subnormal range of fp16
 
 
 class Iteration(NamedTuple):
     coefficients: tuple[float, float, float]
-    precision: Precision  # of the W that it starts from
+    is_precise: bool  # the W that it starts from
 
 
 def _closest_to_one(low: float, high: float) -> np.ndarray:
@@ -48,37 +48,46 @@ def iterations(damping: float) -> tuple[Iteration, ...]:
     """Plans the fewest that take all of W's roots to within the tolerance of 1."""
     low, high = math.sqrt(damping / (1 + damping)), 1.0
     found: list[Iteration] = []
-    while not found or high - low > 2 * _TOLERANCE:
-        precision = Precision.PRECISE if (low / high) ** 2 < _ROUNDED_FROM else Precision.ROUNDED
+    while len(found) < 2 or high - low > 2 * _TOLERANCE:
+        is_precise = (low / high) ** 2 < _ROUNDED_FROM
         high *= _MARGIN
         coefficients = _closest_to_one(max(low, _WIDEST_RANGE * high), high)
         x = np.linspace(low, high, 4001)
         y = np.stack([x, x**3, x**5], axis=1) @ coefficients
         middle = (y.min() + y.max()) / 2
-        found.append(Iteration(tuple((coefficients / middle).tolist()), precision))
+        found.append(Iteration(tuple((coefficients / middle).tolist()), is_precise))
         low, high = y.min() / middle, y.max() / middle
     return tuple(found)
 
 
+def _iterate(
+    algebra: Algebra, damping: float, w: Tensor, half_way: Tensor, t: Tensor, z: Tensor, spare: Tensor
+) -> None:
+    """Leaves the last T in `t`, and the product of the others in `z`."""
+    planned, rounded = iterations(damping), algebra.rounded(w)
+    if len(planned) % 2:  # Z moves between two batches
+        z, spare = spare, z
+    for index, ((a, b, c), is_precise) in enumerate(planned):
+        scale, addend, out = c / _GAIN**2, (b / _GAIN, rounded), t if index else z
+        factor = algebra.multiply(rounded, rounded.mT, scale=scale, addend=addend, diagonal=a, symmetric=True, out=out)
+        if index + 1 == len(planned):
+            return
+        if index:
+            z, spare = algebra.multiply(factor, z, out=spare), z
+        x, new_w = (half_way, w) if planned[index + 1].is_precise else (algebra.rounded(half_way), rounded)
+        # A rounded T commutes with W only roughly, so a precise W·T is not symmetric.
+        algebra.multiply(w if is_precise else rounded, factor.mT, symmetric=not is_precise, out=x)
+        algebra.multiply(x.mT, factor.mT, symmetric=True, out=new_w)
+
+
 def inverse_root(algebra: Algebra, covariances: Tensor, damping: float, units: Tensor) -> Tensor:
-    """Returns (S + damping·‖S‖_F·I)^(−½) for each S = covariance / unit.
+    """Returns (S + damping·‖S‖_F·I)^(−½) for each S = covariance / unit, or I where the unit is 0.
 
     Rounding leaves it not quite symmetric. It is most exact on the left of a matrix, and transposed on the right.
     """
-    side, planned, norm = covariances.shape[1:2], iterations(damping), _GAIN / (1 + damping)
-    w, scales = algebra.cut(covariances, Blocks(side, side), norm, damping * norm, planned[0].precision)
-    z = None
-    for ((a, b, c), precision), following in zip(planned, (*planned[1:], None), strict=True):
-        x = algebra.rounded(w)
-        t = algebra.multiply(x, x.mT, scale=c / _GAIN**2, addend=(b / _GAIN, x), diagonal=a, symmetric=True)
-        if following is None:
-            break
-        z = t if z is None else algebra.multiply(t, z)
-        # A rounded T commutes with W only roughly, so a precise W·T is not symmetric.
-        is_precise = precision is Precision.PRECISE
-        half_way = algebra.multiply(w, t.mT, symmetric=not is_precise, precision=precision)
-        w = algebra.multiply(
-            half_way.mT if is_precise else half_way, t.mT, symmetric=True, precision=following.precision
-        )
-    scale = torch.sqrt(units / scales / _GAIN)
-    return (t * scale.view(-1, 1, 1)).to(t.dtype) if z is None else algebra.multiply(t, z, scale=scale)
+    side, norm = covariances.shape[1:2], _GAIN / (1 + damping)
+    w, _, t, z, _ = workspace = algebra.workspace(covariances, precise=2, rounded=3)
+    scales = algebra.cut(covariances, Blocks(side, side), norm, damping * norm, out=w).scale
+    algebra.run_in_workspace(_iterate, damping, workspace)
+    squared = torch.where(units == 0, damping / (1 + damping), units / (scales * _GAIN))
+    return algebra.multiply(t, z, scale=squared.sqrt())

@@ -20,6 +20,7 @@ from fusestep.language.program import Node, Program
 from fusestep.runtime.hyperparameters import Hyperparameters
 
 _EXACT_COUNTS = 2**24  # float32 counts no further in ones
+_COUNTS_AT_ONCE = 128
 Counts = tuple[int, int]  # the least and the most that a count can be
 
 
@@ -88,28 +89,39 @@ def copy_to_host(values: Tensor) -> tuple[Any, Tensor]:
 
 def holds(condition: Program, group: int, counts: Counts | None, hyperparameters: Hyperparameters) -> bool | None:
     """Returns the one number that the program writes, as a bool, or None if that depends on what only the GPU knows."""
-    graph, inputs = condition.scalars, []
-    for index in graph.reads(Op.NUMBER):
-        number = condition.numbers[index]
-        if number.scope not in (Scope.OPTION, Scope.GROUP):
-            return None
-        if (place := hyperparameters.place(number, group)) in hyperparameters.on_device:
-            return None
-        inputs.append((index, hyperparameters.values[place]))
-    loaded = {condition.buffers[index].name for index in graph.reads(Op.LOAD)}
-    if graph.reads(Op.FIELD) or loaded - {STEP} or (loaded and (counts is None or counts[1] >= _EXACT_COUNTS)):
+    if (inputs := _inputs(condition)) is None:
         return None
-    return _evaluated(condition, tuple(inputs), counts if loaded and counts else (0, 0))
+    numbers, reads_count = inputs
+    places = [hyperparameters.place(condition.numbers[index], group) for index in numbers]
+    if not hyperparameters.on_device.keys().isdisjoint(places):
+        return None
+    if not reads_count:
+        counts = 0, 0
+    if counts is None or counts[1] >= _EXACT_COUNTS:
+        return None
+    values = tuple(zip(numbers, map(hyperparameters.values.__getitem__, places), strict=True))
+    possible = (divmod(count, _COUNTS_AT_ONCE) for count in range(counts[0], counts[1] + 1))
+    outcomes = {_evaluated(condition, values, run)[place] for run, place in possible}
+    return outcomes.pop() if len(outcomes) == 1 else None
 
 
 @lru_cache(maxsize=256)
-def _evaluated(condition: Program, inputs: tuple[tuple[int, float], ...], counts: Counts) -> bool | None:
-    cpu, numbers = torch.device("cpu"), dict(inputs)
+def _inputs(condition: Program) -> tuple[list[int], bool] | None:
+    """Returns the numbers that it reads, and whether it reads the count, or None if the host lacks what it reads."""
+    graph = condition.scalars
+    numbers, loaded = graph.reads(Op.NUMBER), {condition.buffers[index].name for index in graph.reads(Op.LOAD)}
+    is_on_the_host = all(condition.numbers[index].scope in (Scope.OPTION, Scope.GROUP) for index in numbers)
+    return (numbers, bool(loaded)) if is_on_the_host and loaded <= {STEP} and not graph.reads(Op.FIELD) else None
+
+
+@lru_cache(maxsize=256)
+def _evaluated(condition: Program, values: tuple[tuple[int, float], ...], run: int) -> list[bool]:
+    """Evaluates it for a run of counts, as that takes no longer than for one."""
+    cpu, numbers = torch.device("cpu"), dict(values)
 
     def read(node: Node) -> Tensor:
         if node.op is Op.LOAD:
-            return torch.arange(counts[0], counts[1] + 1, device=cpu)
+            return run * _COUNTS_AT_ONCE + torch.arange(_COUNTS_AT_ONCE, device=cpu)
         return torch.tensor(numbers[node.value], dtype=torch.float64, device=cpu)
 
-    outcomes = set(evaluate(condition.scalars, read, cpu)[-1].view(-1).tolist())
-    return bool(outcomes.pop()) if len(outcomes) == 1 else None
+    return evaluate(condition.scalars, read, cpu)[-1].bool().expand(_COUNTS_AT_ONCE).tolist()

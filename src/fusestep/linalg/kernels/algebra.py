@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fusestep.linalg.algebra import Algebra, Factor, Precision, Scaled
+from fusestep import torch_compat
+from fusestep.backends.interface import Call, run_calls
+from fusestep.linalg.algebra import Algebra, Factor, Scaled
 from fusestep.linalg.blocks import ALIGNMENT, Blocks
 from fusestep.linalg.kernels import blocks as block_kernels
 from fusestep.linalg.kernels.product import product
@@ -13,6 +19,12 @@ from fusestep.linalg.kernels.product import product
 _NORM = 1024.0  # of `matmul`'s operands
 _SMALLEST_SIDE = 64  # below it, rounding the operands takes longer than an fp32 product
 _MOST_ELEMENTS = 2**27  # of a matrix, for 32-bit offsets and few partial sums
+
+
+@lru_cache(maxsize=256)
+def _recorded(*key: Hashable) -> list[Call]:
+    """Returns the list that keeps the launches for this key."""
+    return []
 
 
 def _suits(*batches: Tensor) -> bool:
@@ -27,25 +39,31 @@ class HalfAlgebra(Algebra):
 
     def __init__(self) -> None:
         super().__init__(torch.float32)
+        self._backwards = False
+        self._recording: list[Call] | None = None
 
-    @staticmethod
-    def _empty(like: Tensor, shape: tuple[int, ...], precision: Precision) -> Tensor:
-        dtype = torch.float32 if precision is Precision.STORED else torch.float16
-        return like.new_empty((2, *shape) if precision is Precision.PRECISE else shape, dtype=dtype)
-
-    def cut(
-        self,
-        matrices: Tensor,
-        blocks: Blocks,
-        norm: float,
-        diagonal: float = 0.0,
-        precision: Precision = Precision.ROUNDED,
-    ) -> Scaled:
-        out = self._empty(matrices, (len(matrices) * blocks.number, *blocks.padded), precision)
-        return Scaled(out, block_kernels.cut(matrices, blocks, out, norm, diagonal))
+    def workspace(self, like: Tensor, precise: int, rounded: int) -> list[Tensor]:
+        planes = like.new_empty(2 * precise + rounded, *like.shape, dtype=torch.float16)
+        return [*planes[: 2 * precise].unflatten(0, (precise, 2)), *planes[2 * precise :]]
 
     def rounded(self, batch: Tensor) -> Tensor:
-        return block_kernels.parts_of(batch)[0]
+        return batch[0]
+
+    def cut(
+        self, matrices: Tensor, blocks: Blocks, norm: float, diagonal: float = 0.0, out: Tensor | None = None
+    ) -> Scaled:
+        if out is None:
+            out = matrices.new_empty(matrices.shape[0] * blocks.number, *blocks.padded, dtype=torch.float16)
+        self._backwards = False
+        return Scaled(out, block_kernels.cut(matrices, blocks, out, norm, diagonal))
+
+    def _launch_product(self, *arguments: Any) -> None:
+        # Each starts where the one before it ended, on matrices that are still in the cache.
+        self._backwards = not self._backwards
+        call = product(*arguments, backwards=self._backwards)  # type: ignore[misc]
+        call()
+        if self._recording is not None:
+            self._recording.append(call)
 
     def multiply(
         self,
@@ -56,14 +74,30 @@ class HalfAlgebra(Algebra):
         addend: tuple[Factor, Tensor] | None = None,
         diagonal: Factor | None = None,
         symmetric: bool = False,
-        precision: Precision = Precision.ROUNDED,
+        out: Tensor | None = None,
     ) -> Tensor:
-        out = self._empty(a, (*a.shape[-3:-1], b.shape[2]), precision)
-        product(a, b, out, scale, addend, diagonal, symmetric)
+        if out is None:
+            out = a.new_empty(b.shape[0], a.shape[-2], b.shape[2])
+        self._launch_product(a, b, out, scale, addend, diagonal, symmetric, None)
         return out
 
     def multiply_into(self, matrices: Tensor, blocks: Blocks, a: Tensor, b: Tensor, scale: Tensor) -> None:
-        product(a, b, matrices, scale, places=block_kernels.places(blocks, len(matrices), matrices.device))
+        places = block_kernels.places(blocks, matrices.shape[0], matrices.device)
+        self._launch_product(a, b, matrices, scale, None, None, False, places)
+
+    def run_in_workspace(self, function: Callable[..., None], settings: Hashable, workspace: list[Tensor]) -> None:
+        """The allocator keeps giving the same addresses, so the launches are kept, and repeated without the Python."""
+        first = workspace[0]
+        stream = torch_compat.raw_stream(first.get_device()) if first.is_cuda else 0
+        calls, backwards = _recorded(function, settings, first.shape, first.data_ptr(), stream), self._backwards
+        if calls:
+            run_calls(calls)
+        else:
+            self._recording = []
+            function(self, settings, *workspace)
+            calls += self._recording
+            self._recording = None
+        self._backwards = backwards ^ bool(len(calls) % 2)
 
     def _scaled(self, batch: Tensor) -> Scaled:
         if not batch.is_contiguous() and batch.mT.is_contiguous():
@@ -75,11 +109,12 @@ class HalfAlgebra(Algebra):
         if not _suits(a, b):
             return super().matmul(a, b)
         left, right = self._scaled(a), self._scaled(b)
-        return self.multiply(left.values, right.values, scale=left.scale * right.scale, precision=Precision.STORED)
+        out = a.new_empty(*a.shape[:2], b.shape[2])
+        return self.multiply(left.values, right.values, scale=left.scale * right.scale, out=out)
 
     def averaged_gram(self, average: Tensor, a: Tensor, weight: Tensor) -> Tensor:
         if not _suits(a, average):
             return super().averaged_gram(average, a, weight)
         values, scale = self._scaled(a)
-        factors = dict(scale=weight * scale * scale, addend=(1 - weight, average))
-        return self.multiply(values, values.mT, **factors, symmetric=True, precision=Precision.STORED)  # type: ignore[arg-type]
+        scale, addend, out = weight * scale * scale, (1 - weight, average), torch.empty_like(average)
+        return self.multiply(values, values.mT, scale=scale, addend=addend, symmetric=True, out=out)

@@ -10,16 +10,11 @@ from torch import Tensor
 
 from fusestep.linalg.algebra import SMALLEST_NORM
 from fusestep.linalg.blocks import ALIGNMENT, Blocks
-from fusestep.linalg.kernels.launching import launch, power_of_2_above
+from fusestep.linalg.kernels.launching import Launch, program_id
 
 _TILE_ELEMENTS, _MOST_COLUMNS = 8192, 256
 _WARPS = 8
 _SMALLEST_NORM = tl.constexpr(SMALLEST_NORM)
-
-
-def parts_of(batch: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Returns its values in fp16 and, if it is precise, what their rounding left out."""
-    return (batch, None) if batch.dim() == 3 else batch.unbind()  # type: ignore[return-value]
 
 
 class Places(NamedTuple):
@@ -50,10 +45,10 @@ def place_of(table, block, ALIGNMENT: tl.constexpr):  # type: ignore[no-untyped-
 
 @triton.jit
 def _load_tile(  # type: ignore[no-untyped-def]
-    matrices, table, stride, tiles, across, ALIGNMENT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    matrices, table, program, stride, tiles, across, ALIGNMENT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    tile = tl.program_id(0) % tiles
-    offset, height, width = place_of(table, tl.program_id(0) // tiles, ALIGNMENT)
+    tile = program % tiles
+    offset, height, width = place_of(table, program // tiles, ALIGNMENT)
     rows = (tile // across * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tile % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (rows < height) & (columns < width)
@@ -68,24 +63,34 @@ def _norm(x):  # type: ignore[no-untyped-def]
     return largest * tl.sqrt_rn(tl.sum(x * x))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["start"])
 def _tile_norms(  # type: ignore[no-untyped-def]
-    matrices, table, norms, stride, tiles, across, ALIGNMENT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    matrices,
+    table,
+    norms,
+    start,
+    stride,
+    tiles,
+    across,
+    ALIGNMENT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
-    x, _, _ = _load_tile(matrices, table, stride, tiles, across, ALIGNMENT, ROWS, COLUMNS)
-    tl.store(norms + tl.program_id(0), _norm(x))
+    x, _, _ = _load_tile(matrices, table, program_id(start), stride, tiles, across, ALIGNMENT, ROWS, COLUMNS)
+    tl.store(norms + program_id(start), _norm(x))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["start"])
 def _scale_tiles(  # type: ignore[no-untyped-def]
     matrices,
     table,
     norms,
     out,
-    out_low,
     scales,
     wanted,
     diagonal,
+    start,
+    out_low,
     out_rows,
     out_columns,
     stride,
@@ -95,34 +100,44 @@ def _scale_tiles(  # type: ignore[no-untyped-def]
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     MOST_TILES: tl.constexpr,
+    IS_PRECISE: tl.constexpr,
 ):
-    x, rows, columns = _load_tile(matrices, table, stride, tiles, across, ALIGNMENT, ROWS, COLUMNS)
-    block = (tl.program_id(0) // tiles).to(tl.int64)
+    program = program_id(start)
+    x, rows, columns = _load_tile(matrices, table, program, stride, tiles, across, ALIGNMENT, ROWS, COLUMNS)
+    block = (program // tiles).to(tl.int64)
     each = tl.arange(0, MOST_TILES)
     norm = _norm(tl.load(norms + block * tiles + each, mask=each < tiles, other=0))
     divisor = tl.where(norm < _SMALLEST_NORM, _SMALLEST_NORM, norm)  # which keeps a NaN
-    if tl.program_id(0) % tiles == 0:
+    if program % tiles == 0:
         tl.store(scales + block, tl.where(norm == 0, 0, divisor / wanted))
     offsets = (block * out_rows + rows) * out_columns + columns
     valid = (rows < out_rows) & (columns < out_columns)
     scaled = x * (1 / divisor) * wanted + tl.where(rows == columns, diagonal, 0)
     rounded = scaled.to(tl.float16)
     tl.store(out + offsets, rounded, mask=valid)
-    if out_low is not None:
-        tl.store(out_low + offsets, (scaled - rounded.to(tl.float32)).to(tl.float16), mask=valid)
+    if IS_PRECISE:
+        tl.store(out + out_low + offsets, (scaled - rounded.to(tl.float32)).to(tl.float16), mask=valid)
+
+
+@lru_cache(maxsize=256)
+def _launches(shape: tuple[int, ...], stride: int, alignment: int) -> tuple[int, Launch, Launch]:
+    """Returns the number of tiles for a result of this shape, and the two kernels."""
+    count, rows, columns = shape[-3:]
+    tile_columns = min(triton.next_power_of_2(columns), _MOST_COLUMNS)
+    tile_rows = min(triton.next_power_of_2(rows), _TILE_ELEMENTS // tile_columns)
+    across = -(-columns // tile_columns)
+    tiles = across * -(-rows // tile_rows)
+    tiling = stride, tiles, across, alignment, tile_rows, tile_columns
+    sizes = count * rows * columns, rows, columns, *tiling, max(triton.next_power_of_2(tiles), 32), len(shape) == 4
+    programs = count * tiles
+    return programs, Launch(_tile_norms, programs, tiling, _WARPS), Launch(_scale_tiles, programs, sizes, _WARPS)
 
 
 def cut(matrices: Tensor, blocks: Blocks, out: Tensor, norm: float, diagonal: float) -> Tensor:
     """Fills `out` with the scaled blocks of a contiguous fp32 batch. Returns the factors that undo the scaling."""
-    table, alignment = places(blocks, len(matrices), matrices.device)
-    count, rows, columns = out.shape[-3:]
-    tile_columns = min(power_of_2_above(columns), _MOST_COLUMNS)
-    tile_rows = min(power_of_2_above(rows), _TILE_ELEMENTS // tile_columns)
-    across = -(-columns // tile_columns)
-    tiles = across * -(-rows // tile_rows)
-    norms, scales = matrices.new_empty(count * tiles), matrices.new_empty(count)
-    tiling = matrices.shape[2], tiles, across, alignment, tile_rows, tile_columns
-    launch(_tile_norms, count * tiles, (matrices, table, norms), tiling, _WARPS)
-    operands = matrices, table, norms, *parts_of(out), scales, float(norm), float(diagonal)
-    launch(_scale_tiles, count * tiles, operands, (rows, columns, *tiling, max(power_of_2_above(tiles), 32)), _WARPS)
+    table, alignment = places(blocks, matrices.shape[0], matrices.device)
+    tiles, measuring, scaling = _launches(out.shape, matrices.shape[2], alignment)
+    norms, scales = matrices.new_empty(tiles), matrices.new_empty(out.shape[-3])
+    measuring.bind((matrices, table, norms), backwards=True)()
+    scaling.bind((matrices, table, norms, out, scales, float(norm), float(diagonal)), backwards=False)()
     return scales

@@ -1,15 +1,17 @@
 """A batched product of fp16 matrices, with the passes round it fused in."""
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusestep.backends.interface import Call
 from fusestep.linalg.algebra import Factor
-from fusestep.linalg.kernels.blocks import Places, parts_of, place_of
-from fusestep.linalg.kernels.launching import launch, power_of_2_above
+from fusestep.linalg.kernels.blocks import Places, place_of
+from fusestep.linalg.kernels.launching import Launch, program_id
 
 
 class Tiling(NamedTuple):
@@ -49,18 +51,19 @@ def _store(out, offsets, result, rows, columns, valid, height, mirrored, is_on_d
     tl.store(out + offsets, result, mask=valid)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["start"])
 def _product(  # type: ignore[no-untyped-def]
     a,
-    a_low,
     b,
     out,
-    out_low,
     scale,
     weight,
     addend,
     diagonal,
     table,
+    start,
+    a_low,
+    out_low,
     height,
     width,
     inner,
@@ -70,6 +73,8 @@ def _product(  # type: ignore[no-untyped-def]
     b_column,
     out_row,
     tiles,
+    A_IS_PRECISE: tl.constexpr,
+    OUT_IS_PRECISE: tl.constexpr,
     FOR_EACH: tl.constexpr,
     SYMMETRIC: tl.constexpr,
     WHOLE_TILES: tl.constexpr,
@@ -78,7 +83,7 @@ def _product(  # type: ignore[no-untyped-def]
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    matrix, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    matrix, tile = (program_id(start) // tiles).to(tl.int64), program_id(start) % tiles
     if SYMMETRIC:
         tile_row, tile_column = lower_tile(tile)
     else:
@@ -88,8 +93,6 @@ def _product(  # type: ignore[no-untyped-def]
     steps = tl.arange(0, DEPTH)
     left = rows[:, None] * a_row + steps[None, :] * a_inner
     a += matrix * height * inner
-    if a_low is not None:
-        a_low += matrix * height * inner
     right = b + matrix * inner * width + (steps[:, None] * b_inner + columns[None, :] * b_column)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for done in range(0, inner, DEPTH):
@@ -100,8 +103,8 @@ def _product(  # type: ignore[no-untyped-def]
             in_right = inside[:, None] & (columns[None, :] < width)
         y = _load(right, in_right)
         total = tl.dot(_load(a + left, in_left), y, total)
-        if a_low is not None:
-            total = tl.dot(_load(a_low + left, in_left), y, total)
+        if A_IS_PRECISE:
+            total = tl.dot(_load(a + a_low + left, in_left), y, total)
         left += DEPTH * a_inner
         right += DEPTH * b_inner
 
@@ -121,9 +124,40 @@ def _product(  # type: ignore[no-untyped-def]
     mirrored = columns[:, None] * out_row + rows[None, :] if SYMMETRIC else None
     result = total.to(out.dtype.element_ty)
     _store(out + first, offsets, result, rows, columns, valid, height, mirrored, tile_row == tile_column)
-    if out_low is not None:
+    if OUT_IS_PRECISE:
         low = (total - result.to(tl.float32)).to(tl.float16)
-        _store(out_low + first, offsets, low, rows, columns, valid, height, mirrored, tile_row == tile_column)
+        _store(out + out_low + first, offsets, low, rows, columns, valid, height, mirrored, tile_row == tile_column)
+
+
+class _Form(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def low(self) -> int:
+        """The offset of a precise batch's second part, or else 0."""
+        return self.strides[0] if len(self.shape) == 4 else 0
+
+
+@lru_cache(maxsize=1024)
+def _launch(forms: tuple[Any, ...], kinds: tuple[Any, ...], symmetric: bool, alignment: int | None) -> Launch:
+    a, b, out = (_Form(*each) for each in forms)
+    addend_dtype, for_each, _ = kinds
+    (count, height, inner), width = a.shape[-3:], b.shape[2]
+    tiling = _WITH_LOW_PART if a.low else _USUAL
+    if addend_dtype is torch.float32 or (symmetric and out.low):
+        tiling = _SMALL
+    rows, columns = (min(tiling.side, triton.next_power_of_2(side)) for side in (height, width))
+    depth = min(tiling.depth, triton.next_power_of_2(inner))
+    down, across = -(-height // rows), -(-width // columns)
+    tiles = down * (down + 1) // 2 if symmetric else down * across
+    whole_tiles = height % rows == width % columns == inner % depth == 0
+    sizes = a.low, out.low, height, width, inner, *a.strides[-2:], *b.strides[-2:], out.shape[-1], tiles
+    flags = bool(a.low), bool(out.low), for_each, symmetric, whole_tiles
+    return Launch(
+        _product, count * tiles, (*sizes, *flags, alignment or 1, rows, columns, depth), _WARPS, tiling.stages
+    )
 
 
 def product(
@@ -131,30 +165,19 @@ def product(
     b: Tensor,
     out: Tensor,
     scale: Factor,
-    addend: tuple[Factor, Tensor] | None = None,
-    diagonal: Factor | None = None,
-    symmetric: bool = False,
-    places: Places | None = None,
-) -> None:
-    """Does `Algebra.multiply`. All factors are numbers, or all are tensors. With `places`, results are blocks of `out`.
+    addend: tuple[Factor, Tensor] | None,
+    diagonal: Factor | None,
+    symmetric: bool,
+    places: Places | None,
+    backwards: bool,
+) -> Call:
+    """Binds `Algebra.multiply`. With `places`, the results are blocks of `out`.
 
     `a` and `b` are contiguous batches or their transposes, and the other tensors are contiguous. `a` and `out` may be
     precise, as `HalfAlgebra` keeps that.
     """
-    (a, a_low), (out, out_low) = parts_of(a), parts_of(out)
-    count, height, inner = a.shape
-    width = b.shape[2]
-    weight, matrix = addend or (None, None)
-    tiling = _USUAL if a_low is None else _WITH_LOW_PART
-    if (matrix is not None and matrix.dtype is torch.float32) or (symmetric and out_low is not None):
-        tiling = _SMALL
-    rows, columns = min(tiling.side, power_of_2_above(height)), min(tiling.side, power_of_2_above(width))
-    depth = min(tiling.depth, power_of_2_above(inner))
-    down, across = -(-height // rows), -(-width // columns)
-    tiles = down * (down + 1) // 2 if symmetric else down * across
-    whole_tiles = height % rows == width % columns == inner % depth == 0
-    table, alignment = places or (None, 1)
-    operands = a, a_low, b, out, out_low, scale, weight, matrix, diagonal, table
-    sizes = height, width, inner, *a.stride()[1:], *b.stride()[1:], out.shape[2], tiles
-    constants = isinstance(scale, Tensor), symmetric, whole_tiles, alignment, rows, columns, depth
-    launch(_product, count * tiles, operands, (*sizes, *constants), _WARPS, tiling.stages)
+    (weight, matrix), (table, alignment) = addend or (None, None), places or (None, None)
+    forms = (a.shape, a.stride(), a.dtype), (b.shape, b.stride(), b.dtype), (out.shape, out.stride(), out.dtype)
+    kinds = None if matrix is None else matrix.dtype, type(scale) is Tensor, diagonal is None
+    launch = _launch(forms, kinds, symmetric, alignment)
+    return launch.bind((a, b, out, scale, weight, matrix, diagonal, table), backwards)
