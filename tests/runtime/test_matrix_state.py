@@ -190,6 +190,39 @@ def test_work_that_is_not_due_does_not_run(options, polls, wanted, monkeypatch):
     assert steps == wanted  # on the first step the host has not yet seen the count
 
 
+@pytest.mark.parametrize("options", [{}, {"skip_nonfinite": True}], ids=["plain", "skipping"])
+def test_a_step_counts_once_however_many_ops_have_work_due(options, monkeypatch):
+    @fusestep.matrix_op()
+    def doubled(g, *, when):
+        return when(lambda: 2 * g, g)
+
+    @fusestep.rule()
+    def rule(p, g, *, lr, step):
+        return p - lr * doubled(doubled(g, when=ops.due(step % 3 == 0)), when=ops.due(step % 4 == 0))
+
+    hide_numbers_from_the_host(monkeypatch)
+    param = torch.nn.Parameter(torch.zeros(2, 2, device=DEVICE))
+    param.grad = -torch.ones_like(param)
+    optimizer, moves = fusestep.Fused([param], rule, lr=1.0, **options), []
+    for _ in range(12):
+        optimizer.step()
+        moves.append(param[0, 0].item() - sum(moves))
+    assert moves == [1, 1, 2, 2, 1, 2, 1, 2, 2, 1, 1, 4]
+
+
+def test_an_op_may_return_one_state_as_another():
+    @fusestep.matrix_op(["last", "before_last"])
+    def delayed(g, last, before_last):
+        return before_last, g, last
+
+    param = torch.nn.Parameter(torch.zeros(2, 2, device=DEVICE))
+    optimizer = fusestep.Fused([param], fusestep.rule()(lambda p, g, *, lr: lr * delayed(g)), lr=1.0)
+    for step in range(1, 6):
+        param.grad = torch.full_like(param, step)
+        optimizer.step()
+        assert param[0, 0] == max(step - 2, 0)
+
+
 def test_an_edited_count_is_noticed(monkeypatch):
     hide_numbers_from_the_host(monkeypatch)
     (param,) = params = make_params([(4, 4)], DEVICE)
@@ -213,7 +246,8 @@ def test_the_state_takes_no_more_memory_than_its_tensors(name):
 
 
 @every_optimizer
-def test_autocast_and_inference_mode_change_nothing(make):
+def test_autocast_and_inference_mode_change_nothing(make, monkeypatch):
+    hide_numbers_from_the_host(monkeypatch)
     plain, wrapped = make(make_params(SHAPES, DEVICE)), make(make_params(SHAPES, DEVICE))
     train(plain, steps=4)
     with torch.autocast(DEVICE, torch.bfloat16), torch.inference_mode():
@@ -239,7 +273,8 @@ def test_no_step_waits_for_the_gpu(name, options):
 
 
 @needs_gpu
-def test_a_cuda_graph_is_refused_only_for_work_that_is_sometimes_due():
+@pytest.mark.parametrize("absent", [[], [0]], ids=["all gradients", "one absent"])
+def test_a_cuda_graph_replays_a_users_op(absent):
     @fusestep.matrix_op(["total"])
     def summed(g, total):
         return total + g, total + g
@@ -248,14 +283,23 @@ def test_a_cuda_graph_is_refused_only_for_work_that_is_sometimes_due():
     lr = torch.tensor(0.1, device="cuda")
     captured, eager = (fusestep.Fused(make_params(SHAPES, "cuda"), rule, lr=lr) for _ in range(2))
     train(captured, eager, steps=1)
+    for optimizer in (captured, eager):
+        for index in absent:
+            params_of(optimizer)[index].grad = None
+        optimizer.step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured.step()
+    others = [torch.zeros(2, dtype=torch.int64).pin_memory() for _ in range(64)]  # would take what the capture freed
     for _ in range(2):
         graph.replay()
         eager.step()
+    del others
     assert by_parameter(captured) == by_parameter(eager)
 
-    optimizer = fusestep.KLShampoo(make_params(SHAPES, "cuda"), lr=lr)
+
+@needs_gpu
+def test_a_cuda_graph_is_refused_for_work_that_is_sometimes_due():
+    optimizer = fusestep.KLShampoo(make_params(SHAPES, "cuda"), lr=torch.tensor(0.1, device="cuda"))
     train(optimizer, steps=1)
     with pytest.raises(RuntimeError, match="only on some steps"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         optimizer.step()

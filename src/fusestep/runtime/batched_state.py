@@ -98,7 +98,7 @@ class BatchedState:
                 old = given if self._is_trusted else self._copied(index)  # a user's op may have written to its copy
                 new = torch.where(applies.view(-1, *[1] * (new.dim() - 1)), new, old)
             elif not self._is_trusted:
-                new = given.copy_(new.clone())  # which the user's next call cannot reach
+                new = new.clone(memory_format=torch.contiguous_format)  # which the user's next call cannot reach
             self._new.append(new.contiguous())
         del self._given
 

@@ -289,6 +289,7 @@ class Bucket:
         return [self.params[row].index for row in rows]
 
     def release_scratch(self, is_written: bool = False) -> None:
-        for function in self._functions:
-            function.finish(is_written)
+        notes = [note for function in self._functions if (note := function.finish())]
+        if is_written and notes:
+            notes[0]()  # its ops follow the same counts, which went up once
         self._scratch.release()

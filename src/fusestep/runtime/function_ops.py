@@ -22,8 +22,8 @@ from fusestep.runtime.conditions import holds
 from fusestep.runtime.hyperparameters import Hyperparameters
 from fusestep.runtime.params import ParamInfo, Tensors
 from fusestep.runtime.resources import Resources
-from fusestep.runtime.scratch import Scratch
-from fusestep.runtime.table import Table, upload
+from fusestep.runtime.scratch import Integers, Scratch
+from fusestep.runtime.table import Table, pinned
 from fusestep.sharding.matrices import Exchange
 
 Outcomes = dict[int, bool | None]  # of a comparison, by row. None if the host cannot tell
@@ -68,6 +68,7 @@ class FunctionLaunch:
         self._memories = [scratch.areas[buffer].tensor for buffer in stage.scratch]
         self._batches = batches_for(stage.op, params, scratch.areas[stage.scratch[0]].offsets)
         self._indices: dict[tuple[int, ...], Tensor] = {}  # of the numbers of each whole batch
+        self._captured: list[Tensor] = []
         self._waiting: list[BatchedState] = []
         self._note_counts: Call | None = None
         if stage.op.states and (link := params[0].layout.link) is not None:
@@ -102,7 +103,7 @@ class FunctionLaunch:
                 if len(places) == len(rows):
                     self._run_batch(tensors, rows, matrices, outcomes, is_whole=True)
                     continue
-                chosen = upload(np.array(places), matrices[0].device)
+                chosen = self._upload(np.array(places), matrices[0].device)
                 some = [batch[chosen] for batch in matrices]
                 self._run_batch(tensors, [rows[place] for place in places], some, outcomes, is_whole=False)
                 for batch, result in zip(matrices[: self._op.results], some, strict=False):
@@ -130,12 +131,19 @@ class FunctionLaunch:
             self._note_counts = partial(known_counts.note_step, steps, known, applies)
         return outcomes
 
+    def _upload(self, values: Integers, device: torch.device) -> Tensor:
+        source = pinned(values, device)
+        if self._capturing:
+            self._captured.append(source)  # each replay copies from it
+        return source.to(device, non_blocking=True)
+
     def _numbers(self, rows: list[int], is_whole: bool, like: Tensor) -> Sequence[Tensor]:
         """Returns each of the op's numbers for these matrices, in shape (batch, 1, 1)."""
         if (indices := self._indices.get(tuple(rows))) is None:
             with torch.inference_mode(False):
-                indices = upload(self._places[:, None, None, None] + np.array(rows)[:, None, None], self._table.device)
-            if is_whole:
+                places = self._places[:, None, None, None] + np.array(rows)[:, None, None]
+                indices = self._upload(places, self._table.device)
+            if is_whole and not self._capturing:  # a captured copy has not run
                 self._indices[tuple(rows)] = indices
         return self._table.numbers.take(indices).to(like.dtype).to(like.device).unbind()
 
@@ -201,7 +209,7 @@ class FunctionLaunch:
         """Returns the calls that store the new state of these rows."""
         return [call for state in self._waiting for call in state.writes(rows)]
 
-    def finish(self, is_written: bool) -> None:
+    def finish(self) -> Call | None:
+        """Drops the new state. Returns the call that notes a finished step in the counts, if it follows them."""
         note_counts, self._note_counts, self._waiting = self._note_counts, None, []
-        if is_written and note_counts is not None:
-            note_counts()
+        return note_counts
