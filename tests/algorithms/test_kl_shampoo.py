@@ -115,6 +115,20 @@ def test_a_sudden_gradient_between_two_roots_gives_a_bounded_step(history, round
     assert param.isfinite().all()
 
 
+@pytest.mark.parametrize("beta2", [0.5, 0.01], ids=["a long rest", "a rest beyond float32"])
+def test_a_block_trains_at_once_when_its_gradients_return(beta2, rounded_like_a_gpu):
+    (param,) = params = make_params([(16, 16)], DEVICE)
+    optimizer = fusestep.KLShampoo(params, lr=1.0, weight_decay=0, momentum=0)
+    train(optimizer, steps=5)
+    optimizer.param_groups[0]["beta2"] = beta2
+    train(optimizer, steps=25, scale=0)
+    optimizer.param_groups[0]["beta2"] = 0.95
+    train(optimizer, steps=2, start=50)
+    before = param.detach().clone()
+    train(optimizer, steps=1, start=99)
+    assert 0.1 < (param - before).square().mean().sqrt() < 0.4  # it is 0.2 in a steady run
+
+
 def test_a_gradient_that_is_not_finite_shows_in_the_weights():
     (param,) = params = make_params([(8, 8)], DEVICE)
     optimizer = fusestep.KLShampoo(params)

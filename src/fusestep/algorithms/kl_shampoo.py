@@ -32,6 +32,9 @@ _NORM = 32.0  # of a block in half precision, which a root multiplies by at most
 # A root is scaled down once its covariance has grown by more than this. Otherwise nothing would limit the step that a
 # sudden large gradient gives before the next root is taken.
 _MOST_GROWTH = 32.0
+# A block starts afresh if its gradient is this much larger than its covariances expect, as after a long run of zeros.
+# Otherwise they would grow by the square of that, and it would hardly move until they had decayed again.
+_LARGEST_JUMP = 1e4
 _SMALLEST_SCALE = 1e-30  # of a root, so that a block whose gradients have stopped comes to rest
 
 
@@ -100,9 +103,8 @@ def whiten_blocks(
     beta2 = beta2.expand(-1, blocks.number, 1).reshape(-1)
     scales = torch.stack([left_scale, right_scale]).flatten(1)
 
-    # A block also starts afresh if its gradient is so much larger than the last ones that L or R would overflow.
     rms = gradient.scale * sizes.rms_factor
-    starts = rms > 1e15 * scales.amin(0).sqrt()
+    starts = rms > _LARGEST_JUMP * scales.sqrt().prod(0)
     scales = torch.where(starts, rms * sizes.first_scale, scales)
     at_start = starts * beta2
     kept, added = beta2 - at_start, (at_start * rms)[:, None]
