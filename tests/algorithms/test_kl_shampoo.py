@@ -42,6 +42,13 @@ def test_hard_gradients_in_half_precision(gradients, rounded_like_a_gpu):
     compare(SHAPES[:3], gradients, steps=37, block_size=48)
 
 
+def test_a_jump_from_tiny_gradients_to_huge_ones(rounded_like_a_gpu):
+    def gradients(shape, step):
+        return shampoo.GRADIENTS["1e4" if step > 3 else "1e-7"](shape, step)
+
+    compare([(24, 24)], gradients, steps=10)
+
+
 def test_every_back_end(target):
     if target.device != DEVICE:
         pytest.skip("its matrix op is the same as another target's")
@@ -115,7 +122,7 @@ def test_a_sudden_gradient_between_two_roots_gives_a_bounded_step(history, round
     assert param.isfinite().all()
 
 
-@pytest.mark.parametrize("beta2", [0.5, 0.01], ids=["a long rest", "a rest beyond float32"])
+@pytest.mark.parametrize("beta2", [0.3, 0.01], ids=["a long rest", "a rest beyond float32"])
 def test_a_block_trains_at_once_when_its_gradients_return(beta2, rounded_like_a_gpu):
     (param,) = params = make_params([(16, 16)], DEVICE)
     optimizer = fusestep.KLShampoo(params, lr=1.0, weight_decay=0, momentum=0)

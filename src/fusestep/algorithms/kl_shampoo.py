@@ -33,8 +33,8 @@ _NORM = 32.0  # of a block in half precision, which a root multiplies by at most
 # sudden large gradient gives before the next root is taken.
 _MOST_GROWTH = 32.0
 # A block starts afresh if its gradient is this much larger than its covariances expect, as after a long run of zeros.
-# Otherwise they would grow by the square of that, and it would hardly move until they had decayed again.
-_LARGEST_JUMP = 1e4
+# Otherwise they would grow by the square of that, which could overflow.
+_LARGEST_JUMP = 1e12
 _SMALLEST_SCALE = 1e-30  # of a root, so that a block whose gradients have stopped comes to rest
 
 

@@ -80,6 +80,12 @@ class BatchedState:
         views = [_as_one(*pair) if self._is_viewed else None for pair in zip(self._stored, self._shapes, strict=True)]
         self._is_copy = [view is None for view in views]
         self._given = [self._copied(index) if view is None else view for index, view in enumerate(views)]
+        if self._may_move and self._device.type == "cuda":
+            # Their memory is freed by this step, and may have been allocated on another stream.
+            stream = torch.cuda.current_stream(self._device)
+            for view, stored in zip(views, self._stored, strict=True):
+                for tensor in stored if view is None else [view]:
+                    tensor.record_stream(stream)
         given = iter(self._given)
         return [state.unlisted([next(given) for _ in state.shapes]) for state in self._states]
 
