@@ -181,7 +181,12 @@ def make_dtensor(shard: Tensor, mesh: Any, placements: Any, shape: Any, strides:
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     spec = DTensorSpec(mesh, placements, tensor_meta=TensorMeta(torch.Size(shape), strides, shard.dtype))
-    return (subclass or dtensor_type())(shard, spec, requires_grad=False)
+    # A DTensor takes its shard's storage offset, and cannot be pickled unless that is 0.
+    dtensor = (subclass or dtensor_type())(
+        shard.new_empty(0) if shard.storage_offset() else shard, spec, requires_grad=False
+    )
+    replace_local(dtensor, shard)
+    return dtensor
 
 
 def mesh_without_groups(mesh_class: Any, device_type: str, ranks: list[int]) -> Any:

@@ -209,6 +209,10 @@ def cases(routes, layouts):
     return [pytest.param(route, *each, marks=marks.get(route, ())) for route in routes for each in chosen]
 
 
+def test_state_that_is_part_of_a_larger_tensor_is_saved_in_a_file_for_each_rank(on_ranks, tmp_path):
+    on_ranks(2, resumes, "a file for each rank", "kl_shampoo", "fsdp", tmp_path)
+
+
 @pytest.mark.parametrize(
     ("route", "kind", "size", "layout"),
     cases(ROUTES, [(2, "fsdp"), (3, "zero1"), (4, "hsdp"), (4, "fsdp+tp")]) + cases(ZEROS_ROUTES, [(3, "zero1")]),

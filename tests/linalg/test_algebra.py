@@ -51,26 +51,22 @@ def test_blocks_of_any_size_are_cut_scaled_and_put_back(blocks, algebra):
 def test_a_symmetric_product_with_all_its_terms(shape, for_each, algebra):
     a = torch.randn(shape[0], shape[2], shape[1], device=DEVICE).half().mT
     addend = (a.float() @ a.float().mT).sign()
-    scale, weight, diagonal = (
-        torch.rand(shape[0], device=DEVICE),
-        torch.rand(shape[0], device=DEVICE),
-        torch.rand(shape[:2], device=DEVICE),
-    )
+    factors, sides = torch.rand(3, shape[0], device=DEVICE), torch.arange(shape[0], device=DEVICE) * 5.0 + 3
     if not for_each:
-        scale, weight, diagonal = 0.5, 3.0, 7.0
-    found = algebra.multiply(
-        a, a.mT, scale=scale, addend=(weight, addend), diagonal=diagonal, symmetric=True, out=torch.empty_like(addend)
-    )
-    scale, weight = (torch.as_tensor(each, device=DEVICE).view(-1, 1, 1) for each in (scale, weight))
-    wanted = scale * (a.double() @ a.double().mT) + weight * addend
-    wanted.diagonal(dim1=1, dim2=2).add_(diagonal)
+        factors[:] = factors[:, :1].clone()
+    scale, weight, diagonal = factors if for_each else factors[:, 0].tolist()
+    terms = dict(scale=scale, addend=(weight, addend), diagonal=diagonal, sides=sides)
+    found = algebra.multiply(a, a.mT, **terms, symmetric=True, out=torch.empty_like(addend))
+    scale, weight, diagonal = factors.view(3, -1, 1, 1)
+    identity = torch.diag_embed(torch.arange(shape[1], device=DEVICE) < sides[:, None])
+    wanted = scale * (a.double() @ a.double().mT) + weight * addend + diagonal * identity
     assert relative_error(found, wanted) < 5e-6
 
 
 @pytest.mark.parametrize("shape", [(2, 80, 80), *([(150, 512, 512)] if DEVICE == "cuda" else [])], ids=str)
 def test_precise_operands_keep_their_bits(shape, algebra):
     a, b = torch.randn(shape, device=DEVICE), torch.randn(shape, device=DEVICE).half()
-    values, half_way = algebra.workspace(a, precise=2, rounded=0)
+    values, half_way = algebra.workspace(shape, a.device, precise=2, rounded=0)
     scale = algebra.cut(a, Blocks(shape[1:2], shape[2:]), 100.0, out=values).scale
     algebra.multiply(values, b.mT, out=half_way)
     found = algebra.multiply(half_way.mT, b, scale=scale, out=torch.empty_like(a))
@@ -81,7 +77,7 @@ def test_work_in_a_workspace_is_repeated_on_what_it_holds_now(algebra):
     def cube(algebra, scale, x, square, out):
         algebra.multiply(algebra.multiply(x, x, out=square), x, scale=scale, out=out)
 
-    workspace = algebra.workspace(torch.empty(2, 16, 16, device=DEVICE), precise=0, rounded=3)
+    workspace = algebra.workspace((2, 16, 16), torch.device(DEVICE), precise=0, rounded=3)
     for scale in (1.0, 1.0, 2.0, 1.0):
         x = workspace[0].normal_().double()
         algebra.run_in_workspace(cube, scale, workspace)

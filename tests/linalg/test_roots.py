@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fusestep.linalg.algebra import Algebra, algebra_for
-from fusestep.linalg.roots import LEAST_DAMPING, inverse_root, iterations
+from fusestep.linalg.roots import LEAST_DAMPING, inverse_roots, iterations
 from tests.support.half_precision import RoundedLikeAGpu
 from tests.support.muon import DEVICE
 from tests.support.shampoo import root
@@ -29,7 +29,8 @@ def hard_covariances(side):
 
 def errors(algebra, covariances, damping):
     units = covariances.diagonal(dim1=1, dim2=2).mean(1)
-    found = inverse_root(algebra, covariances.to(DEVICE, torch.float32), damping, units.to(DEVICE, torch.float32))
+    parts = (each.to(DEVICE, torch.float32).split(8) for each in (covariances, units))
+    found = torch.cat(inverse_roots(algebra, next(parts), damping, next(parts)))
     wanted = torch.stack([root(each / unit, damping) for each, unit in zip(covariances, units, strict=True)])
     return (found.cpu().double() - wanted).norm(dim=(1, 2)) / wanted.norm(dim=(1, 2))
 
@@ -48,7 +49,7 @@ def test_roots_of_hard_matrices_of_any_size(side, damping, half):
 
 
 def test_the_kernels_give_the_same_roots(algebra):
-    assert errors(algebra, hard_covariances(16)[[2, 6, 7]], 3e-5).max() < 0.02
+    assert errors(algebra, hard_covariances(16)[2:11], 3e-5).max() < 0.02
 
 
 @given(rank=st.integers(1, 16), outliers=st.floats(0, 4), seed=st.integers(0, 10**6), side=st.sampled_from([16, 48]))
@@ -60,7 +61,7 @@ def test_a_root_never_diverges(rank, outliers, seed, side):
 
 def test_a_covariance_of_zero_has_the_identity(algebra):
     zeros = torch.zeros(1, 16, 16, device=DEVICE)
-    assert (inverse_root(algebra, zeros, 3e-5, zeros[:, 0, 0]).cpu() - torch.eye(16)).abs().max() < 3e-3
+    assert (inverse_roots(algebra, [zeros], 3e-5, [zeros[:, 0, 0]])[0].cpu() - torch.eye(16)).abs().max() < 3e-3
 
 
 def test_the_default_damping_takes_five_iterations():

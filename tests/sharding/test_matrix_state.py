@@ -54,7 +54,7 @@ def matches_one_process(kind, layout, device="cpu"):
     step_together(ours, single, steps=1, start=2)
     assert_near(ours, single, 2e-3 if device == "cpu" else 0.03)
 
-    with mock.patch.object(FunctionLaunch, "_run_batch", autospec=True, side_effect=FunctionLaunch._run_batch) as run:
+    with mock.patch.object(FunctionLaunch, "_batch", autospec=True, side_effect=FunctionLaunch._batch) as run:
         step_together(ours, steps=1)
     worked = Counter(call.args[0]._params[row].index for call in run.call_args_list for row in call.args[2])
     for index, (param, twin) in enumerate(zip(params_of(ours), params_of(single), strict=True)):

@@ -30,8 +30,8 @@ class RoundedLikeAGpu(Algebra):
     def __init__(self):
         super().__init__(torch.float32)
 
-    def workspace(self, like, precise, rounded):
-        shapes = [(2, *like.shape)] * precise + [like.shape] * rounded
+    def workspace(self, shape, device, precise, rounded):
+        shapes = [(2, *shape)] * precise + [shape] * rounded
         return [torch.full(shape, torch.nan, dtype=torch.float16) for shape in shapes]
 
     def rounded(self, batch):

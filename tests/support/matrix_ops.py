@@ -32,7 +32,8 @@ def whitening(p, g, m, *, lr, beta, step):
 
 
 OPTIMIZERS = {
-    "kl_shampoo": partial(fusestep.KLShampoo, lr=0.01, block_size=16, root_every=3),
+    # Its tests shorten the first run of roots, so no others may share its traces: they differ in the damping.
+    "kl_shampoo": partial(fusestep.KLShampoo, lr=0.01, block_size=16, root_every=3, damping=4e-5),
     "soap": partial(fusestep.SOAP, lr=0.01, precondition_frequency=3),
     "users": partial(fusestep.Fused, rule=whitening, lr=0.01, beta=0.9),
 }

@@ -1,8 +1,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any, ClassVar, Literal, NamedTuple, Unpack
 
 import numpy as np
@@ -19,9 +19,9 @@ from fusestep.language.expr import Expr
 from fusestep.language.inputs import Constant
 from fusestep.language.matrix_ops import MatrixFunction, due
 from fusestep.language.rule import FRACTION, State, algorithm
-from fusestep.linalg.algebra import SMALLEST_NORM, Algebra
+from fusestep.linalg.algebra import SMALLEST_NORM, Algebra, Scaled
 from fusestep.linalg.blocks import Blocks, Split, near_equal
-from fusestep.linalg.roots import LEAST_DAMPING, inverse_root
+from fusestep.linalg.roots import LEAST_DAMPING, inverse_roots
 from fusestep.optimizer.trainers import InPlaceOfAdamW
 from fusestep.options import OptionsAndFlags
 from fusestep.options.arguments import as_flag, checked_count, checked_number
@@ -55,89 +55,121 @@ def _blocks(blocking: Blocking, rows: int, columns: int) -> Blocks:
 
 
 class _Sizes(NamedTuple):
-    """Of each block in a batch. The first of two is for the left side, which goes with the rows."""
+    """Of the blocks of all batches, one after another. Of two rows, the first is for L, and the second for R."""
 
+    counts: list[int]  # of each batch's blocks
+    matrices: Tensor  # (blocks,): which one each is in
     sides: Tensor  # (2, blocks)
     rms_factor: Tensor  # (blocks,): from a scale to an rms
     first_scale: Tensor  # (2, blocks): of a root, over the rms
-    unpadded: tuple[Tensor, ...]  # two of (blocks, padded side), with ones and then zeros
+
+    def by_batch(self, values: Tensor) -> Sequence[Tensor]:
+        """Splits a value for each block. Two rows give the parts for each L, and then those for each R."""
+        return values.view(-1).split_with_sizes(self.counts * values.dim())
 
 
 @lru_cache(maxsize=256)
 @torch.inference_mode(False)
-def _sizes(blocks: Blocks, matrices: int, damping: float, device: torch.device, dtype: torch.dtype) -> _Sizes:
+def _sizes(batches: tuple[tuple[Blocks, int], ...], damping: float, device: torch.device, dtype: torch.dtype) -> _Sizes:
     def tensor(values: Any) -> Tensor:
         return upload(np.ascontiguousarray(values, np.float64 if dtype is torch.float64 else np.float32), device)
 
-    sides = np.array([(block.rows, block.columns) for block in blocks.each()] * matrices).T
-    unpadded = (np.arange(padded) < side[:, None] for padded, side in zip(blocks.padded, sides, strict=True))
-    factors = _NORM / np.sqrt(sides.prod(0)), 1 + damping * np.sqrt(sides)
-    return _Sizes(tensor(sides), *map(tensor, factors), tuple(map(tensor, unpadded)))  # type: ignore[call-arg,arg-type]
+    matrices = [blocks for blocks, count in batches for _ in range(count)]
+    indices = np.repeat(np.arange(len(matrices)), [blocks.number for blocks in matrices])
+    sides = np.array([(block.rows, block.columns) for blocks in matrices for block in blocks.each()]).T
+    numbers = sides, _NORM / np.sqrt(sides.prod(0)), 1 + damping * np.sqrt(sides)
+    return _Sizes([blocks.number * count for blocks, count in batches], upload(indices, device), *map(tensor, numbers))
+
+
+def _new_covariances(
+    algebra: Algebra,
+    sizes: _Sizes,
+    gradients: list[Scaled],
+    old: list[Tensor],
+    roots: list[Tensor],
+    scales: Tensor,
+    beta2: Tensor,
+) -> tuple[list[Tensor], Tensor]:
+    """Returns each batch's L and then each one's R, like `old` and `roots`, and the scales once new blocks have one."""
+    size = torch.cat([gradient.scale for gradient in gradients])
+    rms = size * sizes.rms_factor
+    starts = rms > _LARGEST_JUMP * scales.sqrt().prod(0)
+    scales = torch.where(starts, rms * sizes.first_scale, scales)
+    at_start = starts * beta2  # the weight of rms·I, in the place of the old covariance
+    kept, added = sizes.by_batch(beta2 - at_start), sizes.by_batch(at_start * rms)
+    weights = sizes.by_batch(size / (scales.clamp_min(SMALLEST_NORM) * sizes.sides).flip(0) * (size * (1 - beta2)))
+
+    batches, new = len(gradients), list(map(torch.empty_like, old))
+    for index, sides in enumerate(sizes.by_batch(sizes.sides)):
+        batch, g = index % batches, gradients[index % batches].values
+        x = algebra.multiply(g, roots[batches + batch].mT) if index < batches else algebra.multiply(roots[batch], g).mT
+        terms: Any = dict(scale=weights[index], addend=(kept[batch], old[index]), diagonal=added[batch], sides=sides)
+        algebra.multiply(x, x.mT, **terms, symmetric=True, out=new[index])
+    return new, scales
 
 
 def whiten_blocks(
-    g: Tensor,
-    direction: Tensor,
-    left: Tensor,
-    right: Tensor,
-    left_root: Tensor,
-    right_root: Tensor,
-    left_scale: Tensor,
-    right_scale: Tensor,
+    g: list[Tensor],
+    direction: list[Tensor],
+    left: list[Tensor],
+    right: list[Tensor],
+    left_root: list[Tensor],
+    right_root: list[Tensor],
+    left_scale: list[Tensor],
+    right_scale: list[Tensor],
     *,
-    beta2: Tensor,
-    refresh: Callable[..., Any],
-    blocking: Blocking,
-    damping: float,
+    beta2: list[Tensor],
+    refresh: list[Callable[..., Any]],
+    blocking: list[Blocking],
+    damping: list[float],
+    shape: list[tuple[int, ...]],
     algebra: Algebra,
-    shape: tuple[int, ...],
-) -> tuple[Tensor, ...]:
+) -> list[Sequence[Tensor]]:
     """Returns A·N·B for each block, and the new state, whose tensors have the dimensions (matrices, blocks, ...).
 
+    Each list has an item for each batch, so that all share the small operations, and the iteration for their roots.
     A is `left_root` / √`left_scale`, which keeps it within half precision. The scale is the mean of L's diagonal when
     the root was taken, and 0 until the block's first gradient.
     """
-    blocks = blocking.of(shape)
-    sizes = _sizes(blocks, len(g), damping, g.device, g.dtype)
-    gradient, nesterov = algebra.cut(g, blocks, _NORM), algebra.cut(direction, blocks, _NORM)
-    beta2 = beta2.expand(-1, blocks.number, 1).reshape(-1)
-    scales = torch.stack([left_scale, right_scale]).flatten(1)
-
-    rms = gradient.scale * sizes.rms_factor
-    starts = rms > _LARGEST_JUMP * scales.sqrt().prod(0)
-    scales = torch.where(starts, rms * sizes.first_scale, scales)
-    at_start = starts * beta2
-    kept, added = beta2 - at_start, (at_start * rms)[:, None]
-    weights = gradient.scale / (scales.clamp_min(SMALLEST_NORM) * sizes.sides).flip(0) * (gradient.scale * (1 - beta2))
-    factors = (
-        algebra.multiply(gradient.values, right_root.flatten(0, 1).mT),
-        algebra.multiply(left_root.flatten(0, 1), gradient.values).mT,
+    batches, blocks = len(g), list(map(blocking[0].of, shape))
+    sizes = _sizes(tuple(zip(blocks, (each.shape[0] for each in g), strict=True)), damping[0], g[0].device, g[0].dtype)
+    roots, old_scales = left_root + right_root, left_scale + right_scale
+    covariances, scales = _new_covariances(
+        algebra,
+        sizes,
+        [algebra.cut(*pair, _NORM) for pair in zip(g, blocks, strict=True)],
+        [each.flatten(0, 1) for each in left + right],
+        [each.flatten(0, 1) for each in roots],
+        torch.cat([each.view(-1) for each in old_scales]).view(2, -1),
+        torch.cat(beta2).take(sizes.matrices),
     )
-    covariances = [torch.empty_like(left), torch.empty_like(right)]
-    sums = []
-    for x, old, new, weight, unpadded in zip(factors, (left, right), covariances, weights, sizes.unpadded, strict=True):
-        terms: Any = dict(scale=weight, addend=(kept, old.flatten(0, 1)), diagonal=added * unpadded)
-        sums.append(algebra.multiply(x, x.mT, **terms, symmetric=True, out=new.flatten(0, 1)).diagonal(0, 1, 2).sum(1))
-    del gradient, factors
-    means = torch.stack(sums) / sizes.sides
+    means = torch.cat([each.diagonal(0, 1, 2).sum(1) for each in covariances]).view(2, -1) / sizes.sides
 
-    def new_roots() -> list[Tensor]:
-        roots = (
-            inverse_root(algebra, new.flatten(0, 1), damping, mean)
-            for new, mean in zip(covariances, means, strict=True)
-        )
+    @cache
+    def new_roots() -> tuple[list[Tensor], Sequence[Tensor]]:
         new_scales = torch.where(means == 0, scales, means.clamp_min(_SMALLEST_SCALE))
-        return [
-            *(root.view(new.shape).to(left_root.dtype) for root, new in zip(roots, covariances, strict=True)),
-            *new_scales.view(2, len(g), -1),
-        ]
+        return inverse_roots(algebra, covariances, damping[0], sizes.by_batch(means)), sizes.by_batch(new_scales)
 
-    grown = torch.maximum(scales, means / _MOST_GROWTH).view(2, len(g), -1)
-    left_root, right_root, left_scale, right_scale = refresh(new_roots, [left_root, right_root, *grown])
-    scale = nesterov.scale / (left_scale.sqrt() * right_scale.sqrt()).view(-1).clamp_min(SMALLEST_NORM)
-    half_way = algebra.multiply(left_root.flatten(0, 1), nesterov.values)
-    algebra.multiply_into(g, blocks, half_way, right_root.flatten(0, 1).mT, scale)
-    return g, *covariances, left_root, right_root, left_scale, right_scale
+    def new_root(index: int) -> tuple[Tensor, Tensor]:
+        root, scale = (each[index] for each in new_roots())
+        return root.view_as(roots[index]).to(roots[index].dtype), scale.view_as(old_scales[index])
+
+    grown = sizes.by_batch(torch.maximum(scales, means / _MOST_GROWTH))
+    chosen = [
+        refresh[index % batches](partial(new_root, index), (root, grown[index].view_as(old_scales[index])))
+        for index, root in enumerate(roots)
+    ]
+    a, b = ([root for root, _ in side] for side in (chosen[:batches], chosen[batches:]))
+    new_scales = [scale for _, scale in chosen]
+
+    directions = [algebra.cut(*pair, _NORM) for pair in zip(direction, blocks, strict=True)]
+    divisors = torch.cat([each.view(-1) for each in new_scales]).view(2, -1).sqrt().prod(0).clamp_min(SMALLEST_NORM)
+    factors = sizes.by_batch(torch.cat([each.scale for each in directions]) / divisors)
+    for batch in range(batches):
+        half_way = algebra.multiply(a[batch].flatten(0, 1), directions[batch].values)
+        algebra.multiply_into(g[batch], blocks[batch], half_way, b[batch].flatten(0, 1).mT, factors[batch])
+    stored = [new.view_as(old) for new, old in zip(covariances, left + right, strict=True)]
+    return [g, stored[:batches], stored[batches:], a, b, new_scales[:batches], new_scales[batches:]]
 
 
 def _squares(side: int, shape: tuple[int, ...], *, blocking: Blocking, **_: Any) -> tuple[int, ...]:
@@ -164,6 +196,7 @@ whitened = MatrixFunction(
         State("right_scale", shape=_numbers),
     ],
     built_in=True,
+    takes_all_batches=True,
     in_half=("left_root", "right_root"),
 )
 

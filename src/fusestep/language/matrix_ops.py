@@ -116,6 +116,7 @@ class MatrixFunction:
     built_in: bool = False
     results: int = 1
     takes_vectors: bool = False
+    takes_all_batches: bool = False  # of a bucket: each argument but `algebra` is then a list, and so is each result
     in_half: tuple[str, ...] = ()  # the states that are kept in fp16, unless the parameter is fp64
 
     def __post_init__(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -35,9 +35,9 @@ class Algebra:
     def __init__(self, work: torch.dtype) -> None:
         self._work = work
 
-    def workspace(self, like: Tensor, precise: int, rounded: int) -> list[Tensor]:
-        """Returns so many empty batches of its shape. A precise one keeps nearly all the bits of fp32."""
-        return list(like.new_empty(precise + rounded, *like.shape))
+    def workspace(self, shape: Sequence[int], device: torch.device, precise: int, rounded: int) -> list[Tensor]:
+        """Returns so many empty batches. A precise one keeps nearly all the bits of fp32."""
+        return list(torch.empty(precise + rounded, *shape, dtype=self._work, device=device))
 
     def rounded(self, batch: Tensor) -> Tensor:
         """Returns a view of a precise batch as an ordinary one."""
@@ -71,6 +71,7 @@ class Algebra:
         scale: Factor = 1.0,
         addend: tuple[Factor, Tensor] | None = None,
         diagonal: Factor | None = None,
+        sides: Tensor | None = None,
         symmetric: bool = False,
         out: Tensor | None = None,
     ) -> Tensor:
@@ -78,7 +79,7 @@ class Algebra:
 
         The operands are this algebra's own results, or fp16, and only `a` may be precise. `out` is from `workspace`, or
         has the precision of the step. With `symmetric` the caller promises that the result is.
-        The factors are all numbers or all tensors, and then `diagonal` has one for each row of each matrix.
+        The factors are all numbers or all tensors. With `sides`, each matrix's I has only so many ones.
         """
         with torch_compat.full_precision_products():
             result = torch.bmm(a.to(self._work), b.to(self._work), out=out)
@@ -87,7 +88,10 @@ class Algebra:
         if addend is not None:
             result += _each(addend[0]) * addend[1]
         if diagonal is not None:
-            result.diagonal(dim1=1, dim2=2).add_(diagonal)
+            ones = 1 if sides is None else torch.arange(result.shape[1], device=a.device) < sides[:, None]
+            result.diagonal(dim1=1, dim2=2).add_(
+                ones * (diagonal[:, None] if isinstance(diagonal, Tensor) else diagonal)
+            )
         return result
 
     def multiply_into(self, matrices: Tensor, blocks: Blocks, a: Tensor, b: Tensor, scale: Tensor) -> None:

@@ -8,6 +8,7 @@ becomes x·T(x²), as a singular value does in Muon's iteration.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ _MARGIN = 1.01  # for rounding, above the largest root
 _WIDEST_RANGE = 0.1
 # While its eigenvalues differ by more than this, W could get negative ones from rounding to fp16, and then diverge.
 _ROUNDED_FROM = 4e-3
+_MOST_ELEMENTS = 80 * 10**6  # that iterate together, unless one batch has more. Each takes 14 bytes on a GPU
 _GAIN = 1024.0  # W is kept this much larger, which lifts its small elements out of the subnormal range of fp16
 
 
@@ -80,14 +82,36 @@ def _iterate(
         algebra.multiply(x.mT, factor.mT, symmetric=True, out=new_w)
 
 
-def inverse_root(algebra: Algebra, covariances: Tensor, damping: float, units: Tensor) -> Tensor:
-    """Returns (S + damping·‖S‖_F·I)^(−½) for each S = covariance / unit, or I where the unit is 0.
+def inverse_roots(algebra: Algebra, batches: Sequence[Tensor], damping: float, units: Sequence[Tensor]) -> list[Tensor]:
+    """Returns (S + damping·‖S‖_F·I)^(−½) for each S = covariance / unit of each batch, or I where the unit is 0.
 
     Rounding leaves it not quite symmetric. It is most exact on the left of a matrix, and transposed on the right.
     """
-    side, norm = covariances.shape[1:2], _GAIN / (1 + damping)
-    w, _, t, z, _ = workspace = algebra.workspace(covariances, precise=2, rounded=3)
-    scales = algebra.cut(covariances, Blocks(side, side), norm, damping * norm, out=w).scale
+    roots: dict[int, Tensor] = {}
+    for together in _of_one_side(batches):
+        covariances, their_units = [batches[index] for index in together], torch.cat([units[i] for i in together])
+        roots |= dict(zip(together, _roots_of_one_side(algebra, covariances, damping, their_units), strict=True))
+    return [roots[index] for index in range(len(batches))]
+
+
+def _of_one_side(batches: Sequence[Tensor]) -> list[list[int]]:
+    """Returns the indices of the batches that iterate together."""
+    found: list[list[int]] = []
+    side, room = None, 0
+    for index, batch in sorted(enumerate(batches), key=lambda pair: pair[1].shape[1]):
+        if batch.shape[1] != side or batch.numel() > room:
+            found.append([])
+            side, room = batch.shape[1], _MOST_ELEMENTS
+        found[-1].append(index)
+        room -= batch.numel()
+    return found
+
+
+def _roots_of_one_side(algebra: Algebra, batches: list[Tensor], damping: float, units: Tensor) -> Sequence[Tensor]:
+    counts, side, norm = [batch.shape[0] for batch in batches], batches[0].shape[1], _GAIN / (1 + damping)
+    w, _, t, z, _ = workspace = algebra.workspace((sum(counts), side, side), units.device, precise=2, rounded=3)
+    whole, parts = Blocks((side,), (side,)), zip(batches, w.split_with_sizes(counts, -3), strict=True)
+    scales = torch.cat([algebra.cut(batch, whole, norm, damping * norm, out=part).scale for batch, part in parts])
     algebra.run_in_workspace(_iterate, damping, workspace)
     squared = torch.where(units == 0, damping / (1 + damping), units / (scales * _GAIN))
-    return algebra.multiply(t, z, scale=squared.sqrt())
+    return algebra.multiply(t, z, scale=squared.sqrt()).split_with_sizes(counts)

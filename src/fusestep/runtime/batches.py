@@ -29,7 +29,7 @@ def split_by_size(params: Sequence[ParamInfo]) -> Iterator[list[ParamInfo]]:
 
     def size(param: ParamInfo) -> float:
         # An op's temporaries go by its state. It is the average shard, not this rank's: all must make the same buckets.
-        elements = max(math.prod(param.layout.shape), param.matrix_states.elements // 2)
+        elements = max(math.prod(param.layout.shape), param.matrix_states.elements // 3)
         return elements / (param.layout.sharding.pieces() if param.layout.sharding else 1)
 
     bucket: list[ParamInfo] = []

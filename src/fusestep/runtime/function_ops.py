@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,22 +33,63 @@ def is_on_the_host(numbers: Tensor) -> bool:
     return numbers.is_cpu
 
 
-def _choose(op: FunctionOp, outcomes: Collection[bool | None], mask: Tensor, work: Any, otherwise: Any) -> Any:
+def _choose(op: FunctionOp, outcomes: set[bool | None], values: Tensor, work: Any, otherwise: Any) -> Any:
     """Is what an `ops.due` arrives as, once its first three arguments are bound."""
     if not callable(work):
         raise op.declared.error(
             "the first argument of a keyword from ops.due is a function, as in due(lambda: new, old)"
         )
-    if set(outcomes) == {False}:
+    if outcomes == {False}:
         return otherwise
     results = work()
+    if outcomes == {True} and op.declared.built_in:
+        return results
     new, old = torch_compat.leaves(results), torch_compat.leaves(otherwise)
     if [getattr(each, "shape", None) for each in new] != [each.shape for each in old]:
         raise op.declared.error("the work of a keyword from ops.due must return tensors like its second argument")
-    if set(outcomes) == {True}:
+    if outcomes == {True}:
         return results
+    mask = values != 0
     chosen = (torch.where(mask.view(-1, *[1] * (a.dim() - 1)), a, b) for a, b in zip(new, old, strict=True))
     return torch_compat.mapped(lambda _: next(chosen), results)
+
+
+class _Batch(NamedTuple):
+    """What the op is given for the matrices of one shape."""
+
+    name: str  # of the first parameter
+    matrices: list[Tensor]  # for each argument, with those that the step leaves out
+    chosen: Tensor | None  # the places of the others, unless that is all
+    arguments: list[Any]  # the chosen matrices, then the state
+    keywords: dict[str, Any]
+    state: BatchedState
+    applies: Tensor | None  # for each matrix, unless the host knows that it does for all
+
+    def take(self, values: Sequence[Any], results: int) -> None:
+        """Overwrites the matrices with the first of the values, and keeps the rest as the new state."""
+        for batch, result in zip(self.matrices[:results], values, strict=False):
+            if self.chosen is not None:
+                batch[self.chosen] = result.to(batch)
+            elif result is not batch:
+                batch.copy_(result)
+        self.state.take(values[results:], self.applies)
+
+
+def _check_results(op: FunctionOp, results: list[Any], batch: _Batch) -> None:
+    error, first = op.declared.error, batch.matrices[0]
+    count = len(first if batch.chosen is None else batch.chosen)
+    wanted = {"its result": (count, *first.shape[1:]), **batch.state.shapes()}
+    if len(results) != len(wanted):
+        raise error(f"it returns {len(results)} value(s), but must return {len(wanted)}: {', '.join(wanted)}")
+    for (label, shape), result in zip(wanted.items(), results, strict=True):
+        if not isinstance(result, Tensor) or not result.is_floating_point():
+            kind = result.dtype if isinstance(result, Tensor) else type(result).__name__
+            raise error(f"it returns {kind} for {label}: return a floating-point tensor")
+        if result.shape != shape:
+            raise error(
+                f"it returns shape {tuple(result.shape)} for {label}, which must have shape {shape} in a batch of "
+                f"{count} with {batch.name}"
+            )
 
 
 class FunctionLaunch:
@@ -94,20 +135,40 @@ class FunctionLaunch:
             self._batches.scatter(batches, memory)
 
     def _run_batches(self, tensors: Tensors, arguments: list[list[Tensor]], outcomes: dict[int, Outcomes]) -> None:
-        applies = outcomes[len(self._places) - 1]
-        for rows, *matrices in zip(self._batches.rows, *arguments, strict=True):
-            places = [place for place, row in enumerate(rows) if applies.get(row, False) is not False]
-            if not places:
-                continue
-            with torch.autocast(matrices[0].device.type, enabled=False):
-                if len(places) == len(rows):
-                    self._run_batch(tensors, rows, matrices, outcomes, is_whole=True)
-                    continue
-                chosen = self._upload(np.array(places), matrices[0].device)
-                some = [batch[chosen] for batch in matrices]
-                self._run_batch(tensors, [rows[place] for place in places], some, outcomes, is_whole=False)
-                for batch, result in zip(matrices[: self._op.results], some, strict=False):
-                    batch[chosen] = result
+        each = zip(self._batches.rows, *arguments, strict=True)
+        batches = filter(None, (self._batch(tensors, rows, matrices, outcomes) for rows, *matrices in each))
+        if self._op.declared.takes_all_batches:
+            self._run_together(list(batches))
+        else:
+            for batch in batches:
+                self._run_together([batch])
+
+    def _run_together(self, batches: list[_Batch]) -> None:
+        if not batches:
+            return
+        declared, first = self._op.declared, batches[0].matrices[0]
+        arguments, keywords = batches[0].arguments, batches[0].keywords
+        if declared.takes_all_batches:
+            arguments = list(map(list, zip(*(batch.arguments for batch in batches), strict=True)))
+            keywords = {name: [batch.keywords[name] for batch in batches] for name in keywords}
+        if declared.built_in:
+            keywords["algebra"] = algebra_for(first.device, first.dtype, self._resources.selector.may_use_triton)
+        try:
+            with torch.autocast(first.device.type, enabled=False):
+                returned = declared.function(*arguments, **keywords)
+        except Exception as error:
+            error.add_note(
+                f"fusestep: {self._op} was given a batch of shape {tuple(first.shape)}, with {batches[0].name} first"
+            )
+            raise
+        results = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if not declared.built_in:
+            _check_results(self._op, results, batches[0])
+        for batch, own in zip(
+            batches, zip(*results, strict=True) if declared.takes_all_batches else [results], strict=True
+        ):
+            batch.take(own, self._op.results)
+            self._waiting.append(batch.state)
 
     def _outcomes(self, tensors: Tensors, present: list[int]) -> dict[int, Outcomes]:
         """Finds out what it can about the comparisons that decide what to run, by their place among the numbers."""
@@ -147,63 +208,35 @@ class FunctionLaunch:
                 self._indices[tuple(rows)] = indices
         return self._table.numbers.take(indices).to(like.dtype).to(like.device).unbind()
 
-    def _run_batch(
-        self, tensors: Tensors, rows: list[int], matrices: list[Tensor], outcomes: dict[int, Outcomes], is_whole: bool
-    ) -> None:
-        """Overwrites the first of the matrices with the results."""
-        op, declared, first = self._op, self._op.declared, matrices[0]
+    def _batch(
+        self, tensors: Tensors, rows: list[int], matrices: list[Tensor], outcomes: dict[int, Outcomes]
+    ) -> _Batch | None:
+        """Prepares a call for those of the matrices that this step may update, if there are any."""
+        op, applies = self._op, outcomes[len(self._places) - 1]
+        places = [place for place, row in enumerate(rows) if applies.get(row, False) is not False]
+        if not places:
+            return None
+        chosen = None if len(places) == len(rows) else self._upload(np.array(places), matrices[0].device)
+        rows = [rows[place] for place in places]
         params = {row: self._params[row] for row in rows}
-        numbers = self._numbers(rows, is_whole, first)
+        numbers = self._numbers(rows, chosen is None, matrices[0])
 
         def value_of(operand: Operand) -> Any:
             index = operand.index_in_numbers
-            if operand.is_due:
-                found = {outcomes[index][row] for row in params}
-                return partial(
-                    _choose, op, found, numbers[index] if found in ({True}, {False}) else numbers[index] != 0
-                )
-            return numbers[index] != 0 if operand.is_comparison else numbers[index]
+            if not operand.is_due:
+                return numbers[index] != 0 if operand.is_comparison else numbers[index]
+            return partial(_choose, op, {outcomes[index][row] for row in params}, numbers[index])
 
         keywords = op.keyword_values(value_of)
-        state = BatchedState(op, params, tensors, first, is_whole)
-        if declared.built_in:
-            algebra = algebra_for(first.device, first.dtype, self._resources.selector.may_use_triton)
-            keywords |= dict(algebra=algebra, shape=self._params[rows[0]].layout.matrix_dims)
-        # The scratch memory is freed after the step, so a user's function must not be able to keep it.
-        given = matrices if declared.built_in else [batch.clone() for batch in matrices]
-        results = self._checked(partial(declared.function, *given, *state.values(), **keywords), first, state, rows)
-        for batch, result in zip(matrices[: op.results], results, strict=False):
-            if result is not batch:
-                batch.copy_(result)
-        may_be_skipped = any(outcomes[len(numbers) - 1][row] is None for row in params)
-        state.take(results[op.results :], numbers[-1] != 0 if may_be_skipped else None)
-        self._waiting.append(state)
-
-    def _checked(self, run: Callable[[], Any], first: Tensor, state: BatchedState, rows: list[int]) -> list[Any]:
-        declared, name = self._op.declared, self._params[rows[0]].name
-        try:
-            returned = run()
-        except Exception as error:
-            error.add_note(f"fusestep: {self._op} was given a batch of shape {tuple(first.shape)}, with {name} first")
-            raise
-        results = list(returned) if isinstance(returned, tuple | list) else [returned]
-        if declared.built_in:
-            return results
-        wanted = {"its result": first.shape, **state.shapes()}
-        if len(results) != len(wanted):
-            raise declared.error(
-                f"it returns {len(results)} value(s), but must return {len(wanted)}: {', '.join(wanted)}"
-            )
-        for (label, shape), result in zip(wanted.items(), results, strict=True):
-            if not isinstance(result, Tensor) or not result.is_floating_point():
-                kind = result.dtype if isinstance(result, Tensor) else type(result).__name__
-                raise declared.error(f"it returns {kind} for {label}: return a floating-point tensor")
-            if result.shape != shape:
-                raise declared.error(
-                    f"it returns shape {tuple(result.shape)} for {label}, which must have shape {tuple(shape)} in a "
-                    f"batch of {len(first)} with {name}"
-                )
-        return results
+        if op.declared.built_in:
+            keywords["shape"] = params[rows[0]].layout.matrix_dims
+        if chosen is not None:
+            given = [batch[chosen] for batch in matrices]
+        else:  # the scratch memory is freed after the step, so a user's function must not be able to keep it
+            given = matrices if op.declared.built_in else [batch.clone() for batch in matrices]
+        state = BatchedState(op, params, tensors, given[0], is_whole=chosen is None)
+        mask = numbers[-1] != 0 if any(applies[row] is None for row in params) else None
+        return _Batch(params[rows[0]].name, matrices, chosen, [*given, *state.values()], keywords, state, mask)
 
     def state_writes(self, rows: Collection[int]) -> list[Call]:
         """Returns the calls that store the new state of these rows."""

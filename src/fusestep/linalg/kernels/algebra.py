@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -42,9 +42,9 @@ class HalfAlgebra(Algebra):
         self._backwards = False
         self._recording: list[Call] | None = None
 
-    def workspace(self, like: Tensor, precise: int, rounded: int) -> list[Tensor]:
-        planes = like.new_empty(2 * precise + rounded, *like.shape, dtype=torch.float16)
-        return [*planes[: 2 * precise].unflatten(0, (precise, 2)), *planes[2 * precise :]]
+    def workspace(self, shape: Sequence[int], device: torch.device, precise: int, rounded: int) -> list[Tensor]:
+        planes = torch.empty(2 * precise + rounded, *shape, dtype=torch.float16, device=device)
+        return [planes[2 * index : 2 * index + 2] for index in range(precise)] + list(planes.unbind()[2 * precise :])
 
     def rounded(self, batch: Tensor) -> Tensor:
         return batch[0]
@@ -73,17 +73,18 @@ class HalfAlgebra(Algebra):
         scale: Factor = 1.0,
         addend: tuple[Factor, Tensor] | None = None,
         diagonal: Factor | None = None,
+        sides: Tensor | None = None,
         symmetric: bool = False,
         out: Tensor | None = None,
     ) -> Tensor:
         if out is None:
             out = a.new_empty(b.shape[0], a.shape[-2], b.shape[2])
-        self._launch_product(a, b, out, scale, addend, diagonal, symmetric, None)
+        self._launch_product(a, b, out, scale, addend, diagonal, sides, symmetric, None)
         return out
 
     def multiply_into(self, matrices: Tensor, blocks: Blocks, a: Tensor, b: Tensor, scale: Tensor) -> None:
         places = block_kernels.places(blocks, matrices.shape[0], matrices.device)
-        self._launch_product(a, b, matrices, scale, None, None, False, places)
+        self._launch_product(a, b, matrices, scale, None, None, None, False, places)
 
     def run_in_workspace(self, function: Callable[..., None], settings: Hashable, workspace: list[Tensor]) -> None:
         """The allocator keeps giving the same addresses, so the launches are kept, and repeated without the Python."""

@@ -120,7 +120,7 @@ def _scale_tiles(  # type: ignore[no-untyped-def]
 
 
 @lru_cache(maxsize=256)
-def _launches(shape: tuple[int, ...], stride: int, alignment: int) -> tuple[int, Launch, Launch]:
+def _launches(shape: tuple[int, ...], low: int, stride: int, alignment: int) -> tuple[int, Launch, Launch]:
     """Returns the number of tiles for a result of this shape, and the two kernels."""
     count, rows, columns = shape[-3:]
     tile_columns = min(triton.next_power_of_2(columns), _MOST_COLUMNS)
@@ -128,7 +128,7 @@ def _launches(shape: tuple[int, ...], stride: int, alignment: int) -> tuple[int,
     across = -(-columns // tile_columns)
     tiles = across * -(-rows // tile_rows)
     tiling = stride, tiles, across, alignment, tile_rows, tile_columns
-    sizes = count * rows * columns, rows, columns, *tiling, max(triton.next_power_of_2(tiles), 32), len(shape) == 4
+    sizes = low, rows, columns, *tiling, max(triton.next_power_of_2(tiles), 32), len(shape) == 4
     programs = count * tiles
     return programs, Launch(_tile_norms, programs, tiling, _WARPS), Launch(_scale_tiles, programs, sizes, _WARPS)
 
@@ -136,7 +136,7 @@ def _launches(shape: tuple[int, ...], stride: int, alignment: int) -> tuple[int,
 def cut(matrices: Tensor, blocks: Blocks, out: Tensor, norm: float, diagonal: float) -> Tensor:
     """Fills `out` with the scaled blocks of a contiguous fp32 batch. Returns the factors that undo the scaling."""
     table, alignment = places(blocks, matrices.shape[0], matrices.device)
-    tiles, measuring, scaling = _launches(out.shape, matrices.shape[2], alignment)
+    tiles, measuring, scaling = _launches(out.shape, out.stride(0), matrices.shape[2], alignment)
     norms, scales = matrices.new_empty(tiles), matrices.new_empty(out.shape[-3])
     measuring.bind((matrices, table, norms), backwards=True)()
     scaling.bind((matrices, table, norms, out, scales, float(norm), float(diagonal)), backwards=False)()

@@ -51,7 +51,7 @@ def _store(out, offsets, result, rows, columns, valid, height, mirrored, is_on_d
     tl.store(out + offsets, result, mask=valid)
 
 
-@triton.jit(do_not_specialize=["start"])
+@triton.jit(do_not_specialize=["start"], do_not_specialize_on_alignment=["scale", "weight", "diagonal", "sides"])
 def _product(  # type: ignore[no-untyped-def]
     a,
     b,
@@ -60,6 +60,7 @@ def _product(  # type: ignore[no-untyped-def]
     weight,
     addend,
     diagonal,
+    sides,
     table,
     start,
     a_low,
@@ -118,8 +119,10 @@ def _product(  # type: ignore[no-untyped-def]
         added = tl.load(addend + first + offsets, mask=valid, other=0).to(tl.float32)
         total += (tl.load(weight + matrix) if FOR_EACH else weight) * added
     if diagonal is not None:
-        on_it = tl.load(diagonal + matrix * height + rows, mask=rows < height)[:, None] if FOR_EACH else diagonal
-        total += tl.where(rows[:, None] == columns[None, :], on_it, 0)
+        is_on_it = rows[:, None] == columns[None, :]
+        if sides is not None:
+            is_on_it &= rows[:, None] < tl.load(sides + matrix)
+        total += tl.where(is_on_it, tl.load(diagonal + matrix) if FOR_EACH else diagonal, 0)
 
     mirrored = columns[:, None] * out_row + rows[None, :] if SYMMETRIC else None
     result = total.to(out.dtype.element_ty)
@@ -143,7 +146,7 @@ class _Form(NamedTuple):
 @lru_cache(maxsize=1024)
 def _launch(forms: tuple[Any, ...], kinds: tuple[Any, ...], symmetric: bool, alignment: int | None) -> Launch:
     a, b, out = (_Form(*each) for each in forms)
-    addend_dtype, for_each, _ = kinds
+    addend_dtype, for_each, *_ = kinds
     (count, height, inner), width = a.shape[-3:], b.shape[2]
     tiling = _WITH_LOW_PART if a.low else _USUAL
     if addend_dtype is torch.float32 or (symmetric and out.low):
@@ -167,6 +170,7 @@ def product(
     scale: Factor,
     addend: tuple[Factor, Tensor] | None,
     diagonal: Factor | None,
+    sides: Tensor | None,
     symmetric: bool,
     places: Places | None,
     backwards: bool,
@@ -178,6 +182,6 @@ def product(
     """
     (weight, matrix), (table, alignment) = addend or (None, None), places or (None, None)
     forms = (a.shape, a.stride(), a.dtype), (b.shape, b.stride(), b.dtype), (out.shape, out.stride(), out.dtype)
-    kinds = None if matrix is None else matrix.dtype, type(scale) is Tensor, diagonal is None
+    kinds = None if matrix is None else matrix.dtype, type(scale) is Tensor, diagonal is None, sides is None
     launch = _launch(forms, kinds, symmetric, alignment)
-    return launch.bind((a, b, out, scale, weight, matrix, diagonal, table), backwards)
+    return launch.bind((a, b, out, scale, weight, matrix, diagonal, sides, table), backwards)
