@@ -82,7 +82,7 @@ def time_to_loss() -> None:
 if __name__ == "__main__":
     charts = {chart.__name__: chart for chart in (training, convergence, time_to_loss)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(charts), default=["training", "convergence"])
+    parser.add_argument("--only", nargs="+", choices=list(charts), default=list(charts))
     plt.rcParams["svg.fonttype"] = "none"
     for name in parser.parse_args().only:
         charts[name]()
