@@ -22,8 +22,7 @@ from fusestep.linalg.bases import eigenbasis, refreshed_basis
 from fusestep.optimizer.trainers import InPlaceOfAdamW
 from fusestep.options import OptionsAndFlags
 from fusestep.options.arguments import check_choice, checked_count
-
-Shape = tuple[int, ...]
+from fusestep.sharding.placements import Shape
 
 
 class Dimensions(NamedTuple):

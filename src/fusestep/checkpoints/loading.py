@@ -214,9 +214,9 @@ class Loader:
 
     def _converted(self, param: ParamInfo, entry: Entry, in_place: bool, copies: list[Call]) -> tuple[Entry, int]:
         """Returns the entry in our formats, and the bytes that it replaces."""
-        rule, current = param.settings.rule, self._tensors.entry(param.index)
+        current = self._tensors.entry(param.index)
         new = StoredEntry(entry)
-        ours = known_buffers(rule).keys() | param.matrix_states.names
+        ours = param.own_keys
         if in_place or not entry.keys().isdisjoint(ours):
             converter = param.converter(self._tensors.weights[param.index], own=current)
             new = StoredEntry(converter.convert(entry, self._merged[param.group], weights_are_loaded=in_place))
@@ -266,7 +266,7 @@ def _has_begun(entry: Entry, param: ParamInfo) -> bool:
 
 
 def _foreign_tensors(entry: Entry, param: ParamInfo) -> list[str]:
-    ours = known_buffers(param.settings.rule).keys() | param.matrix_states.names
+    ours = param.own_keys
     return [key for key, value in entry.items() if isinstance(value, Tensor) and key not in ours]
 
 

@@ -6,6 +6,7 @@ import inspect
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from fusestep.language import tracing
@@ -75,7 +76,6 @@ class FunctionOp(MatrixOp):
 
     declared: MatrixFunction
     keywords: tuple[tuple[str, Any], ...]  # each value is a Constant, an Operand, or a plain tuple of these
-    due_operands: tuple[int, ...]
 
     def __post_init__(self) -> None:
         for name in ("matrices", "results", "takes_vectors"):
@@ -84,6 +84,11 @@ class FunctionOp(MatrixOp):
     @property
     def states(self) -> Sequence[State]:
         return self.declared.states
+
+    @cached_property
+    def due_operands(self) -> tuple[int, ...]:
+        operands = (value for _, value in self.keywords if isinstance(value, Operand))
+        return tuple(operand.index_in_numbers for operand in operands if operand.is_due)
 
     @property
     def constants(self) -> dict[str, Any]:
@@ -163,8 +168,7 @@ class MatrixFunction:
             (name, self._described(name, keywords.get(name, default), values))
             for name, default in self._defaults.items()
         )
-        due_operands = tuple(value.index_in_numbers for _, value in described if _is_due(value))
-        op = FunctionOp(self, described, due_operands)
+        op = FunctionOp(self, described)
         return op(*map(real, matrices), *values)
 
     def _described(self, name: str, value: Any, values: list[Expr]) -> Any:
@@ -191,10 +195,6 @@ class MatrixFunction:
 
     def __repr__(self) -> str:
         return f"<fusestep matrix op {self.name} at {id(self):#x}>"  # graphs tell their nodes apart by this text
-
-
-def _is_due(value: object) -> bool:
-    return isinstance(value, Operand) and value.is_due
 
 
 def matrix_op(state: Iterable[str | State] = ()) -> Callable[[Callable[..., Any]], MatrixFunction]:

@@ -23,7 +23,7 @@ NUMBER = ...
 """Stands for a run-time input among a rule's keywords. The inputs are the group's numbers, in order."""
 
 GRADIENT, WEIGHT = stored(Role.GRADIENT), stored(Role.WEIGHT)
-_LAST_WHOLE_COUNT = 2**24
+LAST_WHOLE_COUNT = 2**24  # float32 counts no further in ones
 _CYCLE = 2**18 - 1
 _FIRST_DITHERED_STEP = 2**12  # before it, a running sum's roundings add up to under 0.03%
 
@@ -31,7 +31,7 @@ _FIRST_DITHERED_STEP = 2**12  # before it, a running sum's roundings add up to u
 def _next(count: Expr) -> Expr:
     """Adds 1 while float32 can. Then it goes round the next few percent of float32s, so that noise keeps changing."""
     bits = to_bits(count)
-    return from_bits(select(count < _LAST_WHOLE_COUNT, to_bits(count + 1), (bits & ~_CYCLE) | ((bits + 1) & _CYCLE)))
+    return from_bits(select(count < LAST_WHOLE_COUNT, to_bits(count + 1), (bits & ~_CYCLE) | ((bits + 1) & _CYCLE)))
 
 
 NEXT_STEP = _next(stored(STEP, Per.TENSOR))

@@ -17,7 +17,7 @@ from fusestep.language.inputs import STEP
 from fusestep.optimizer.base import BaseOptimizer
 from fusestep.options import FLAGS
 from fusestep.sharding.owners import lacks_peers, with_peers
-from fusestep.state.schema import HIDDEN_KEYS, weight_copies
+from fusestep.state.schema import HIDDEN_KEYS, known_buffers, weight_copies
 from fusestep.state.store import StoredEntry, each_tensor, tensors_in
 
 
@@ -37,12 +37,14 @@ class Saving(BaseOptimizer):
 
     def _restore_peers(self) -> None:
         """Lets all ranks gather the state that lies on one, after a pickle or a user's code has replaced it."""
-        for param in self._params():
-            entry = self.state.get(param) or {}
-            for key, value in entry.items():
-                if any(map(lacks_peers, tensors_in(value))):
-                    (weight,) = self._step_strategy.weights([param])
-                    entry[key] = each_tensor(partial(with_peers, weight), value)
+        for group in self.param_groups:
+            buffers = known_buffers(self._rules.of(group))  # these are sharded like the weights
+            for param in group["params"]:
+                entry = self.state.get(param) or {}
+                for key in entry.keys() - buffers.keys():
+                    if any(map(lacks_peers, tensors_in(entry[key]))):
+                        (weight,) = self._step_strategy.weights([param])
+                        entry[key] = each_tensor(partial(with_peers, weight), entry[key])
 
     def _save(self) -> dict[str, Any]:
         self._bring_up_to_date()

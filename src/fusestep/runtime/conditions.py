@@ -17,9 +17,9 @@ from fusestep.backends.torch import evaluate
 from fusestep.language.expr import Op
 from fusestep.language.inputs import STEP, Scope
 from fusestep.language.program import Node, Program
+from fusestep.language.update import LAST_WHOLE_COUNT
 from fusestep.runtime.hyperparameters import Hyperparameters
 
-_EXACT_COUNTS = 2**24  # float32 counts no further in ones
 _COUNTS_AT_ONCE = 128
 Counts = tuple[int, int]  # the least and the most that a count can be
 
@@ -97,7 +97,7 @@ def holds(condition: Program, group: int, counts: Counts | None, hyperparameters
         return None
     if not reads_count:
         counts = 0, 0
-    if counts is None or counts[1] >= _EXACT_COUNTS:
+    if counts is None or counts[1] >= LAST_WHOLE_COUNT:
         return None
     values = tuple(zip(numbers, map(hyperparameters.values.__getitem__, places), strict=True))
     possible = (divmod(count, _COUNTS_AT_ONCE) for count in range(counts[0], counts[1] + 1))

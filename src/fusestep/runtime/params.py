@@ -28,7 +28,7 @@ from fusestep.runtime.hyperparameters import Settings
 from fusestep.state.conversion import Converter
 from fusestep.state.layout import PLAIN_FORMATS, Layout, first_block_dim
 from fusestep.state.matrices import MatrixStates
-from fusestep.state.schema import Schema, uses_blocks
+from fusestep.state.schema import Schema, known_buffers, uses_blocks
 from fusestep.state.validation import check_indices, dense, gradient_problem, is_sparse
 
 
@@ -141,6 +141,11 @@ class ParamInfo:
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.name} cannot be updated: {problem}")
+
+    @property
+    def own_keys(self) -> set[str]:
+        """The keys that its state can have, in any format. Other keys in its entry are a wrapper's or a user's."""
+        return known_buffers(self.settings.rule).keys() | self.matrix_states.names
 
     def _check_matrices(self) -> None:
         layout, owner, whole = self.layout, self.settings.owner, bool(self.schedule.matrix_ops)

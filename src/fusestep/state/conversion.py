@@ -18,7 +18,7 @@ from fusestep.language.inputs import STEP, Buffer, Name, Role
 from fusestep.language.rule import Group, State
 from fusestep.options import OPTION_STATES
 from fusestep.state.decoding import calls_to_set_master_weight, convert, master_weight, plain_value
-from fusestep.state.layout import Layout
+from fusestep.state.layout import Layout, fill
 from fusestep.state.matrices import MatrixStates
 from fusestep.state.schema import Entry, Schema, buffers_by_key, find_format, is_encoded, known_buffers, plain_format
 
@@ -117,9 +117,7 @@ class Converter:
             return None
         values = self._layout.zeros(plain_format(rule, state, self._schema.plain).buffers(state.name)[0], self._param)
         shard = torch.view_as_real(local) if (local := torch_compat.local(values)).is_complex() else local
-        # Reading a GPU's tensor would wait for it.
-        stays = isinstance(first, Tensor) and first.device == shard.device
-        shard.fill_(first.detach().reshape(()) if stays else float(first))
+        fill(shard, first)
         return values
 
     def _value(self, old: Mapping[str, Any], name: Name, stored_as: Format) -> Entry:

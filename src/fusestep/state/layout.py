@@ -49,6 +49,14 @@ def stored_shape(buffer: Buffer, shape: Shape) -> Shape:
     return (*shape, pieces) if pieces > 1 else shape
 
 
+def fill(tensor: Tensor, value: float | Tensor) -> None:
+    """Sets every element to a number, or to a tensor's one element. It does not wait for the GPU that has both."""
+    if isinstance(value, Tensor) and value.device == tensor.device:
+        tensor.fill_(value.detach().reshape(()))
+    else:
+        tensor.fill_(float(value))
+
+
 class Layout:
     """Describes a parameter without keeping it alive."""
 

@@ -15,7 +15,7 @@ from fusestep.language.matrix_ops import FunctionOp
 from fusestep.language.rule import State
 from fusestep.sharding.owners import sole_rank
 from fusestep.sharding.placements import Shape, Sharding
-from fusestep.state.layout import Layout
+from fusestep.state.layout import Layout, fill
 from fusestep.state.store import tensors_in
 from fusestep.state.strides import is_backed
 
@@ -161,7 +161,7 @@ class MatrixStates:
     def problem(self, entry: Mapping[str, Any], has_begun: bool) -> str | None:
         """Finds what keeps them from being converted. If the parameter `has_begun`, none may be missing."""
         missing = [state.name for state in self.states if entry.get(state.name) is None]
-        if len(missing) == len(self.states) and not (missing and has_begun):
+        if len(missing) == len(self.states) and not has_begun:
             return None
         if missing:
             return f"its state needs {missing[0]!r}, which is missing beside the rest"
@@ -234,7 +234,5 @@ def _initialise(zeros: Tensor, init: Any, shape: Shape) -> None:
     if callable(init):
         with zeros.device:
             zeros.copy_(init(*shape))
-    elif isinstance(init, Tensor) and init.device == zeros.device:  # reading a GPU's would wait for it
-        zeros.fill_(init.detach().reshape(()))
-    elif init != 0:
-        zeros.fill_(float(init))
+    elif isinstance(init, Tensor) or init != 0:
+        fill(zeros, init)

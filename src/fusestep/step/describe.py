@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import warnings
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ from fusestep.sharding.flat import flat_shard_problem, fsdp1_can_save, has_flat_
 from fusestep.sharding.owners import owners_of
 from fusestep.state.decoding import absorb_hidden_bits
 from fusestep.state.layout import Layout, gradient_dtype
-from fusestep.state.schema import buffers_by_key, choose_schema, find_format, known_buffers, without_outdated
+from fusestep.state.schema import buffers_by_key, choose_schema, find_format, without_outdated
 from fusestep.state.store import replace_entry, tensors_in
 from fusestep.state.validation import entry_problem, is_shared, is_sparse, write_problem
 from fusestep.step.groups import check_forms, param_name, trained
@@ -40,6 +41,18 @@ class Warner:
         if message not in self._given:
             self._given.add(message)
             warnings.warn(f"fusestep: {message}", stacklevel=3)
+
+
+def _check_stays_shared(param: ParamInfo, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    kept = old.keys() & new.keys() & param.own_keys
+    if not any(is_shared(tensor) for key in kept for tensor in tensors_in(old[key])):
+        return
+    for key in [*param.schema.buffers, *sorted(param.matrix_states.names)]:
+        if list(map(id, tensors_in(new[key]))) != list(map(id, tensors_in(old.get(key)))):
+            raise param.error(
+                f"its state is in shared memory, but {key!r} is missing or not in the dtype or layout that is "
+                "needed, and other processes would not see a new one. Make it with optimizer.share_memory()"
+            )
 
 
 class Describer:
@@ -177,14 +190,8 @@ class Describer:
         old = without_outdated(entry, param.settings.rule, param.layout.shape)
         converter = param.converter(self._tensors.weights[param.index], own=old)
         new = converter.convert(old, self._groups[param.group])
-        kept = old.keys() & new.keys() & {*known_buffers(param.settings.rule), *param.matrix_states.names}
-        needed = [*param.schema.buffers, *sorted(param.matrix_states.names)]
-        replaced = [key for key in needed if [*map(id, tensors_in(new[key]))] != [*map(id, tensors_in(old.get(key)))]]
-        if replaced and not sharing and any(is_shared(tensor) for key in kept for tensor in tensors_in(old[key])):
-            raise param.error(
-                f"its state is in shared memory, but {replaced[0]!r} is missing or not in the dtype or layout that is "
-                "needed, and other processes would not see a new one. Make it with optimizer.share_memory()"
-            )
+        if not sharing:
+            _check_stays_shared(param, old, new)
         for name in (OPTION_STATES.keys() & entry.keys()) - old.keys():
             meaning = OPTION_STATES[name].meaning
             warnings.warn(f"fusestep: {param.name} was resized, so its {meaning} starts afresh", stacklevel=2)
