@@ -136,6 +136,26 @@ def test_a_block_trains_at_once_when_its_gradients_return(beta2, rounded_like_a_
     assert 0.1 < (param - before).square().mean().sqrt() < 0.4  # it is 0.2 in a steady run
 
 
+def test_an_unused_expert_comes_to_rest_and_then_trains_as_before(rounded_like_a_gpu):
+    (param,) = params = make_params([(2, 16, 16)], DEVICE)
+    optimizer = fusestep.KLShampoo([{"params": params, "matrices": "stack"}], lr=1.0, weight_decay=0)
+
+    def steps_of_each(count, start, second):
+        def gradients(shape, step):
+            return shampoo.GRADIENTS["noise"](shape, step) * torch.tensor([1, second]).view(2, 1, 1)
+
+        shampoo.train_on(gradients, optimizer, steps=count - 1, start=start)
+        before = param.detach().clone()
+        shampoo.train_on(gradients, optimizer, steps=1, start=start + count - 1)
+        return (param - before).square().mean((1, 2)).sqrt().tolist()
+
+    steps_of_each(20, 0, second=1)
+    used, unused = steps_of_each(130, 20, second=0)
+    assert used > 0.1 and unused < 0.01 * used  # its momentum has decayed for 100 steps since its covariances stopped
+    used, returned = steps_of_each(25, 150, second=1)
+    assert returned == pytest.approx(used, rel=0.35)
+
+
 def test_a_gradient_that_is_not_finite_shows_in_the_weights():
     (param,) = params = make_params([(8, 8)], DEVICE)
     optimizer = fusestep.KLShampoo(params)
@@ -162,7 +182,7 @@ def test_it_has_muons_groups():
 def test_square_blocks_keep_16_bytes_for_each_weight():
     optimizer = fusestep.KLShampoo(params := make_params([(64, 128)], DEVICE), block_size=64)
     train(optimizer, steps=1)
-    assert sum(tensor.nbytes for tensor in optimizer.state[params[0]].values()) == 16 * 64 * 128 + 2 * 8 + 4
+    assert sum(tensor.nbytes for tensor in optimizer.state[params[0]].values()) == 16 * 64 * 128 + 2 * 12 + 4
     assert "24 held" in optimizer.explain() and "left_root" in optimizer.explain()
 
 

@@ -80,6 +80,7 @@ GRADIENTS = {
     "rank one": _rank_one,
     "always the same of rank one": lambda shape, step: _rank_one(shape, 0),
     "zeros at first and later": lambda shape, step: _noise(shape, step) * (step > 2 and step % 7 != 0),
+    "zeros on most steps": lambda shape, step: _noise(shape, step) * (step < 3 or step % 16 == 0),
     "zeros in some rows": lambda shape, step: _noise(shape, step).index_fill(0, torch.arange(shape[0] // 2), 0),
     "zeros until after the first roots": lambda shape, step: _noise(shape, step) * (step > 30),
 }

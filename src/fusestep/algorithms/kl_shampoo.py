@@ -19,7 +19,7 @@ from fusestep.language.expr import Expr
 from fusestep.language.inputs import Constant
 from fusestep.language.matrix_ops import MatrixFunction, due
 from fusestep.language.rule import FRACTION, State, algorithm
-from fusestep.linalg.algebra import SMALLEST_NORM, Algebra, Scaled
+from fusestep.linalg.algebra import SMALLEST_NORM, Algebra
 from fusestep.linalg.blocks import Blocks, Split, near_equal
 from fusestep.linalg.roots import LEAST_DAMPING, inverse_roots
 from fusestep.optimizer.trainers import InPlaceOfAdamW
@@ -28,14 +28,17 @@ from fusestep.options.arguments import as_flag, checked_count, checked_number
 from fusestep.runtime.table import upload
 
 _FIRST_ROOTS = 30  # steps on which a root is always taken
+# After so many zero gradients in a row, a block's covariances stop decaying. Otherwise they would fall as fast as its
+# momentum, so that it never came to rest, and they would be far too small when its gradients returned.
+_MOST_ZEROS = 30
 _NORM = 32.0  # of a block in half precision, which a root multiplies by at most 1 / √LEAST_DAMPING
 # A root is scaled down once its covariance has grown by more than this. Otherwise nothing would limit the step that a
 # sudden large gradient gives before the next root is taken.
 _MOST_GROWTH = 32.0
-# A block starts afresh if its gradient is this much larger than its covariances expect, as after a long run of zeros.
-# Otherwise they would grow by the square of that, which could overflow.
+# A block starts afresh if its gradient is this much larger than its covariances expect. Otherwise they would grow by
+# the square of that, which could overflow.
 _LARGEST_JUMP = 1e12
-_SMALLEST_SCALE = 1e-30  # of a root, so that a block whose gradients have stopped comes to rest
+_SMALLEST_SCALE = 1e-30  # of a root, so that it does not vanish in fp32
 
 
 class Blocking(NamedTuple):
@@ -84,14 +87,17 @@ def _sizes(batches: tuple[tuple[Blocks, int], ...], damping: float, device: torc
 def _new_covariances(
     algebra: Algebra,
     sizes: _Sizes,
-    gradients: list[Scaled],
+    gradients: list[Tensor],
+    size: Tensor,
     old: list[Tensor],
     roots: list[Tensor],
     scales: Tensor,
     beta2: Tensor,
 ) -> tuple[list[Tensor], Tensor]:
-    """Returns each batch's L and then each one's R, like `old` and `roots`, and the scales once new blocks have one."""
-    size = torch.cat([gradient.scale for gradient in gradients])
+    """Returns the new covariances, in the order of `old` and `roots`, and the scales once new blocks have one.
+
+    A block's gradient is its `size` times its part of `gradients`.
+    """
     rms = size * sizes.rms_factor
     starts = rms > _LARGEST_JUMP * scales.sqrt().prod(0)
     scales = torch.where(starts, rms * sizes.first_scale, scales)
@@ -101,11 +107,52 @@ def _new_covariances(
 
     batches, new = len(gradients), list(map(torch.empty_like, old))
     for index, sides in enumerate(sizes.by_batch(sizes.sides)):
-        batch, g = index % batches, gradients[index % batches].values
+        batch, g = index % batches, gradients[index % batches]
         x = algebra.multiply(g, roots[batches + batch].mT) if index < batches else algebra.multiply(roots[batch], g).mT
         terms: Any = dict(scale=weights[index], addend=(kept[batch], old[index]), diagonal=added[batch], sides=sides)
         algebra.multiply(x, x.mT, **terms, symmetric=True, out=new[index])
     return new, scales
+
+
+def _chosen_roots(
+    algebra: Algebra,
+    sizes: _Sizes,
+    covariances: list[Tensor],
+    roots: list[Tensor],
+    scales: Tensor,
+    refresh: list[Callable[..., Any]],
+    damping: float,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns the roots and their scales: new ones for the matrices that are due, and for the others the old ones."""
+    means = torch.cat([each.diagonal(0, 1, 2).sum(1) for each in covariances]).view(2, -1) / sizes.sides
+
+    @cache  # all batches share one iteration, which runs only if one of them is due
+    def new_roots() -> tuple[list[Tensor], Sequence[Tensor]]:
+        new_scales = torch.where(means == 0, scales, means.clamp_min(_SMALLEST_SCALE))
+        return inverse_roots(algebra, covariances, damping, sizes.by_batch(means)), sizes.by_batch(new_scales)
+
+    def new_root(index: int) -> tuple[Tensor, Tensor]:
+        root, scale = (each[index] for each in new_roots())
+        return root.view_as(roots[index]).to(roots[index].dtype), scale.view(roots[index].shape[:2])
+
+    grown = sizes.by_batch(torch.maximum(scales, means / _MOST_GROWTH))
+    chosen = [
+        when_due(partial(new_root, index), (root, grown[index].view(root.shape[:2])))
+        for index, (root, when_due) in enumerate(zip(roots, refresh * 2, strict=True))
+    ]
+    return [root for root, _ in chosen], [scale for _, scale in chosen]
+
+
+def _joined(values: list[Tensor]) -> Tensor:
+    return torch.cat([each.view(-1) for each in values])
+
+
+def _as_batches(values: list[Tensor]) -> list[Tensor]:
+    return [each.flatten(0, 1) for each in values]
+
+
+def _shaped_like(values: Sequence[Tensor], others: list[Tensor]) -> list[Tensor]:
+    return [value.view_as(other) for value, other in zip(values, others, strict=True)]
 
 
 def whiten_blocks(
@@ -117,6 +164,7 @@ def whiten_blocks(
     right_root: list[Tensor],
     left_scale: list[Tensor],
     right_scale: list[Tensor],
+    zero_steps: list[Tensor],
     *,
     beta2: list[Tensor],
     refresh: list[Callable[..., Any]],
@@ -127,49 +175,45 @@ def whiten_blocks(
 ) -> list[Sequence[Tensor]]:
     """Returns A·N·B for each block, and the new state, whose tensors have the dimensions (matrices, blocks, ...).
 
-    Each list has an item for each batch, so that all share the small operations, and the iteration for their roots.
-    A is `left_root` / √`left_scale`, which keeps it within half precision. The scale is the mean of L's diagonal when
-    the root was taken, and 0 until the block's first gradient.
+    Each list has an item for each batch, so that all share the small operations. A list for both sides has every
+    batch's left, and then every batch's right. A is `left_root` / √`left_scale`, which keeps it within half precision.
+    The scale is the mean of L's diagonal when the root was taken, and 0 until the block's first gradient.
     """
     batches, blocks = len(g), list(map(blocking[0].of, shape))
-    sizes = _sizes(tuple(zip(blocks, (each.shape[0] for each in g), strict=True)), damping[0], g[0].device, g[0].dtype)
-    roots, old_scales = left_root + right_root, left_scale + right_scale
+    sizes = _sizes(tuple(zip(blocks, map(len, g), strict=True)), damping[0], g[0].device, g[0].dtype)
+    gradients = [algebra.cut(*pair, _NORM) for pair in zip(g, blocks, strict=True)]
+    size = torch.cat([each.scale for each in gradients])
+    zeros = (_joined(zero_steps) + 1).masked_fill(size != 0, 0)
     covariances, scales = _new_covariances(
         algebra,
         sizes,
-        [algebra.cut(*pair, _NORM) for pair in zip(g, blocks, strict=True)],
-        [each.flatten(0, 1) for each in left + right],
-        [each.flatten(0, 1) for each in roots],
-        torch.cat([each.view(-1) for each in old_scales]).view(2, -1),
-        torch.cat(beta2).take(sizes.matrices),
+        [each.values for each in gradients],
+        size,
+        _as_batches(left + right),
+        _as_batches(left_root + right_root),
+        _joined(left_scale + right_scale).view(2, -1),
+        torch.cat(beta2).take(sizes.matrices).masked_fill(zeros > _MOST_ZEROS, 1),
     )
-    means = torch.cat([each.diagonal(0, 1, 2).sum(1) for each in covariances]).view(2, -1) / sizes.sides
-
-    @cache
-    def new_roots() -> tuple[list[Tensor], Sequence[Tensor]]:
-        new_scales = torch.where(means == 0, scales, means.clamp_min(_SMALLEST_SCALE))
-        return inverse_roots(algebra, covariances, damping[0], sizes.by_batch(means)), sizes.by_batch(new_scales)
-
-    def new_root(index: int) -> tuple[Tensor, Tensor]:
-        root, scale = (each[index] for each in new_roots())
-        return root.view_as(roots[index]).to(roots[index].dtype), scale.view_as(old_scales[index])
-
-    grown = sizes.by_batch(torch.maximum(scales, means / _MOST_GROWTH))
-    chosen = [
-        refresh[index % batches](partial(new_root, index), (root, grown[index].view_as(old_scales[index])))
-        for index, root in enumerate(roots)
-    ]
-    a, b = ([root for root, _ in side] for side in (chosen[:batches], chosen[batches:]))
-    new_scales = [scale for _, scale in chosen]
+    del gradients  # frees their memory for the roots
+    roots, new_scales = _chosen_roots(algebra, sizes, covariances, left_root + right_root, scales, refresh, damping[0])
+    a, b = roots[:batches], roots[batches:]
 
     directions = [algebra.cut(*pair, _NORM) for pair in zip(direction, blocks, strict=True)]
-    divisors = torch.cat([each.view(-1) for each in new_scales]).view(2, -1).sqrt().prod(0).clamp_min(SMALLEST_NORM)
+    divisors = _joined(new_scales).view(2, -1).sqrt().prod(0).clamp_min(SMALLEST_NORM)
     factors = sizes.by_batch(torch.cat([each.scale for each in directions]) / divisors)
     for batch in range(batches):
         half_way = algebra.multiply(a[batch].flatten(0, 1), directions[batch].values)
         algebra.multiply_into(g[batch], blocks[batch], half_way, b[batch].flatten(0, 1).mT, factors[batch])
-    stored = [new.view_as(old) for new, old in zip(covariances, left + right, strict=True)]
-    return [g, stored[:batches], stored[batches:], a, b, new_scales[:batches], new_scales[batches:]]
+    return [
+        g,
+        _shaped_like(covariances[:batches], left),
+        _shaped_like(covariances[batches:], right),
+        a,
+        b,
+        new_scales[:batches],
+        new_scales[batches:],
+        _shaped_like(sizes.by_batch(zeros), zero_steps),
+    ]
 
 
 def _squares(side: int, shape: tuple[int, ...], *, blocking: Blocking, **_: Any) -> tuple[int, ...]:
@@ -194,6 +238,7 @@ whitened = MatrixFunction(
         State("right_root", _identity, shape=partial(_squares, 1)),
         State("left_scale", shape=_numbers),
         State("right_scale", shape=_numbers),
+        State("zero_steps", shape=_numbers),
     ],
     built_in=True,
     takes_all_batches=True,
@@ -258,7 +303,7 @@ class KLShampoo(WithAdamWGroups):
         p ← p·(1 − lr·λ) − 0.2·lr·A·N·B / √v,    v = (1 − μ)(1 + 2μ − 2μ³) / (1 + μ)
 
     Its learning rates are those of `Muon` with "match_rms_adamw", and it has `Muon`'s groups and keywords for them.
-    A `damping` below 1e-6 counts as that.
+    A `damping` below 1e-6 counts as that. After 30 zero gradients in a row, L and R wait for one that is not zero.
 
     It also takes the keyword options that all fusestep optimizers share.
     """
