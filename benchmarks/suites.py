@@ -194,7 +194,7 @@ def races() -> Iterator[Race]:
 
     # KLShampoo takes roots on each of its first 30 steps.
     shampoos = [replace(ours("KLShampoo", None), warm_up=32), ours("Muon", None, "fusestep Muon")]
-    yield Race("kl_shampoo", shampoos, ("gpt2", "llama1b"), hidden_only=True, period=20, gradients=4, gpu_only=True)
+    yield Race("kl_shampoo", shampoos, ("gpt2", "llama1b"), hidden_only=True, period=24, gradients=4, gpu_only=True)
     # SOAP's 11th step first refreshes the eigenbases. With under 4 gradients, a side of 3,072 would lack full rank.
     soaps = [ours("SOAP", None), peer("pytorch_optimizer", "pytorch_optimizer.SOAP")]
     soaps = [replace(each, warm_up=11) for each in soaps]

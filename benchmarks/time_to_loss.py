@@ -28,7 +28,7 @@ from benchmarks import corpus, measure, pretraining
 from benchmarks.pretraining import SIZES, VALIDATION_BATCHES, Run
 
 BASELINE, CHALLENGER = "Muon", "KLShampoo"
-RATES = {"Muon": [0.008, 0.012, 0.018], "KLShampoo": [0.007, 0.011, 0.016], "AdamW": [0.0005, 0.001, 0.002]}
+RATES = {"Muon": [0.008, 0.012, 0.018], "KLShampoo": [0.006, 0.009, 0.013], "AdamW": [0.0005, 0.001, 0.002]}
 Row = dict[str, Any]
 
 

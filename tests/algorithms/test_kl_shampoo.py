@@ -65,7 +65,7 @@ def test_the_kernels(monkeypatch):
 @needs_gpu
 @pytest.mark.parametrize("name", ["1e-7", "1e4", "correlated", "rank one", "always the same of rank one"])
 def test_whole_tiles_and_padded_ones_on_a_gpu(name):
-    compare([(512, 512), (257, 600), (16, 1024)], shampoo.GRADIENTS[name], steps=8)
+    compare([(768, 768), (257, 900), (16, 1024)], shampoo.GRADIENTS[name], steps=8)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

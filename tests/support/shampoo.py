@@ -13,7 +13,7 @@ def root(covariance, damping):
 
 class KLShampoo(torch.optim.Optimizer):
     def __init__(self, params, lr=1e-3, weight_decay=0.1, momentum=0.95, beta2=0.95, **others):
-        defaults = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, beta2=beta2, block_size=512, root_every=2)
+        defaults = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, beta2=beta2, block_size=768, root_every=3)
         super().__init__(params, defaults | dict(damping=3e-5, matrices="flatten") | others)
 
     @torch.no_grad()
