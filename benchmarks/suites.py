@@ -158,9 +158,13 @@ def races() -> Iterator[Race]:
     clipped = [ours("AdamW", 32, max_grad_norm=1.0), Contender("torch clip + fused", torch_clipped)]
     everything = ours("AdamW", 40, "fusestep + skip + average", max_grad_norm=1.0, skip_nonfinite=True, ema_decay=0.999)
     yield Race("clipped", [*clipped, everything])
-    for name, dtype, moved in (("norms", torch.float32, 28), ("norms_bf16", torch.bfloat16, 26)):
-        tracking = ours("AdamW", moved, "fusestep + track_norms", track_norms=True)
-        yield Race(name, [ours("AdamW", moved), tracking], ("llama1b",), dtype)
+    for name, dtype, moved, chosen in (
+        ("norms", torch.float32, 28, {}),
+        ("norms_bf16", torch.bfloat16, 26, {}),
+        ("norms_int8", torch.bfloat16, 12.25, {"weight_format": "master24", "state_format": "int8"}),
+    ):
+        tracking = ours("AdamW", moved, "fusestep + track_norms", track_norms=True, **chosen)
+        yield Race(name, [ours("AdamW", moved, **chosen), tracking], ("llama1b",), dtype)
     yield Race("sharded", [clipped[0], *map(_sharded, clipped)], ("lora",))
     yield Race("groups", [_grouped(contender) for contender in adamw], ("gpt2", "lora"))
     replays = [

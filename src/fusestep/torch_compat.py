@@ -22,7 +22,7 @@ _Args = ParamSpec("_Args")
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 LOCAL_TENSOR, SPEC = "_local_tensor", "_spec"
-BUMP_VERSION_SYMBOL = "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"
+WRAP_SYMBOL = "_Z16THPVariable_WrapRKN2at10TensorBaseE"  # gives a tensor's Python object, or None
 _SAVED_HOOKS_OFFSET = 56  # of SavedVariable::hooks_, in the releases that have no `unpack_hook`
 
 
@@ -34,6 +34,11 @@ def torch_library() -> ctypes.CDLL | None:
         except OSError:
             continue
     return None
+
+
+def bindings_library() -> ctypes.CDLL:
+    """Returns the library of torch's Python bindings."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def opaque_to_compile(function: _Function) -> _Function:
@@ -74,6 +79,11 @@ def raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def current_gpu() -> int:
+    """Does `torch.cuda.current_device`, for a process that has already used a GPU."""
+    return torch._C._cuda_getDevice()
+
+
 def implementation_address(tensor_or_storage: Any) -> int:
     return tensor_or_storage._cdata
 
@@ -93,9 +103,8 @@ def _key_bits(*names: str) -> int:
     return bits
 
 
-VERSIONED_KEY = _key_bits("ADInplaceOrView")
-PLAIN_KEYS = VERSIONED_KEY | _key_bits(
-    "CPU", "CUDA", "MPS", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "AutocastMPS"
+PLAIN_KEYS = _key_bits(
+    "ADInplaceOrView", "CPU", "CUDA", "MPS", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "AutocastMPS"
 )
 _LAZY_SIGN_KEYS = _key_bits("Negative", "Conjugate")
 _PYTHON_KEY = _key_bits("Python")
@@ -166,14 +175,6 @@ def dcp_asks_with(option: str) -> bool:
     while frame is not None and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict":
         frame = frame.f_back
     return frame is not None and bool(getattr(frame.f_locals.get("info"), option, False))
-
-
-def gradients_of(params: list[Tensor]) -> list[Tensor | None]:
-    if params and is_dtensor(params[0]) and set(map(type, params)) <= {dtensor_type(), torch.nn.Parameter, Tensor}:
-        # Half of each read is torch looking for a __torch_function__, which none of these types has.
-        with torch._C.DisableTorchFunctionSubclass():
-            return [param.grad for param in params]
-    return [param.grad for param in params]
 
 
 def make_dtensor(shard: Tensor, mesh: Any, placements: Any, shape: Any, strides: Any, subclass: Any = None) -> Tensor:

@@ -1,6 +1,5 @@
 """Sparse gradients, against torch.optim and against the same steps on dense ones."""
 
-import contextlib
 import math
 import warnings
 
@@ -11,9 +10,20 @@ import fusestep
 from tests.support import oracles
 from tests.support.checkpoints import through_a_file
 from tests.support.delayed_link import offloading
-from tests.support.table import ALGORITHMS, FORMATS, NATIVE, assert_close, make_params, needs_gpu, params_of, twins
+from tests.support.table import (
+    ALGORITHMS,
+    FORMATS,
+    NATIVE,
+    TARGETS,
+    assert_close,
+    make_params,
+    needs_gpu,
+    params_of,
+    twins,
+)
 
 NAMES = ["SGD", "Adagrad", "SparseAdam"]
+listed_rows_only = pytest.mark.parametrize("target", [t for t in TARGETS if t.backend in ("cpu", "triton")], ids=str)
 
 
 def give_rows(step, params, count, dims=1):
@@ -46,6 +56,45 @@ def test_as_torch_takes_them(name, shape, dims, target):
         step_all(ours, oracle)
     assert_close(params, exact, 1e-5)
     assert ("the rows that the gradient lists" in ours.explain()) == (target.backend in ("cpu", "triton"))
+
+
+@listed_rows_only
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_many_rows_of_which_some_are_listed_very_often(dtype, target, monkeypatch):
+    count = 300_001 if target.device == "cuda" else 1100
+    if target == ("triton", "cpu"):  # so that so few rows are merged twice
+        monkeypatch.setattr("fusestep.backends.triton.merging._MOST_COMPARISONS", 1)
+        monkeypatch.setattr("fusestep.backends.triton.merging._MOST_RUNS", 4)
+    rows = (torch.rand(count) ** 8 * 50).long() if target.device == "cpu" else (torch.rand(count) ** 20 * 1e5).long()
+    values = torch.randint(-8, 9, (count, 133)).to(dtype)
+    table = torch.nn.Parameter(torch.zeros(int(rows.max()) + 2, 133, dtype=dtype, device=target.device))
+    table.grad = torch.sparse_coo_tensor(rows[None], values, table.shape, check_invariants=True).to(target.device)
+    fusestep.SGD([table], lr=1, backend=target.backend).step()
+    assert torch.equal(table.cpu(), torch.zeros(table.shape, dtype=dtype).index_add(0, rows, -values))
+    assert torch.equal(table.grad._values().cpu(), values)
+
+
+@needs_gpu
+@pytest.mark.parametrize("count", [1, 255, 8192, 8193, 70_000, 262_144])
+def test_the_same_rows_give_the_same_bits(count):
+    rows, values = (torch.rand(1, count, device="cuda") ** 4 * count).long(), torch.randn(count, 16, device="cuda")
+    tables = [torch.nn.Parameter(torch.zeros(count + 1, 16, device="cuda")) for _ in range(3)]
+    for table in tables:
+        table.grad = torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=True)
+    fusestep.SGD(tables, lr=1).step()
+    assert all(torch.equal(table, tables[0]) for table in tables)
+    torch.testing.assert_close(tables[0].double(), -tables[0].grad.double().to_dense(), rtol=1e-5, atol=1e-3)
+
+
+@listed_rows_only
+def test_values_that_are_expanded_or_at_an_odd_address(target):
+    memory = torch.arange(3 * 16 + 1.0, device=target.device)
+    for values in (memory[1:].view(3, 16), memory[:16].expand(3, 16)):
+        table = torch.nn.Parameter(torch.zeros(4, 16, device=target.device))
+        rows = torch.tensor([[2, 9, 0, 9, 2, 9]], device=target.device)[:, ::2]
+        table.grad = torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=False)
+        fusestep.SGD([table], lr=1, backend=target.backend).step()
+        assert torch.equal(table, torch.zeros_like(table).index_add(0, rows[0], -values))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -113,16 +162,19 @@ def test_sparse_adams_checkpoints_go_both_ways_and_dense_gradients_are_refused()
         second.step()
 
 
-def test_a_row_outside_the_table_touches_no_memory(native):
-    memory = torch.zeros(6, 16, device=native.device)
+@listed_rows_only
+def test_a_row_outside_the_table_touches_no_memory(target, monkeypatch):
+    memory = torch.zeros(6, 16, device=target.device)
     param = torch.nn.Parameter(memory[2:4])
-    param.grad = torch.sparse_coo_tensor([[-1, 1, 2]], torch.ones(3, 16), (2, 16), check_invariants=False).to(
-        native.device
-    )
-    on_gpu = native.device == "cuda"
-    with contextlib.nullcontext() if on_gpu else pytest.raises(IndexError, match=r"parameter 0.*out of range"):
-        fusestep.SGD([param], lr=1).step()
-    assert memory.sum(1).tolist() == [0, 0, 0, -16 * on_gpu, 0, 0]
+    grad = torch.sparse_coo_tensor([[-1, 1, 2, 2**62, 1, -1]], torch.ones(6, 16), (2, 16), check_invariants=False)
+    param.grad = grad.to(target.device)
+    if target.device == "cpu":
+        with pytest.raises(IndexError, match=r"parameter 0.*out of range"):
+            fusestep.SGD([param], lr=1, backend=target.backend).step()
+        assert not memory.any()
+        monkeypatch.setattr("fusestep.runtime.sparse.check_indices", lambda *_: None)  # as on a GPU
+    fusestep.SGD([param], lr=1, backend=target.backend).step()
+    assert memory.sum(1).tolist() == [0, 0, 0, -32, 0, 0]
 
 
 def test_a_column_outside_the_table_is_not_taken_for_the_next_rows():

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import fusestep
-from fusestep.backends.triton import flat, tiled
+from fusestep.backends.triton import flat, merging, tiled
 from fusestep.backends.triton.compiler import compile_function, load_functions
 from fusestep.backends.triton.kernel import resources
 from fusestep.backends.triton.source import generate
@@ -199,11 +199,19 @@ def check_matrix_kernels(target, turn):
             yield from matrices.symmetric_product(a, a.mT, gram, 0.5, addend)
 
 
+def check_merging(target):
+    for function, threads in merging.THREADS.items():
+        kernel = compile_function(function, target, threads, None)
+        if target.backend == "cuda":
+            yield from check_machine_code(kernel, function.__name__)
+
+
 def check(gpu):
     target = GPUTarget("cuda", int(gpu[3:]), 32) if gpu.startswith("sm_") else GPUTarget("hip", gpu, 64)
     problems = []
     if ALL or gpu not in GEFORCES:
         problems += [problem for case in general_cases() for problem in check_passes(case, target, False)]
+        problems += check_merging(target)
     if ALL or gpu in GEFORCES:
         turn = GEFORCES.index(gpu) if gpu in GEFORCES else 0
         problems += [problem for case in cases_with_sums(turn) for problem in check_passes(case, target, True)]

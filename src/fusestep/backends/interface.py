@@ -54,12 +54,11 @@ class Tiled(IntEnum):
     Items count along the columns first. Each has a partial sum for each of its rows and columns, in arrays of shape
     (items along the columns, matrices, rows) and (items along the rows, matrices, columns).
 
-    In a gathered pass the view is the gradient's. LISTED is the address of an int64 for each of its rows: which of the
-    ALL_ROWS of the other buffers it goes with. Of equal ones, only the last counts.
+    In a gathered pass the view is the gradient's, and the last two words are those of its `Merged`.
     """
 
     MATRICES, ROWS, COLUMNS, INTERLEAVED, ITEM_MATRICES, ITEM_ROWS, ITEM_COLUMNS = range(7)
-    LISTED, ALL_ROWS = 7, 8
+    TARGETS, SOURCES = 7, 8
 
 
 class VectorItem(IntEnum):
@@ -114,6 +113,15 @@ class Tables(NamedTuple):
     vector_item_count: int
 
 
+class Merged(NamedTuple):
+    """A sparse gradient whose repeated rows have been added up. Each address has an int64 for each row of `values`."""
+
+    values: Tensor
+    targets: int  # which row of the parameter to update, or -1 for none
+    sources: int  # where the gradient for that row starts, in elements from the start of `values`
+    memory: object  # keeps all this alive
+
+
 class TableKernel(ABC):
     """Runs both of a program's graphs from tables of addresses."""
 
@@ -127,6 +135,13 @@ class TableKernel(ABC):
     @abstractmethod
     def bind(self, tables: Tables, elements: int, names: Collection[str]) -> Callable[[], Sequence[Call]]:
         """Returns a function that gives the calls which launch those of its kernels, on the current stream."""
+
+    @abstractmethod
+    def merge_rows(self, indices: Tensor, values: Tensor, all_rows: int) -> Merged:
+        """Prepares a gradient for a gathered pass. It has an index for each row of `values`, and both are contiguous.
+
+        Rows whose index is not from 0 to `all_rows` are left out.
+        """
 
 
 class Operands(NamedTuple):

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fusestep import torch_compat
 from fusestep.gradients import hooks
 from fusestep.options.transform import Transform
+from fusestep.runtime import guard
 from fusestep.runtime.params import Tensors
 from fusestep.state.layout import Layout
 
@@ -52,7 +52,7 @@ class Gradients:
     def read(self, tensors: Tensors, members: Sequence[int] | None) -> None:
         """Fills in `tensors.grads`, for these indices or all."""
         if members is None:
-            tensors.grads[:] = torch_compat.gradients_of(tensors.keys)
+            guard.read_gradients(tensors.keys, tensors.grads)
             return
         for index in members:
             tensors.grads[index] = tensors.keys[index].grad

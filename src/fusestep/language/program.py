@@ -60,7 +60,7 @@ class Program:
     scalars: Graph
     elements: Graph
     domain: Per = Per.ELEMENT  # what `elements` runs once for
-    gathered: bool = False  # the gradient has only some rows, and a sorted list says which: see `Tiled`
+    gathered: bool = False  # the gradient has only some rows, and a list says which: see `Merged`
 
     @cached_property
     def pers(self) -> list[Per]:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusestep import torch_compat
 from fusestep.backends import Selector
 from fusestep.backends.interface import Call, Kernel, TableKernel, row_width, run_calls
 from fusestep.backends.tiles import tile_for
@@ -105,6 +106,7 @@ class Bucket:
         first, selector = params[0], resources.selector
         self.params, self.device = params, first.layout.scalar_device
         self.schedule, kernels, self._gathers = compile_schedule(first, selector)
+        self._gpu = self.device.index if self.device.type == "cuda" else None
         self.is_collective = bool(self.schedule.matrix_ops and first.layout.sharding)  # other ranks wait for it
         self.present = 0  # how many of its parameters had a gradient at the last check
         self._irregular: list[int] = []
@@ -143,7 +145,8 @@ class Bucket:
                 self._launches.append((GatheredLaunch if self._gathers else TableLaunch)(*arguments).bind(kernel))
             else:
                 self._launches.append(TensorLaunch(*arguments).bind(kernel))
-        self._per_run = getattr(kernels[-1][1], "tensors_per_launch", len(params))
+        self._kernel: Any = kernels[-1][1]
+        self._per_run = getattr(self._kernel, "tensors_per_launch", len(params))
         self._functions: list[FunctionLaunch] = []
         self._parts = self._split_at_barriers(resources)
 
@@ -213,11 +216,18 @@ class Bucket:
         changed += [row for row in self._irregular if not self.params[row].takes(tensors.grads[self.params[row].index])]
         return [self.params[row].index for row in dict.fromkeys(changed)]
 
+    def _is_on_another_gpu(self) -> bool:
+        return self._gpu is not None and self._gpu != torch_compat.current_gpu()
+
     def copy_irregular_gradients(self, tensors: Tensors) -> None:
+        if self._irregular and self._is_on_another_gpu():
+            with torch.cuda.device(self.device):
+                self.copy_irregular_gradients(tensors)
+            return
         for row in self._irregular:
             param = self.params[row]
             grad: Any = tensors.grads[param.index]
-            grad = merge(grad, param) if self._gathers else param.readable(grad)
+            grad = merge(grad, param, self._kernel) if self._gathers else param.readable(grad)
             tensors.grads[param.index] = grad
             values = grad.values if self._gathers else grad
             address = 0 if param.layout.opaque else values.data_ptr()
@@ -235,7 +245,7 @@ class Bucket:
 
     def run(self, part: int, tensors: Tensors, hyperparameters: Hyperparameters, capturing: bool) -> None:
         """Runs the stages after this many barriers. `check` must have found nothing changed."""
-        if self.device.type == "cuda" and torch.cuda.current_device() != self.device.index:
+        if self._is_on_another_gpu():
             with torch.cuda.device(self.device):
                 return self.run(part, tensors, hyperparameters, capturing)
         launches, reading, writing, uses_scratch = self._parts[part]

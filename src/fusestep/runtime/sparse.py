@@ -2,42 +2,36 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.backends import interface
-from fusestep.backends.interface import Row, TableKernel, Tiled, View
+from fusestep.backends.interface import Merged, Row, TableKernel, Tiled, View
 from fusestep.runtime.launches import TableLaunch
 from fusestep.runtime.params import ParamInfo, Tensors
+from fusestep.state.validation import check_indices
 
 
-class Merged(NamedTuple):
-    rows: Tensor  # sorted
-    values: Tensor  # the last of equal rows has their sum
-
-
-def merge(grad: Tensor, param: ParamInfo) -> Merged:
-    """Adds up repeated rows. Unlike `coalesce()`, it never counts the different ones, so it does not wait for a GPU."""
+def _as_rows(grad: Tensor, param: ParamInfo) -> tuple[Tensor, Tensor]:
+    """Returns an index for each row that the gradient lists, and their values as a matrix. Both are contiguous."""
     indices, values = torch_compat.listed_parts(grad if grad.is_sparse else grad.to_sparse_coo())
-    view, dtype = param.listed_view, param.read_dtype
-    rows = indices[0]
-    for dim in range(1, indices.shape[0]):
-        is_inside = (indices[dim] >= 0) & (indices[dim] < grad.shape[dim])
-        rows = torch.where(is_inside, rows * grad.shape[dim] + indices[dim], -1)
-    rows, order = rows.sort(stable=True)
-    # Kernels leave such rows out. Looking for them on a GPU would wait for it.
-    if rows.is_cpu and rows.shape[0] and not 0 <= int(rows[0]) <= int(rows[-1]) < view.rows:
-        raise IndexError(
-            f"the sparse gradient of {param.name} has an index that is out of range: check how it was made"
-        )
-    if values.dim() != 2 or values.dtype is not dtype:
-        values = values.reshape(rows.shape[0], view.columns).to(dtype)
-    if values.numel():  # each bag starts where its row's first does, so all but the last of equal ones are empty
-        values = torch.embedding_bag(values, order, torch.searchsorted(rows, rows))[0]
-    return Merged(rows, values)
+    dims, count = indices.shape
+    if dims > 1:
+        rows = indices[0]
+        for dim in range(1, dims):
+            is_inside = (indices[dim] >= 0) & (indices[dim] < grad.shape[dim]) & (rows >= 0)
+            rows = torch.where(is_inside, rows * grad.shape[dim] + indices[dim], -1)
+        indices = rows
+    if values.dim() != 2 or values.dtype is not param.read_dtype or values.is_neg():
+        values = values.reshape(count, param.listed_view.columns).to(param.read_dtype).resolve_neg()
+    return indices.contiguous(), values.contiguous()
+
+
+def merge(grad: Tensor, param: ParamInfo, kernel: TableKernel) -> Merged:
+    if grad.is_cpu:  # on a GPU that would wait, so rows that are out of range are only left out
+        check_indices(grad, param.name)
+    return kernel.merge_rows(*_as_rows(grad, param), param.listed_view.rows)
 
 
 class GatheredLaunch(TableLaunch):
@@ -48,7 +42,6 @@ class GatheredLaunch(TableLaunch):
         self._kernel = kernel
         self._listed = -1  # rows, in the last step
         self._words = self._rows[0, interface.tile_word(self.program, 0) :]
-        self._words[Tiled.ALL_ROWS] = self._words[Tiled.ROWS]
         return self
 
     def _view(self, param: ParamInfo) -> View:
@@ -58,9 +51,9 @@ class GatheredLaunch(TableLaunch):
         super().before_sending(tensors)
         merged = tensors.grads[self._params[0].index]
         assert isinstance(merged, Merged)
-        self._words[Tiled.LISTED] = merged.rows.data_ptr()
+        self._words[Tiled.TARGETS], self._words[Tiled.SOURCES] = merged.targets, merged.sources
         self._table.rows_changed = True
-        if (listed := merged.rows.shape[0]) != self._listed:
+        if (listed := merged.values.shape[0]) != self._listed:
             self._resize(listed)
 
     def _resize(self, listed: int) -> None:

@@ -87,7 +87,7 @@ class StreamedLaunch(TableLaunch):
         return (across, min(band, rows) * columns) if matrices == 1 else (across * down, matrices * rows * columns)
 
     def _tiled(self, row: int) -> list[int]:
-        return self._rows[row, interface.tile_word(self.program, 0) :][: Tiled.LISTED].tolist()
+        return self._rows[row, interface.tile_word(self.program, 0) :][: Tiled.TARGETS].tolist()
 
     def _start_of(self, row: int, item: int) -> dict[Per, int]:
         """Returns the first element and block of a granule's first work item, or else the numbers of them."""

@@ -7,15 +7,16 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 
 import torch
+from torch import Tensor
 
 from fusestep.backends import cache as kernel_cache
-from fusestep.backends import llvm
+from fusestep.backends import llvm, merging
 from fusestep.backends.cpu import tiled
 from fusestep.backends.cpu.flat import BLOCKS_PER_ITEM
 from fusestep.backends.cpu.items import LaunchWord
 from fusestep.backends.cpu.source import generate
 from fusestep.backends.cpu.threads import NATIVE, on_threads
-from fusestep.backends.interface import Call, TableKernel, Tables, View
+from fusestep.backends.interface import Call, Merged, TableKernel, Tables, View
 from fusestep.language.program import Program
 
 _ELEMENTS_PER_CLAIM = 2**14  # a thread claims small tensors several at a time, to spare the shared counter
@@ -33,6 +34,9 @@ class CpuKernel(TableKernel):
 
     def item_shape(self, view: View) -> tuple[int, int, int]:
         return tiled.item_shape(view)
+
+    def merge_rows(self, indices: Tensor, values: Tensor, all_rows: int) -> Merged:
+        return merging.merge_rows(indices, values, all_rows)
 
     def bind(self, tables: Tables, elements: int, names: Collection[str]) -> Callable[[], Sequence[Call]]:
         items_per_claim = max(1, _ELEMENTS_PER_CLAIM * tables.item_count // max(elements, 1))

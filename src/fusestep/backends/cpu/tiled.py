@@ -122,17 +122,17 @@ class ItemWriter:
 
     def _listed_row(self, matrix: Word, row: Word, first: Word, end: Word) -> None:
         code, size = self._code, self._size
-        listed, last = size[Tiled.LISTED], size[Tiled.ROWS] - 1
-        line, following = listed[row], listed[code.minimum(row + 1, last)]
-        ahead = listed[code.minimum(row + _ROWS_AHEAD, last)] * size[Tiled.COLUMNS] + first
+        targets = size[Tiled.TARGETS]
+        line = targets[row]
+        ahead = targets[code.minimum(row + _ROWS_AHEAD, size[Tiled.ROWS] - 1)] * size[Tiled.COLUMNS] + first
         for which in self._program.used:
             if which == 0 or self._program.pers[which] is not Per.ELEMENT:
                 continue
             item_size = self._program.buffers[which].storage.size
             with code.loop(0, code.minimum((end - first) * item_size // 64 + 1, 16)) as cache_line:
                 code.prefetch(self._item.bases[which] + ahead * item_size + cache_line * 64)
-        with code.when(((line != following) | (row == last)) & (line >= 0) & (line < size[Tiled.ALL_ROWS])):
-            self._gradient_shift = (row - line) * size[Tiled.COLUMNS]
+        with code.when(line >= 0):
+            self._gradient_shift = size[Tiled.SOURCES][row] - line * size[Tiled.COLUMNS]
             self._row(matrix, line, first, end)
 
     def _row(self, matrix: Word, row: Word, first: Word, end: Word) -> None:

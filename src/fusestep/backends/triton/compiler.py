@@ -8,17 +8,18 @@ import hashlib
 import linecache
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import triton
 from triton.compiler import ASTSource
 
 from fusestep import torch_compat
 from fusestep.backends import cache
-from fusestep.backends.interface import Call, Tables
+from fusestep.backends.interface import Call
 
 _REGISTER_LIMITS = (40, 48, 64, 80, 96, 128, 168, 255)  # each lets fewer warps run at once than the one before
 _STACK_BYTES, _REGISTERS = 0x11, 0x2F  # attributes in a cubin's .nv.info
@@ -53,7 +54,7 @@ def compile_function(function: Any, target: Any, threads: int, registers: int | 
     options: dict[str, Any] = {"enable_fp_fusion": False, "num_warps": max(threads // target.warp_size, 1)}
     if target.backend == "cuda":
         options |= {"enable_reflect_ftz": False, "maxnreg": registers}
-    source = ASTSource(function, dict.fromkeys(Tables._fields, "i64"))
+    source = ASTSource(function, dict.fromkeys(function.arg_names, "i64"))
     with torch_compat.triton_keeps_subnormals(target.backend):
         kernel = triton.compile(source, target=target, options=options)
     if target.backend == "cuda" and spills(kernel):
@@ -95,6 +96,27 @@ def compile_checked(function: Any, target: Any, threads: int, registers: int | N
     else:
         cache.store(f"{kernel.hash}.sum", hashlib.sha256(kernel.kernel).digest())
     return kernel
+
+
+_loading = threading.RLock()  # the first kernel builds the launcher that all of its signature use
+
+
+def compile_and_load(function: Any, threads: int, registers: int | None, device: torch.device) -> Any:
+    """Compiles a kernel whose arguments are all int64. It is loaded now, so that no launch fails in mid-step."""
+    with torch.cuda.device(device), usable_cache():
+        kernel = compile_checked(function, triton.runtime.driver.active.get_current_target(), threads, registers)
+        with _loading:
+            kernel[1, 1, 1]
+    return kernel
+
+
+def launcher(function: Any, threads: int, device: torch.device) -> Callable[..., None]:
+    """Returns a function that launches such a kernel on the device's current stream: so many programs, on arguments."""
+    if interpreting():
+        return lambda programs, *arguments: function[programs,](*arguments)
+    kernel, index = compile_and_load(function, threads, None, device), device.index
+    run, handles = kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)
+    return lambda programs, *arguments: run(programs, 1, 1, torch_compat.raw_stream(index), *handles, *arguments)
 
 
 def native_launch(kernel: Any, grid: tuple[int, int, int], arguments: Sequence[Any], stream: int) -> Call:

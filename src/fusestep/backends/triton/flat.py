@@ -9,24 +9,26 @@ from fusestep.backends.interface import Row
 from fusestep.backends.triton.statements import (
     Access,
     accumulate,
+    add_squares,
     arithmetic,
     branch,
     find_item,
     fold,
+    if_it_applies,
     indent,
     loads,
     neutral,
+    no_squares,
     packs_partials,
     pointer,
-    scaled_squares,
     scales,
-    store_sums,
+    store_partials,
     stores,
     summand,
     widest_load,
 )
 from fusestep.language.expr import Op, Per
-from fusestep.language.inputs import BLOCK
+from fusestep.language.inputs import BLOCK, Scope
 from fusestep.language.program import Program
 
 _PREFETCH = 'tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [{}], tl.int32, False, 1)'
@@ -48,11 +50,20 @@ class Tiling(NamedTuple):
         return self.tile * self.tiles
 
 
+def _sums_in_one_order(program: Program) -> bool:
+    """Tells whether it must add its terms in one order wherever its tensors lie, so that a step's bits do not vary.
+
+    Sums that are only reported need not. A pass with blocks makes use of that, because it is short of registers.
+    """
+    only_reported = all(program.numbers[output.target].scope is Scope.KEPT for output in program.sums)
+    return bool(program.sums) and not (only_reported and program.blocked and packs_partials(program))
+
+
 def tiling(program: Program) -> Tiling:
     if program.domain is not Per.ELEMENT:
         return Tiling(128, 4)
     if program.sums and program.blocked:
-        return Tiling(32, 8, tiles=32, registers=128)
+        return Tiling(32, 8, tiles=32, registers=128 if _sums_in_one_order(program) else 96)
     if program.sums:
         only_squares = all(output.op is Op.SUM_SQUARES for output in program.sums)
         if len(program.streamed) == 1 and packs_partials(program):  # so many float64 values would not fit
@@ -122,7 +133,7 @@ def _masked_access(program: Program, size: int) -> Access:
         if not program.blocked:
             return f"{first} + at + lane"
         each = f"{first} + block_start + lane"
-        return f"tl.multiple_of({each}, [1, 16])" if program.sums else each  # see _with_sums
+        return f"tl.multiple_of({each}, [1, 16])" if program.sums else each  # see _with_one_loop
 
     def mask(which: int) -> str:
         return ", mask=block_valid" if program.pers[which] is Per.BLOCK else ", mask=valid"
@@ -160,12 +171,27 @@ def _prefetch(program: Program) -> tuple[list[str], list[str]]:
     return before, [_PREFETCH.format(ahead)]
 
 
-def _without_sums(program: Program, is_nvidia: bool) -> list[str]:
-    """Writes a pass that only stores. The masked branch takes one element for each thread, to need few registers."""
-    shape = tiling(program)
+def _terms(program: Program, prefix: str, access: Access, elements: int) -> list[str]:
+    """Returns the statements that give each sum's terms for a tile of so many elements."""
+    size = [elements // BLOCK, BLOCK] if program.blocked else [elements]
+    lines = []
+    for k, output in enumerate(program.sums):
+        values = f"tl.broadcast_to({prefix}{output.node}, {size})"
+        lines.append(f"{prefix}term{k} = tl.where({access.valid}, {values}, {neutral(output.op)})")
+    return lines
 
-    def body(prefix: str, access: Access) -> list[str]:
-        return [line for part in (loads, arithmetic, stores) for line in part(program, prefix, access)]
+
+def _with_a_loop_for_each_alignment(program: Program, is_nvidia: bool) -> list[str]:
+    """Writes the faster kind of pass. Its masked loop takes one element for each thread, to need few registers."""
+    shape = tiling(program)
+    sums = range(len(program.sums))
+
+    def body(prefix: str, access: Access, per_thread: int) -> list[str]:
+        lines = [*loads(program, prefix, access), *arithmetic(program, prefix, access)]
+        lines += _terms(program, prefix, access, shape.threads * per_thread)
+        most = shape.per_thread * shape.tiles
+        lines += [add_squares(program, k, f"{prefix}term{k}", per_thread, most) for k in sums]
+        return [*lines, *stores(program, prefix, access)]
 
     aligned, masked = _aligned_access(program, shape.tile), _masked_access(program, shape.threads)
     before, ahead = _prefetch(program) if is_nvidia and shape.tiles > 1 else ([], [])
@@ -175,18 +201,19 @@ def _without_sums(program: Program, is_nvidia: bool) -> list[str]:
         *before,
         *aligned.setup,
         f"for tile in tl.range({shape.tiles}, num_stages=1, loop_unroll_factor=1):",
-        *indent([*ahead, f"at = start + tile * {shape.tile}", *body("a", aligned)]),
+        *indent([*ahead, f"at = start + tile * {shape.tile}", *body("a", aligned, shape.per_thread)]),
     ]
-    slow = _masked_loop(program, shape.threads, [*masked.setup, *body("m", masked)])
-    branches = branch("full_and_aligned", fast, slow)
-    return [*_find_item(program), *branch("applies", branches)]
+    slow = _masked_loop(program, shape.threads, [*masked.setup, *body("m", masked, 1)])
+    # Each branch stores its own sums, which takes fewer registers than joining them again.
+    start, end = [no_squares(k, shape.threads) for k in sums], store_partials(program)
+    work = branch("full_and_aligned", [*start, *fast, *end], [*start, *slow, *end])
+    return [*_find_item(program), *if_it_applies(program, work)]
 
 
-def _with_sums(program: Program, is_nvidia: bool) -> list[str]:
+def _with_one_loop(program: Program, is_nvidia: bool) -> list[str]:
     """Writes a pass that sums. Only loads and stores depend on the alignment, so terms are added in one order."""
     shape = tiling(program)
     aligned, masked = _aligned_access(program, shape.tile), _masked_access(program, shape.tile)
-    size = [shape.tile // BLOCK, BLOCK] if program.blocked else [shape.tile]
 
     def by_alignment(statements: Callable[[Access], list[str]]) -> list[str]:
         # Offsets and masks that were made before the branch would stay in registers all through both.
@@ -196,17 +223,13 @@ def _with_sums(program: Program, is_nvidia: bool) -> list[str]:
     def load(access: Access) -> list[str]:
         return [*loads(program, "e", access), f"position = {access.element}", f"counts = {access.valid}"]
 
-    def terms(access: Access) -> list[str]:
-        values = ((f"tl.broadcast_to(e{output.node}, {size})", neutral(output.op)) for output in program.sums)
-        return [f"term{k} = tl.where({access.valid}, {value}, {other})" for k, (value, other) in enumerate(values)]
-
     # With one alignment hint, both branches map elements to threads alike. The mask prevents wide accesses.
     if not program.blocked:
         masked = masked._replace(pointers=aligned.pointers)
     tile = [
         *by_alignment(load),
         *arithmetic(program, "e", masked._replace(element="position", valid="counts")),
-        *by_alignment(lambda access: [*stores(program, "e", access), *terms(access)]),
+        *by_alignment(lambda access: [*stores(program, "e", access), *_terms(program, "e", access, shape.tile)]),
     ]
     start: list[str] = []
     if is_nvidia and program.blocked:
@@ -215,19 +238,19 @@ def _with_sums(program: Program, is_nvidia: bool) -> list[str]:
     for k, (op, *_) in enumerate(program.sums):
         if scales(program, op):
             run = min(widest_load(program), shape.per_thread)
-            first, add = scaled_squares(program, k, shape.threads, run, shape.per_thread * shape.tiles)
-            start.append(first)
-            tile.append(add)
+            start.append(no_squares(k, shape.threads))
+            tile.append(add_squares(program, k, f"eterm{k}", run, shape.per_thread * shape.tiles))
             continue
-        term = summand(op, f"term{k}")
+        term = summand(op, f"eterm{k}")
         if shape.tiles > 1:  # one total for each thread, which takes fewer registers than one for each element
             start.append(f"lanes{k} = tl.full([{shape.threads}, 1], {neutral(op)}, tl.{program.work.dtype})")
             own = fold(op, f"tl.reshape({term}, [{shape.threads}, {shape.per_thread}])", 1)
             term = accumulate(op.combiner, f"lanes{k}", own)
         tile.append(f"lanes{k} = {term}")
     work = _masked_loop(program, shape.tile, tile) if shape.tiles > 1 else ["at = start", *tile]
-    return [*_find_item(program), *store_sums(program, [*start, *work])]
+    return [*_find_item(program), *if_it_applies(program, [*start, *work, *store_partials(program)])]
 
 
 def elements(program: Program, is_nvidia: bool) -> list[str]:
-    return _with_sums(program, is_nvidia) if program.sums else _without_sums(program, is_nvidia)
+    write = _with_one_loop if _sums_in_one_order(program) else _with_a_loop_for_each_alignment
+    return write(program, is_nvidia)

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 
 import numpy as np
 import torch
-import triton
+from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.backends import cache
-from fusestep.backends.interface import Call, TableKernel, Tables, UnavailableError, View
+from fusestep.backends.interface import Call, Merged, TableKernel, Tables, UnavailableError, View
 from fusestep.backends.tiles import Tile
 from fusestep.backends.triton import flat, tiled
-from fusestep.backends.triton.compiler import compile_checked, interpreting, load_functions, native_launch, usable_cache
+from fusestep.backends.triton.compiler import compile_and_load, interpreting, load_functions, native_launch
+from fusestep.backends.triton.merging import row_merger
 from fusestep.backends.triton.source import SCALAR_ROWS, generate
 from fusestep.language.inputs import BLOCK
 from fusestep.language.program import Program
-
-_loading = threading.RLock()  # the first kernel builds the launcher that all use
 
 
 def resources(program: Program, tile: Tile | None, name: str) -> tuple[int, int | None]:
@@ -50,13 +48,13 @@ class TritonKernel(TableKernel):
         self._device = device
         self._functions = load_functions(source, program.kernels)
         if not interpreting():
-            with torch.cuda.device(device), usable_cache():
-                target = triton.runtime.driver.active.get_current_target()
-                for name, function in self._functions.items():
-                    self._functions[name] = compile_checked(function, target, *resources(program, tile, name))
-                with _loading:
-                    for function in self._functions.values():
-                        function[1, 1, 1]  # loads it now, so that no launch can fail halfway through a step
+            for name, function in self._functions.items():
+                self._functions[name] = compile_and_load(function, *resources(program, tile, name), device)
+        if program.gathered:
+            self._merger = row_merger(device)
+
+    def merge_rows(self, indices: Tensor, values: Tensor, all_rows: int) -> Merged:
+        return self._merger.merge_rows(indices, values, all_rows)
 
     def item_shape(self, view: View) -> tuple[int, int, int]:
         return self._item_shape

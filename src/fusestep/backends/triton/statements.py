@@ -138,11 +138,28 @@ def arithmetic(program: Program, prefix: str, access: Access) -> list[str]:
     return emit(program.elements, program.work, prefix, read)[0]
 
 
+def _is_uniform(graph: Graph, node: Node) -> bool:
+    is_read = node.op in (Op.LOAD, Op.INDEX, Op.BLOCK_MAX)
+    return not is_read and all(_is_uniform(graph, graph.nodes[arg]) for arg in node.args)
+
+
 def stores(program: Program, prefix: str, access: Access) -> list[str]:
-    return [
-        f"tl.store({access.pointers(k)}, {prefix}{node}.to(tl.{program.buffers[k].storage.dtype}){access.mask(k)})"
-        for _, node, k, _ in program.elements.writes(Op.STORE)
-    ]
+    """Writes the stores. Where a whole tensor may keep what it has, a branch leaves them out, which spares a select."""
+    graph = program.elements
+    by_condition: dict[int | None, list[str]] = {None: []}
+    for _, value, k, _ in graph.writes(Op.STORE):
+        condition = None
+        if graph.nodes[value].op is Op.WHERE:
+            choice, new, old = graph.nodes[value].args
+            keeps = graph.nodes[old].op is Op.LOAD and graph.nodes[old].value == k
+            if keeps and _is_uniform(graph, graph.nodes[choice]):
+                condition, value = choice, new
+        stored = f"{prefix}{value}.to(tl.{program.buffers[k].storage.dtype})"
+        by_condition.setdefault(condition, []).append(f"tl.store({access.pointers(k)}, {stored}{access.mask(k)})")
+    lines = by_condition.pop(None)
+    for condition, some in by_condition.items():
+        lines += branch(f"{prefix}{condition}", some)
+    return lines
 
 
 def branch(condition: str, then: list[str], otherwise: Sequence[str] = ()) -> list[str]:
@@ -189,14 +206,18 @@ def widest_load(program: Program) -> int:
     return 16 // min((program.buffers[k].storage.size for k in loaded), default=16)
 
 
-def scaled_squares(program: Program, k: int, threads: int, run: int, most: int) -> tuple[str, str]:
-    """Returns the statement that starts a sum of `most` squares for each thread, and the one that adds `term{k}`."""
+def no_squares(k: int, threads: int) -> str:
+    """Returns the statement that starts a scaled sum of squares."""
+    return f"scale{k}, high{k}, low{k} = summing.no_squares({threads})"
+
+
+def add_squares(program: Program, k: int, terms: str, run: int, most: int) -> str:
+    """Returns the statement that adds to it. A thread has `run` neighbouring terms, and `most` in the whole sum."""
     # A gradient's norm must not depend on how it is cut up, or shards and copies would be clipped differently.
     # Passes with blocks, rows or columns are short of instructions, and have rounded more than this already.
     precise = not program.blocked and not any(per in VECTORS for per in program.pers)
     state = f"scale{k}, high{k}, low{k}"
-    add = f"summing.add_squares({state}, term{k}, {run}, {most}, {precise})"
-    return f"{state} = summing.no_squares({threads})", f"{state} = {add}"
+    return f"{state} = summing.add_squares({state}, {terms}, {run}, {most}, {precise})"
 
 
 def partial_pointer(program: Program, item: str, k: int) -> str:
@@ -204,8 +225,8 @@ def partial_pointer(program: Program, item: str, k: int) -> str:
     return f"{first} + {item} * {len(program.sums)} + {k}"
 
 
-def store_sums(program: Program, work: list[str]) -> list[str]:
-    """If the pass applies, does the work, which leaves the terms of sums that are not scaled in `lanes0` and so on."""
+def store_partials(program: Program) -> list[str]:
+    """Stores the work item's sums. The terms of those that are not scaled are in `lanes0` and so on."""
 
     def partial(k: int, op: Op) -> str:
         if scales(program, op):
@@ -214,6 +235,11 @@ def store_sums(program: Program, work: list[str]) -> list[str]:
             return f"summing.partial_of_{'max' if op is Op.AMAX else 'sum'}(lanes{k})"
         return fold(op, f"lanes{k}")
 
-    targets = [partial_pointer(program, "item", k) for k in range(len(program.sums))]
-    work = work + [f"tl.store({targets[k]}, {partial(k, op)})" for k, (op, *_) in enumerate(program.sums)]
-    return branch("applies", work, [f"tl.store({target}, 0)" for target in targets])
+    sums = enumerate(program.sums)
+    return [f"tl.store({partial_pointer(program, 'item', k)}, {partial(k, output.op)})" for k, output in sums]
+
+
+def if_it_applies(program: Program, work: list[str]) -> list[str]:
+    """Does the work if the pass applies to the tensor. Otherwise the work item's sums are zero."""
+    zeros = [f"tl.store({partial_pointer(program, 'item', k)}, 0)" for k in range(len(program.sums))]
+    return branch("applies", work, zeros)

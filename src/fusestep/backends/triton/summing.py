@@ -28,6 +28,17 @@ def _own_sum(terms):
 
 
 @triton.jit
+def _plus_squares(totals, terms):
+    """Adds the squares along the last axis, with one fused multiply-add for each."""
+    if terms.shape[2] == 1:
+        totals = tl.fma(terms, terms, totals)
+    else:
+        even, odd = tl.split(tl.reshape(terms, [terms.shape[0], terms.shape[1], terms.shape[2] // 2, 2]))
+        totals = _plus_squares(_plus_squares(totals, even), odd)
+    return totals
+
+
+@triton.jit
 def no_squares(THREADS: tl.constexpr):
     """Returns each thread's sum of no squares. (scale, high, low) stands for (high + low) / scale²."""
     zero = tl.full([THREADS], 0, tl.float32)
@@ -58,7 +69,7 @@ def add_squares(scale, high, low, terms, RUN: tl.constexpr, MOST: tl.constexpr, 
         low = tl.fma(low, shrink, tl.fma(high, shrink, -kept)) + _own_sum(tl.fma(x, x, -rounded))
         high = kept + _own_sum(rounded)
     else:
-        high = tl.fma(high, shrink, _own_sum(x * x))
+        high = tl.fma(high, shrink, _own_sum(_plus_squares(tl.full([x.shape[0], x.shape[1], 1], 0, tl.float32), x)))
     return scale, high, low
 
 

@@ -15,22 +15,24 @@ from fusestep.backends.tiles import Tile
 from fusestep.backends.triton.statements import (
     Access,
     accumulate,
+    add_squares,
     arithmetic,
     branch,
     find_item,
     fold,
+    if_it_applies,
     indent,
     loads,
     neutral,
+    no_squares,
     pointer,
-    scaled_squares,
     scales,
-    store_sums,
+    store_partials,
     stores,
     summand,
     widest_load,
 )
-from fusestep.language.expr import Per
+from fusestep.language.expr import Op, Per
 from fusestep.language.inputs import BLOCK
 from fusestep.language.program import Output, Program
 
@@ -91,7 +93,7 @@ class Writer:
             per = self._program.pers[which]
             offset = places[per][0]
             if self._program.gathered and which == 0:
-                offset = "in_matrix.to(tl.int64) * columns + column"
+                offset = "source + column"
             place = f"{pointer(f'address{which}', self._program.buffers[which].storage.dtype)} + ({offset})"
             promise = [1] * (len(self._size) - 1) + [16]
             return f"tl.multiple_of({place}, {promise})" if per is Per.ELEMENT and self._can_be_wide else place
@@ -104,9 +106,9 @@ class Writer:
         if not self._program.gathered:
             return ["line = matrix * rows + in_matrix", "line_valid = matrix_valid & (in_matrix < end)"]
         return [
-            "line = tl.load(listed + in_matrix, mask=in_matrix < end, other=-1)",
-            "following = tl.load(listed + in_matrix + 1, mask=in_matrix + 1 < rows, other=-1)",
-            "line_valid = matrix_valid & (line != following) & (line >= 0) & (line < all_rows)",
+            "line = tl.load(targets + in_matrix, mask=in_matrix < end, other=-1)",
+            "source = tl.load(sources + in_matrix, mask=in_matrix < end, other=0)",
+            "line_valid = matrix_valid & (line >= 0)",
         ]
 
     def _find_elements(self) -> list[str]:
@@ -133,8 +135,9 @@ class Writer:
         words = (Tiled.MATRICES, Tiled.ROWS, Tiled.COLUMNS, Tiled.INTERLEAVED)
         lines = [f"{word.name.lower()} = tl.load(row + {tile_word(program, word)}).to(tl.int32)" for word in words]
         if program.gathered:
-            listed, all_rows = (f"tl.load(row + {tile_word(program, word)})" for word in (Tiled.LISTED, Tiled.ALL_ROWS))
-            lines += [f"listed = {pointer(listed, 'int64')}", f"all_rows = {all_rows}"]
+            for word in (Tiled.TARGETS, Tiled.SOURCES):
+                address = f"tl.load(row + {tile_word(program, word)})"
+                lines.append(f"{word.name.lower()} = {pointer(address, 'int64')}")
         for k, output in enumerate(program.vector_sums):
             address = f"tl.load(row + {partials_word(program, k)})"
             lines.append(f"partials{k} = {pointer(address, program.buffers[output.target].storage.dtype)}")
@@ -161,6 +164,10 @@ class Writer:
             f"end = at + tl.minimum(rows - at, {rows})",
         ]
 
+    def _without_negative_zeros(self) -> list[str]:
+        """Makes a listed row of -0.0 into +0.0, as a sum of rows would. To a rule, -0.0 means that it is not listed."""
+        return ["ein0 += 0.0"] if self._program.gathered and 0 in self._program.elements.reads(Op.LOAD) else []
+
     def _term(self, output: Output) -> str:
         return f"tl.where(valid, tl.broadcast_to(e{output.node}, {self._size}), {neutral(output.op)})"
 
@@ -175,13 +182,15 @@ class Writer:
             *self._find_elements(),
             *loads(program, "e", self._masked, (Per.ROW, Per.BLOCK)),
             *self._by_alignment(lambda access: loads(program, "e", access, [Per.ELEMENT])),
+            *self._without_negative_zeros(),
             *arithmetic(program, "e", self._masked),
             *self._by_alignment(lambda access: stores(program, "e", access)),
         ]
         for k, output in enumerate(program.sums):
             if scales(program, output.op):
                 run = widest_load(program) if self._can_be_wide else 1
-                first, add = scaled_squares(program, k, THREADS, run, math.prod(self._tiling.item_shape) // THREADS)
+                first = no_squares(k, THREADS)
+                add = add_squares(program, k, f"term{k}", run, math.prod(self._tiling.item_shape) // THREADS)
             else:
                 first = f"lanes{k} = tl.full({self._size}, {neutral(output.op)}, tl.{program.work.dtype})"
                 add = f"lanes{k} = {accumulate(output.op, f'lanes{k}', f'term{k}')}"
@@ -200,4 +209,5 @@ class Writer:
                 place = "(band.to(tl.int64) * matrices + matrix) * columns + column"
                 after.append(f"tl.store(partials{k} + {place}, {fold(op, f'vector{k}', 1)}, mask=column_valid)")
         work = [*before, "while at < end:", *indent([*tile, f"at += {self._size[1]}"]), *after]
-        return [*find_item(program, backwards=not program.stored), *self._find_tiles(), *store_sums(program, work)]
+        work = if_it_applies(program, [*work, *store_partials(program)])
+        return [*find_item(program, backwards=not program.stored), *self._find_tiles(), *work]

@@ -16,11 +16,18 @@ from fusestep.runtime.guard import native
 from fusestep.runtime.guard.dicts import DictsGuard
 from fusestep.runtime.guard.portable import NO_ADDRESS, Addresses, Guard, Record, fingerprints
 
-__all__ = ["NO_ADDRESS", "DictsGuard", "Guard", "Record", "is_native", "make_guard", "record"]
+__all__ = ["NO_ADDRESS", "DictsGuard", "Guard", "Record", "is_native", "make_guard", "read_gradients", "record"]
 
 
 def is_native() -> bool:
     return native.functions() is not None
+
+
+def read_gradients(params: list[Tensor], grads: list[Tensor | None]) -> None:
+    """Puts each parameter's `.grad` in a list of the same length."""
+    functions = native.functions()
+    if functions is None or not functions.read_gradients(functions.types_address, params, grads):
+        grads[:] = [param.grad for param in params]
 
 
 def record(weight: Tensor, entry: Mapping[str, Any], keys: Iterable[str], grad_dtype: torch.dtype | None) -> Record:

@@ -21,8 +21,9 @@ class DictsGuard:
             for key, value in each.items():
                 words += id(key), id(value) if key in keys else 0
         self._words = np.array(words, dtype=np.int64)
+        self._address = self._words.ctypes.data
 
     def is_unchanged(self, dicts: Sequence[Mapping[str, Any]]) -> bool:
         """Whether they are as recorded. Never without the native check, or for a subclass, which may compute values."""
         functions = native.functions()
-        return functions is not None and bool(functions.same_items(list(dicts), self._words.ctypes.data))
+        return functions is not None and bool(functions.same_items(list(dicts), self._address))

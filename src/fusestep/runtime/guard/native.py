@@ -25,18 +25,19 @@ class Functions:
 
     def __init__(self, offsets: Offsets) -> None:
         imports = {name: getattr(ctypes.pythonapi, name) for name in source.PYTHON_FUNCTIONS}
-        bump = torch_compat.BUMP_VERSION_SYMBOL
-        imports[bump] = getattr(torch_compat.torch_library(), bump)
+        imports[torch_compat.WRAP_SYMBOL] = getattr(torch_compat.bindings_library(), torch_compat.WRAP_SYMBOL)
         symbols = {name: ctypes.cast(function, ctypes.c_void_p).value or 0 for name, function in imports.items()}
         find = llvm.build(source.generate(offsets), symbols).get_function_address
         word, item = ctypes.c_int64, ctypes.py_object
         self.record = ctypes.PYFUNCTYPE(word, word, item, word)(find("record"))
         self.check = ctypes.PYFUNCTYPE(word, word, item, item, item, item)(find("check"))
         self.bump = ctypes.PYFUNCTYPE(word, word)(find("bump"))
+        self.read_gradients = ctypes.PYFUNCTYPE(word, word, item, item)(find("read_gradients"))
         self.same_items = ctypes.PYFUNCTYPE(word, item, word)(find("same_items"))
         self.offsets = offsets
         self.types = np.zeros(len(Types), dtype=np.int64)
         self.types[: Types.DTENSOR] = id(None), id(Tensor), id(torch.nn.Parameter)
+        self.types_address = self.types.ctypes.data
 
 
 @cache
@@ -60,7 +61,7 @@ def record(functions: Functions, tensors: list[Tensor], grad_dtype: torch.dtype 
     if grad_dtype is not None:
         words[Head.GRAD_DTYPE] = _dtype_code(functions.offsets, grad_dtype)
         words[Head.GRAD_ITEM_SIZE] = grad_dtype.itemsize
-    usual = functions.record(functions.types.ctypes.data, tensors, ctypes.addressof(words) + 8 * len(Head))
+    usual = functions.record(functions.types_address, tensors, ctypes.addressof(words) + 8 * len(Head))
     return NativeRecord(words, grad_dtype) if usual else None
 
 
@@ -101,15 +102,20 @@ class NativeGuard(Guard):
         self._in_python = []
         if not self._functions.check(self._address, weights, grads, state, keys):
             return self._context[Context.PRESENT], [], []
-        for row in self._rows_with(IRREGULAR):  # which the loop says of all it cannot judge
-            index, record = self._indices[row], self._records[row]
-            assert isinstance(record, NativeRecord)
-            self._addresses[row] = gradient_address(weights[index], grads[index], record.grad_dtype)
-            if self._addresses[row] != IRREGULAR and torch_compat.is_dtensor(grads[index]):
-                record.grad_spec = getattr(grads[index], torch_compat.SPEC)
-                record.facts[Head.GRAD_SPEC] = id(record.grad_spec)
-        self._in_python = self._rows_with(UNCHECKED)
+        for row in (self._addresses < 0).nonzero()[0].tolist():
+            if (found := self._addresses[row]) == UNCHECKED:
+                self._in_python.append(row)
+            elif found == IRREGULAR:  # which the loop says of all it cannot judge
+                self._find_gradient(row, weights[self._indices[row]], grads[self._indices[row]])
         return self._context[Context.PRESENT], *self._check_rows(weights, grads, state, keys)
+
+    def _find_gradient(self, row: int, weight: Tensor, grad: Any) -> None:
+        record = self._records[row]
+        assert isinstance(record, NativeRecord)
+        self._addresses[row] = address = gradient_address(weight, grad, record.grad_dtype)
+        if address != IRREGULAR and torch_compat.is_dtensor(grad):
+            record.grad_spec = getattr(grad, torch_compat.SPEC)
+            record.facts[Head.GRAD_SPEC] = id(record.grad_spec)
 
     def mark_written(self, weights: list[Any], grads: list[Any], state: Any, keys: list[Any]) -> None:
         self._functions.bump(self._address)  # follows borrowed references, which the check has just found in place
@@ -130,6 +136,11 @@ def _agrees_with_python(functions: Functions) -> bool:
         for row, weight in enumerate(weights):
             guard.watch(row, record(functions, [weight, state[weight]["sum"]], weight.dtype))
 
+    base.grad, read = grads[0], [base, base]
+    if not functions.read_gradients(functions.types_address, weights[:2], read):
+        return False
+    if read[0] is not grads[0] or read[1] is not None:
+        return False
     watch()
     functions.check(guard._address, weights, grads, state, weights)
     wanted = [0 if g is None else gradient_address(w, g, w.dtype) for w, g in zip(weights, grads, strict=True)]

@@ -21,14 +21,15 @@ TYPE_WORD = 1  # of any Python object
 INLINE_DIMS = 5  # sizes and strides of more dimensions are kept elsewhere
 DTYPE_BITS, DEVICE_BITS = 0xFFFF, 0xFFFF_0000
 _IMPLEMENTATION_WORDS = 26  # the most that torch lets a TensorImpl grow to
-_STORAGE_WORDS = 10
+_POINTER_WORDS = 8  # at its start. Later ones have padding, whose contents would mislead a search
+_STORAGE_WORDS, _AUTOGRAD_WORDS, _COUNTER_WORDS = 10, 12, 3
 
 
 class Offsets(NamedTuple):
     """Indices of 64-bit words."""
 
     handle: int  # in the Python object; it points to the implementation
-    storage: int  # this one and the next are in the implementation
+    storage: int  # this one and those up to `counter` are in the implementation
     dim: int
     sizes: int
     strides: int
@@ -36,6 +37,10 @@ class Offsets(NamedTuple):
     numel: int
     kind: int  # the dtype and the device
     keys: int
+    autograd: int
+    counter: int  # of versions
+    grad: int  # in what `autograd` points to
+    version: int  # in the counter; it is the low half of this word
     data: int  # this one and the next are in the storage; between them lies what tells a lazy clone
     nbytes: int
 
@@ -61,7 +66,39 @@ def _storage_address(tensor: Tensor) -> int:
     return torch_compat.implementation_address(tensor.untyped_storage())
 
 
+def _first_words(tensor: Tensor) -> list[int]:
+    return [_word(torch_compat.implementation_address(tensor), index) for index in range(_POINTER_WORDS)]
+
+
+def _only(indices: list[int]) -> int:
+    if len(indices) != 1:
+        raise LookupError
+    return indices[0]
+
+
+def _find_gradient() -> tuple[int, int]:
+    """Finds `autograd`, which is null until a tensor needs it, and `grad`."""
+    sample = torch.zeros(3, dtype=torch.float32, device="cpu")
+    grad, before = torch.zeros_like(sample), _first_words(sample)
+    sample.grad = grad
+    after = _first_words(sample)
+    autograd = _only([index for index in range(_POINTER_WORDS) if after[index] and not before[index]])
+    return autograd, _find([grad], lambda _: after[autograd], _AUTOGRAD_WORDS, torch_compat.implementation_address)
+
+
+def _find_version() -> tuple[int, int]:
+    """Finds `counter`, which `detach()` shares and `.data` does not, and `version`."""
+    sample = torch.zeros(3, dtype=torch.float32, device="cpu")
+    sharing, separate = sample.detach(), sample.data
+    own, shared, other = map(_first_words, (sample, sharing, separate))
+    counter = _only([index for index in range(_POINTER_WORDS) if own[index] == shared[index] != other[index]])
+    torch.autograd.graph.increment_version([sample] * 77)
+    halves = (_word(own[counter], index) & 0xFFFF_FFFF for index in range(_COUNTER_WORDS))
+    return counter, _only([index for index, half in enumerate(halves) if half == torch_compat.version(sample)])
+
+
 @cache
+@torch.inference_mode(False)
 def find_offsets() -> Offsets | None:
     if sys.implementation.name != "cpython" or ctypes.sizeof(ctypes.c_void_p) != 8:
         return None
@@ -73,6 +110,7 @@ def find_offsets() -> Offsets | None:
     try:
         if _find(samples, id, TYPE_WORD + 1, lambda sample: id(type(sample))) != TYPE_WORD:
             return None
+        (autograd, grad), (counter, version) = _find_gradient(), _find_version()
         found = Offsets(
             handle=_find(samples, id, Tensor.__basicsize__ // 8, torch_compat.implementation_address),
             storage=inside(_storage_address),
@@ -83,6 +121,10 @@ def find_offsets() -> Offsets | None:
             numel=inside(Tensor.numel),
             kind=inside(Tensor.numel) + 1,
             keys=inside(torch_compat.dispatch_keys),
+            autograd=autograd,
+            counter=counter,
+            grad=grad,
+            version=version,
             data=_find(samples, _storage_address, _STORAGE_WORDS, lambda sample: sample.untyped_storage().data_ptr()),
             nbytes=_find(samples, _storage_address, _STORAGE_WORDS, lambda sample: sample.untyped_storage().nbytes()),
         )

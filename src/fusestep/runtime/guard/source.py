@@ -8,7 +8,7 @@ from enum import IntEnum
 from llvmlite import ir
 
 from fusestep import torch_compat
-from fusestep.backends.llvm import Function, Word
+from fusestep.backends.llvm import I32, Function, Word
 from fusestep.runtime.guard.offsets import DEVICE_BITS, DTYPE_BITS, INLINE_DIMS, TYPE_WORD, Offsets
 from fusestep.runtime.guard.portable import ABSENT, CHANGED, IRREGULAR, NO_ADDRESS
 
@@ -17,12 +17,15 @@ PYTHON_FUNCTIONS = (
     "PyDict_Next",
     "PyDict_Size",
     "PyList_GetItem",
+    "PyList_SetItem",
     "PyList_Size",
     "PyType_GetFlags",
     "PyType_IsSubtype",
+    "Py_IncRef",
     "_PyDict_GetItem_KnownHash",
 )
 _DICT_FLAG = 1 << 29
+_DICT_TABLE_WORD = 4  # it is only prefetched, so being wrong would only be slower
 UNCHECKED = -3  # in the place of an address: the row has no native record
 
 
@@ -57,8 +60,9 @@ class _Generator:
         self.module = ir.Module("guard")
         self._at = offsets
         self._define_record(self._define_facts(compares=False))
-        self._define_check(self._define_enqueue(), self._define_facts(compares=True), self._define_gradient())
+        self._define_check(self._define_list_state(), self._define_facts(compares=True), self._define_gradient())
         self._define_bump()
+        self._define_read_gradients()
         self._define_same_items()
 
     @staticmethod
@@ -136,11 +140,7 @@ class _Generator:
             code.return_if(cursor[0] == 0)
         code.return_(1)
 
-    def _define_enqueue(self) -> Function:
-        """Lists a row's state tensors at an address. Returns whether its entry has the right keys."""
-        code = Function(self.module, "enqueue", 4, "alwaysinline")
-        context, state, key, cells = code.args
-        types, keys, count = context[Context.TYPES], context[Context.KEYS], context[Context.KEY_COUNT]
+    def _find_entry(self, code: Function, types: Word, state: Word, key: Word) -> Word:
         entry = code.stack(1)
         # A tensor's hash is its address, but finding that out would run Python code.
         hash_is_known = self._is_plain_type(types, key) | (key[TYPE_WORD] == types[Types.DTENSOR])
@@ -148,16 +148,25 @@ class _Generator:
             entry[0] = code.call("_PyDict_GetItem_KnownHash", state, key, key)
         with code.when(hash_is_known == 0):
             entry[0] = code.call("PyDict_GetItemWithError", state, key)
-        code.return_if(entry[0] == 0, count == 0)
-        code.return_if((code.call("PyType_GetFlags", entry[0][TYPE_WORD]) & _DICT_FLAG) == 0, count == 0)
+        return entry[0]
+
+    def _define_list_state(self) -> Function:
+        """Lists an entry's tensors at an address, and fetches a later entry. Returns whether it has the right keys."""
+        code = Function(self.module, "list_state", 4, "alwaysinline")
+        context, entry, later, cells = code.args
+        keys, count = context[Context.KEYS], context[Context.KEY_COUNT]
+        code.return_if(entry == 0, count == 0)
+        code.return_if((code.call("PyType_GetFlags", entry[TYPE_WORD]) & _DICT_FLAG) == 0, count == 0)
+        with code.when(later), code.when(later[TYPE_WORD] == entry[TYPE_WORD]):
+            code.prefetch(*(later[_DICT_TABLE_WORD] + line for line in (0, 64, 128)))
         with code.loop(0, count) as index:
-            cells[index] = code.call("PyDict_GetItemWithError", entry[0], keys[index])
+            cells[index] = code.call("PyDict_GetItemWithError", entry, keys[index])
             code.return_if(cells[index] == 0)
         with (
-            code.when(code.call("PyDict_Size", entry[0]) > count),
+            code.when(code.call("PyDict_Size", entry) > count),
             code.loop(count, context[Context.ALL_KEY_COUNT]) as index,
         ):
-            code.return_if(code.call("PyDict_GetItemWithError", entry[0], keys[index]))
+            code.return_if(code.call("PyDict_GetItemWithError", entry, keys[index]))
         code.return_(1)
         return code
 
@@ -187,10 +196,10 @@ class _Generator:
         code.return_(storage[at.data] + g[at.offset] * item_size)
         return code
 
-    def _define_check(self, enqueue: Function, compare: Function, gradient: Function) -> None:
+    def _define_check(self, list_state: Function, compare: Function, gradient: Function) -> None:
         """Fills in the addresses, and returns whether Python must look at any.
 
-        Objects are listed first and looked at afterwards, so that their memory can be fetched ahead.
+        It finds the entries, then their tensors, and then compares those, so that each loop can fetch memory ahead.
         """
         code = Function(self.module, "check", 5, exported=True)
         context, weights, grads, state, keys = code.args
@@ -205,12 +214,22 @@ class _Generator:
             with code.when(grad != types[Types.NONE]):
                 context[Context.PRESENT] = context[Context.PRESENT] + 1
                 addresses[row] = code.select(records[row], CHANGED, UNCHECKED)
-                queued = context[Context.QUEUED]
-                cells = queue + queued * width * 8
-                key = code.call("PyList_GetItem", keys, index)
-                with code.when(records[row]), code.when(code.call(enqueue, context, state, key, cells + 8)):
-                    cells[0], cells[width - 1] = code.call("PyList_GetItem", weights, index), grad
+                with code.when(records[row]):
+                    queued = context[Context.QUEUED]
+                    entry = self._find_entry(code, types, state, code.call("PyList_GetItem", keys, index))
+                    code.prefetch(entry, entry + 8 * _DICT_TABLE_WORD)
+                    queue[queued * width], queue[queued * width + width - 1] = entry, grad
                     context[Context.QUEUED_ROWS][queued], context[Context.QUEUED] = row, queued + 1
+
+        found = context[Context.QUEUED]
+        context[Context.QUEUED] = 0
+        with code.loop(0, found) as place:  # which closes the gaps of rows whose entries have changed
+            row, queued = context[Context.QUEUED_ROWS][place], context[Context.QUEUED]
+            entry, grad, cells = queue[place * width], queue[place * width + width - 1], queue + queued * width * 8
+            later = queue[code.minimum(place + 6, found - 1) * width]
+            with code.when(code.call(list_state, context, entry, later, cells + 8)):
+                cells[0], cells[width - 1] = code.call("PyList_GetItem", weights, context[Context.INDICES][row]), grad
+                context[Context.QUEUED_ROWS][queued], context[Context.QUEUED] = row, queued + 1
 
         queued = context[Context.QUEUED]
         cursor = code.stack(1)
@@ -236,22 +255,51 @@ class _Generator:
         count = context[Context.QUEUED] * width
 
         def bump(tensor: Word) -> None:
-            # It would throw for an inference tensor.
-            with code.when(tensor[at.handle][at.keys] & torch_compat.VERSIONED_KEY):
-                code.call(torch_compat.BUMP_VERSION_SYMBOL, tensor + 8 * at.handle)
+            counter = tensor[at.handle][at.counter]
+            with code.when(counter):  # an inference tensor has none
+                # This is not atomic, which would take longer than all the rest. A lost race still changes the version.
+                version = counter + 8 * at.version
+                code.store(version, code.builder.add(code.load(version, I32), I32(1)))
 
         with (
             code.loop(0, context[Context.QUEUED]) as place,
             code.loop(place * width, place * width + width - 1) as index,
         ):
-            # The counter is an object of its own. Its pointer is one of the words before `dim`.
-            far, near = (queue[code.minimum(index + width * rows, count - 2)] for rows in (4, 2))
-            code.prefetch(far[at.handle] + 32, far[at.handle] + 8 * at.keys)
-            code.prefetch(*(near[at.handle][at.dim - back] + 16 for back in (2, 3)))
+            far, near = (queue[code.minimum(index + width * rows, count - 2)] for rows in (8, 4))
+            code.prefetch(far[at.handle] + 8 * at.counter, near[at.handle][at.counter] + 8 * at.version)
             bump(queue[index])
             with code.when(queue[index][TYPE_WORD] == types[Types.DTENSOR]):
                 bump(self._local(code, types, queue[index]))
         code.return_()
+
+    def _define_read_gradients(self) -> None:
+        """Puts each parameter's `.grad` in a list as long as theirs. Returns 0 if a subclass might override that."""
+        code = Function(self.module, "read_gradients", 3, exported=True)
+        at = self._at
+        types, params, grads = code.args
+        count = code.call("PyList_Size", params)
+
+        def param_at(index: Word) -> Word:
+            return code.call("PyList_GetItem", params, code.minimum(index, count - 1))
+
+        with code.loop(0, count) as index:
+            param = param_at(index)
+            code.prefetch(param_at(index + 8))
+            code.return_if((self._is_plain_type(types, param) | (param[TYPE_WORD] == types[Types.DTENSOR])) == 0)
+            code.prefetch(param[at.handle] + 8 * at.autograd)
+        with code.loop(0, count) as index:
+            autograd, near, far = (param_at(index + ahead)[at.handle][at.autograd] for ahead in (0, 4, 8))
+            code.prefetch(far + 8 * at.grad)
+            with code.when(near):
+                code.prefetch(near[at.grad], near[at.grad] + 64)
+            with code.when(autograd):
+                grad = code.call(torch_compat.WRAP_SYMBOL, autograd + 8 * at.grad)
+                code.return_if(grad == 0)
+                code.call("PyList_SetItem", grads, index, grad)
+            with code.when(autograd == 0):
+                code.call("Py_IncRef", types[Types.NONE])
+                code.call("PyList_SetItem", grads, index, types[Types.NONE])
+        code.return_(1)
 
     def _define_same_items(self) -> None:
         """Compares a list of dicts with a record: their number and type, then each one's size, keys and values.
