@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 
+from fusestep.runtime import guard
 from tests.support.adamw import pair
 from tests.support.table import ADAMW, assert_close, give_gradients, make_params, train
 
@@ -105,6 +106,24 @@ def test_nothing_keeps_freed_memory_alive(target):
     gone = weakref.ref(state["exp_avg_sq"].untyped_storage())
     del ours, state
     gc.collect()
+    assert gone() is None
+
+
+@pytest.mark.usefixtures("either_guard")
+def test_gradients_are_read_as_python_reads_them_and_none_is_kept(native):
+    class Frozen(torch.nn.Parameter):
+        grad = property(lambda self: None)
+
+    params = [*make_params([(3,)] * 30, native.device), torch.zeros(3)]
+    sum(param.sum() for param in params[::2]).backward()  # whose gradients have no Python object yet
+    frozen = Frozen(torch.zeros(3))
+    torch.Tensor.grad.__set__(frozen, torch.ones(3))
+    for listed in (params, [*params, frozen], params[:1], []):
+        found = [object() for _ in listed]
+        guard.read_gradients(listed, found)
+        assert list(map(id, found)) == [id(param.grad) for param in listed]
+    gone = weakref.ref(params[0].grad.untyped_storage())
+    params[0].grad = None
     assert gone() is None
 
 

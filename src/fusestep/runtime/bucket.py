@@ -28,7 +28,7 @@ from fusestep.runtime.batches import split_by_size
 from fusestep.runtime.function_ops import FunctionLaunch
 from fusestep.runtime.hyperparameters import Hyperparameters
 from fusestep.runtime.in_place_ops import InPlaceLaunch
-from fusestep.runtime.launches import Launch, NumberLocations, TableLaunch, TensorLaunch
+from fusestep.runtime.launches import Launch, NumberLocations, TableLaunch, TensorLaunch, rows_in_order
 from fusestep.runtime.norms import KeptNumbers
 from fusestep.runtime.params import ParamInfo, Tensors
 from fusestep.runtime.resources import Resources
@@ -209,7 +209,7 @@ class Bucket:
         self._with_writes = []
         self.present, changed, self._irregular = self._guard.check(*tensors)
         if self._functions:
-            present = ((row, self.params[row]) for row in self._table.gradients.nonzero()[0].tolist())
+            present = ((row, self.params[row]) for row in self._table.present())
             changed += [row for row, param in present if not param.matrix_states.are_in(tensors.entry(param.index))]
         if not changed and not self._irregular:
             return []
@@ -235,7 +235,7 @@ class Bucket:
 
     def first_stepped(self) -> int:
         """Returns the index of its first parameter that has a gradient."""
-        return self.params[self._table.gradients.nonzero()[0][0]].index
+        return self.params[self._table.present()[0]].index
 
     def publish_with_writes(self, publish: Publish, taken: set[str]) -> None:
         """Arranges to copy its new per="all" states into the groups, except those that are `taken`."""
@@ -274,15 +274,11 @@ class Bucket:
             self.release_scratch(is_written=True)
         return None
 
-    def _rows_in_order(self) -> list[int]:
-        """Lists the rows that have a gradient. Launches take empty ones last."""
-        return sorted(self._table.gradients.nonzero()[0].tolist(), key=lambda row: not self.params[row].layout.numel)
-
     def _matrix_state_writes(self, run: int) -> list[Call]:
         """Returns the calls that store the matrix ops' new state, for the parameters that this run of calls updates."""
         if not self._functions:
             return []
-        rows = set(self._rows_in_order()[run * self._per_run :][: self._per_run])
+        rows = set(rows_in_order(self._table, self.params)[run * self._per_run :][: self._per_run])
         return [call for function in self._functions for call in function.state_writes(rows)]
 
     @property
@@ -292,9 +288,7 @@ class Bucket:
     def stepped_indices(self) -> list[int]:
         """Lists the parameters that it has updated since the last check."""
         rows = (
-            self._table.gradients.nonzero()[0].tolist()
-            if self.is_stepped
-            else self._rows_in_order()[: sum(self.written)]
+            self._table.present() if self.is_stepped else rows_in_order(self._table, self.params)[: sum(self.written)]
         )
         return [self.params[row].index for row in rows]
 

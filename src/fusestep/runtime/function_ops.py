@@ -124,7 +124,7 @@ class FunctionLaunch:
     @torch.no_grad()
     def _run(self, tensors: Tensors) -> None:
         self._waiting = []
-        outcomes = self._outcomes(tensors, np.flatnonzero(self._table.gradients).tolist())
+        outcomes = self._outcomes(tensors, self._table.present())
         arguments = [self._batches.gather(memory) for memory in self._memories]
         if isinstance(self._batches, Exchange) and not self._op.declared.built_in:
             with self._batches.failing_together(self._op):

@@ -66,7 +66,7 @@ class Hyperparameters:
         self.values = array("d", (1.0, 1.0, 0.0))
         self.on_device: dict[int, Tensor] = {}  # by their place in `values`
         self.group_starts: list[int] = []
-        self._rate_places = array("q")  # of each group's lr
+        self._rate_places: list[int] = []  # of each group's lr
         for name, value in options.items():
             self.add(name, value)
         self.may_overflow = found_inf is not None or isinstance(grad_scale, Tensor)
@@ -85,7 +85,8 @@ class Hyperparameters:
         return self.group_starts[group] + int(number.name)
 
     def group_places(self, group: int) -> range:
-        return range(*[*self.group_starts[group : group + 2], len(self.values)][:2])
+        is_last = group + 1 == len(self.group_starts)
+        return range(self.group_starts[group], len(self.values) if is_last else self.group_starts[group + 1])
 
     def read_group(
         self,
@@ -135,7 +136,9 @@ class Hyperparameters:
         """Takes the groups' numbers of an earlier step, with new learning rates, in the place of `read_group`."""
         self.group_starts, self._rate_places = earlier.group_starts, earlier._rate_places
         self.values += earlier.values[len(self.values) :]
-        np.frombuffer(self.values)[np.frombuffer(self._rate_places, np.int64)] = rates
+        values = self.values
+        for place, rate in zip(self._rate_places, rates, strict=True):
+            values[place] = rate
 
     def add(self, name: str, value: object) -> Any:
         """Appends the numbers in a keyword's value, and returns it with NUMBER in their place."""

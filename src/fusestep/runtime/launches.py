@@ -41,6 +41,11 @@ class NumberLocations(NamedTuple):
     indices: NDArray[np.int64]
 
 
+def rows_in_order(table: Table, params: Sequence[ParamInfo]) -> list[int]:
+    """Lists the rows that have a gradient, as a `TensorLaunch` updates them: empty ones last, to fill no launch."""
+    return sorted(table.present(), key=lambda row: params[row].layout.numel == 0)
+
+
 class Launch(ABC):
     """One pass over one bucket. It owns that pass's rows of the table."""
 
@@ -198,10 +203,9 @@ class TensorLaunch(Launch):
 
     def calls(self, tensors: Tensors) -> Iterator[Sequence[Call]]:
         program = self.program
-        present = np.flatnonzero(self._table.gradients).tolist()
+        present = rows_in_order(self._table, self._params)
         if (link := self._params[0].layout.link) is not None:
             link.wait()
-        present.sort(key=lambda row: not self._params[row].layout.numel)  # so that empty tensors fill no launch
         scalars = list(zip(program.scalars.outputs, self._scalars(tensors), strict=True))
         uniforms = [value for output, value in scalars if output.op is Op.UNIFORM]
         stores = [(program.buffers[output.target].key, value) for output, value in scalars if output.op is Op.STORE]

@@ -41,7 +41,7 @@ class GatheredLaunch(TableLaunch):
         super().bind(kernel)
         self._kernel = kernel
         self._listed = -1  # rows, in the last step
-        self._words = self._rows[0, interface.tile_word(self.program, 0) :]
+        self._words = self._rows[0, interface.tile_word(self.program, 0) :].data  # quicker than numpy for one word
         return self
 
     def _view(self, param: ParamInfo) -> View:
@@ -60,13 +60,13 @@ class GatheredLaunch(TableLaunch):
         self._listed = -1  # until it is done, in case of an interruption
         words = self._words
         words[Tiled.ROWS] = listed
-        down, across = -(-words[Tiled.ROWS : Tiled.COLUMNS + 1] // words[Tiled.ITEM_ROWS : Tiled.ITEM_COLUMNS + 1])
-        self._rows[0, Row.ITEMS] = items = max(int(down), 1) * max(int(across), 1)
+        down, across = -(-listed // words[Tiled.ITEM_ROWS]), -(-words[Tiled.COLUMNS] // words[Tiled.ITEM_COLUMNS])
+        self._rows[0, Row.ITEMS] = items = max(down, 1) * max(across, 1)
         if items > self._tables.item_count:  # rows are listed more often than there are rows
             sizes = 4 * 2 * items, 8 * 2 * items * len(self.program.sums)
             memory = (torch.zeros(size, dtype=torch.uint8, device=self._table.device) for size in sizes)
             item_rows, partials = map(self._table.keep, memory)
             self._tables = self._tables._replace(item_rows=item_rows, partials=partials, item_count=2 * items)
-        elements = listed * int(words[Tiled.COLUMNS])
+        elements = listed * words[Tiled.COLUMNS]
         self._launches = self._kernel.bind(self._tables._replace(item_count=items), elements, self.program.kernels)
         self._listed = listed

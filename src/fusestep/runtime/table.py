@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -13,6 +14,8 @@ from torch import Tensor
 from fusestep import torch_compat
 from fusestep.runtime.hyperparameters import Hyperparameters
 
+_HOST = torch.device("cpu")
+
 
 def pinned(values: NDArray[np.generic], device: torch.device) -> Tensor:
     """Returns a host tensor that is pinned if the device is a GPU, so that copying it there does not wait."""
@@ -23,6 +26,12 @@ def pinned(values: NDArray[np.generic], device: torch.device) -> Tensor:
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
     """Copies the array to the device without waiting. On a CPU, the result shares the array's memory."""
     return pinned(values, device).to(device, non_blocking=True)
+
+
+def _runs_of(places: Sequence[int]) -> list[tuple[slice, slice]]:
+    """Returns each run of consecutive places: where it is in the list, and the places."""
+    starts = [at for at in range(len(places)) if at == 0 or places[at] != places[at - 1] + 1]
+    return [(slice(a, b), slice(places[a], places[b - 1] + 1)) for a, b in pairwise([*starts, len(places)])]
 
 
 class Table:
@@ -37,23 +46,27 @@ class Table:
         self.device = device
         self._on_gpu = device.type == "cuda"
         self.places = {place: own for own, place in enumerate(hyperparameters)}
-        self._wanted = np.array(hyperparameters)
+        self._runs = _runs_of(hyperparameters)
         ends = list(accumulate([len(hyperparameters), rows, *(rows * width for width in widths)]))
         self.first_result = ends[-1]
         host = np.zeros(ends[-1] + results, dtype=np.int64)
         words = upload(host, device)
         self.numbers = words.view(torch.float64)
 
-        self._hyperparameters, self.gradients = host[: ends[0]].view(np.float64), host[ends[0] : ends[1]]
+        self._hyperparameters, self.gradients = host[: ends[0]].view(np.float64).data, host[ends[0] : ends[1]]
         self.gradients_address = words.data_ptr() + 8 * ends[0]
         self.rows = [host[start:end].reshape(rows, -1) for start, end in pairwise(ends[1:])]
         self.device_rows = [words[start:end].view(rows, -1) for start, end in pairwise(ends[1:])]
         self.rows_changed = True
-        self._without_rows = words[: ends[1]], torch.from_numpy(host[: ends[1]])
-        self._with_rows = words[: ends[-1]], torch.from_numpy(host[: ends[-1]])
+        self._host_address = host.ctypes.data
+        self._without_rows, self._with_rows = words[: ends[1]], words[: ends[-1]]
         self._allocations = [words]
         self._streams = {torch_compat.raw_stream(device.index)} if self._on_gpu else set()
         self._captured: list[Tensor] = []
+
+    def present(self) -> list[int]:
+        """Lists the rows that have a gradient."""
+        return self.gradients.nonzero()[0].tolist()
 
     def keep(self, tensor: Tensor) -> int:
         """Holds other memory that the kernels use, and returns its address."""
@@ -61,13 +74,15 @@ class Table:
         return tensor.data_ptr()
 
     def send(self, hyperparameters: Hyperparameters, capturing: bool) -> None:
-        self._hyperparameters[:] = np.frombuffer(hyperparameters.values)[self._wanted]
+        for in_table, in_step in self._runs:
+            self._hyperparameters[in_table] = hyperparameters.values[in_step]
         if self._on_gpu:
             self._note_stream()
             # A graph's replays and ordinary steps each have their own scratch memory, and overwrite the other's rows.
-            target, source = self._with_rows if self.rows_changed or capturing or self._captured else self._without_rows
+            target = self._with_rows if self.rows_changed or capturing or self._captured else self._without_rows
             # torch's allocator hands a pinned block out again only once the copy from it has finished.
-            pinned = torch.empty_like(source, pin_memory=True).copy_(source)  # pin_memory() would ask the driver first
+            pinned = torch.empty_like(target, device=_HOST, pin_memory=True)
+            ctypes.memmove(pinned.data_ptr(), self._host_address, target.nbytes)
             target.copy_(pinned, non_blocking=True)
             if capturing:
                 self._captured.append(pinned)  # each replay copies from it

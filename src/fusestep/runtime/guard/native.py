@@ -102,12 +102,15 @@ class NativeGuard(Guard):
         self._in_python = []
         if not self._functions.check(self._address, weights, grads, state, keys):
             return self._context[Context.PRESENT], [], []
-        for row in (self._addresses < 0).nonzero()[0].tolist():
+        unusual = [row for row, address in enumerate(self._addresses) if address < 0]
+        for row in unusual:
             if (found := self._addresses[row]) == UNCHECKED:
                 self._in_python.append(row)
             elif found == IRREGULAR:  # which the loop says of all it cannot judge
                 self._find_gradient(row, weights[self._indices[row]], grads[self._indices[row]])
-        return self._context[Context.PRESENT], *self._check_rows(weights, grads, state, keys)
+        if self._in_python:
+            self._check_rows(weights, grads, state, keys)
+        return self._context[Context.PRESENT], *self._changed_and_irregular(unusual)
 
     def _find_gradient(self, row: int, weight: Tensor, grad: Any) -> None:
         record = self._records[row]

@@ -86,7 +86,7 @@ class Guard:
         self, indices: Sequence[int], keys: Sequence[str], other_format_keys: Sequence[str], addresses: Addresses
     ):
         """Each row's state must have `keys`, and no `other_format_keys`. `addresses` gets its gradient's address."""
-        self._indices, self._addresses = indices, addresses
+        self._indices, self._addresses = indices, addresses.data  # which is quicker than numpy for one item
         self._keys, self._other_format_keys = keys, other_format_keys
         self._records: list[Record | None] = [None] * len(indices)
         self._in_python: list[int] = []  # the rows that the last check looked at here
@@ -98,33 +98,28 @@ class Guard:
         self, weights: list[Any], grads: list[Any], state: Any, keys: list[Any]
     ) -> tuple[int, list[int], list[int]]:
         """Returns how many rows have a gradient and, of those, which have CHANGED and which are IRREGULAR."""
-        self._addresses[:] = ABSENT
+        np.asarray(self._addresses).fill(ABSENT)
         self._in_python = [row for row, index in enumerate(self._indices) if grads[index] is not None]
-        return len(self._in_python), *self._check_rows(weights, grads, state, keys)
+        self._check_rows(weights, grads, state, keys)
+        return len(self._in_python), *self._changed_and_irregular(self._in_python)
 
-    def _check_rows(
-        self, weights: list[Any], grads: list[Any], state: Any, keys: list[Any]
-    ) -> tuple[list[int], list[int]]:
-        if not self._in_python:
-            return self._rows_with(CHANGED), self._rows_with(IRREGULAR)
+    def _check_rows(self, weights: list[Any], grads: list[Any], state: Any, keys: list[Any]) -> None:
         indices = list(map(self._indices.__getitem__, self._in_python))
         entries = [dict.get(state, keys[index]) or {} for index in indices]
         watched = [weights[index] for index in indices]
         watched += [entry.get(key) for key in self._keys for entry in entries]
         facts = fingerprints(watched)
-        addresses = []
         for place, (row, index, entry) in enumerate(zip(self._in_python, indices, entries, strict=True)):
             record = self._records[row]
             has_others = len(entry) > len(self._keys) and not entry.keys().isdisjoint(self._other_format_keys)
             if record is None or has_others or facts[place :: len(indices)] != record.facts:
-                addresses.append(CHANGED)
+                self._addresses[row] = CHANGED
             else:
-                addresses.append(gradient_address(weights[index], grads[index], record.grad_dtype))
-        self._addresses[self._in_python] = addresses
-        return self._rows_with(CHANGED), self._rows_with(IRREGULAR)
+                self._addresses[row] = gradient_address(weights[index], grads[index], record.grad_dtype)
 
-    def _rows_with(self, code: int) -> list[int]:
-        return (self._addresses == code).nonzero()[0].tolist()
+    def _changed_and_irregular(self, rows: list[int]) -> tuple[list[int], list[int]]:
+        found = self._addresses
+        return [row for row in rows if found[row] == CHANGED], [row for row in rows if found[row] == IRREGULAR]
 
     def mark_written(self, weights: list[Any], grads: list[Any], state: Any, keys: list[Any]) -> None:
         """Bumps the version counters of the last check's rows, so that autograd notices what changed under it."""
