@@ -1,4 +1,4 @@
-"""Update rules: their declaration, and tracing them with errors that point at the author's line."""
+"""Declares update rules: their function, their state, and the ranges of their hyperparameters."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from importlib import import_module
-from pathlib import Path
+from operator import attrgetter
 from typing import Any
 
-from fusestep.language.expr import PER_WORDS, USE_OPS, VECTORS, Expr, Op, Per, RuleError, real, walk
+from fusestep.language.expr import PER_WORDS, VECTORS, RuleError
 from fusestep.language.inputs import STEP
 
-_LANGUAGE = str(Path(__file__).parent), str(Path(__file__).parent.with_name("ops.py"))
-_GROUP_KEYS = ("params", "param_names", "maximize", "initial_lr")
+_PARAM_KEYS = ("params", "param_names")
+_GROUP_KEYS = (*_PARAM_KEYS, "maximize", "initial_lr")
 ENCODED_KEY = re.compile(r"_v\d+$")  # in any version of the formats
 
 
@@ -50,7 +50,7 @@ class State:
 
 
 def states_of(declared: Iterable[str | State], decorator: str) -> list[State]:
-    """Reads a decorator's argument."""
+    """Returns the states that the decorator of this name was given, as names or as `State`s."""
     if callable(declared):
         raise RuleError(f"write @fusestep.{decorator}() with brackets, or @fusestep.{decorator}(state=[...])")
     if isinstance(declared, str | State):
@@ -70,6 +70,7 @@ def name_problem(state: State, states: Sequence[State]) -> str | None:
 
 
 def place_of(function: Callable[..., Any]) -> str:
+    """Returns the file and line where it is defined."""
     code = getattr(function, "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else "unknown file"
 
@@ -105,13 +106,15 @@ class Range:
     def __str__(self) -> str:
         if self.closed:
             return f"from {self.low} to {self.high}"
-        if self.high == math.inf:
-            floor = {ANY.low: "", POSITIVE.low: " and above 0"}.get(self.low, f" and at least {self.low}")
-            return f"finite{floor}"
-        return f"{'above 0' if self.low == POSITIVE.low else f'at least {self.low}'} and below {self.high}"
+        if self.low == ANY.low and self.high == math.inf:
+            return "finite"
+        lower = "above 0" if self.low == POSITIVE.low else f"at least {self.low}"
+        return f"finite and {lower}" if self.high == math.inf else f"{lower} and below {self.high}"
 
 
-NONNEGATIVE, FRACTION, ANY = Range(), Range(high=1), Range(-sys.float_info.max)
+NONNEGATIVE = Range()
+FRACTION = Range(high=1)
+ANY = Range(-sys.float_info.max)
 POSITIVE = Range(sys.float_info.min)
 Group = Mapping[str, Any]
 
@@ -157,54 +160,52 @@ class Rule:
     built_in: bool = False
 
     def __post_init__(self) -> None:
-        function, self.states = self.function, tuple(self.states)
-        self.name: str = getattr(function, "__name__", type(function).__name__)
-        self.__doc__ = function.__doc__
-        parameters = list(inspect.signature(function).parameters.values())
-        named = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-        self.uses_step = "step" in named
+        self.states = tuple(self.states)
+        self.name: str = getattr(self.function, "__name__", type(self.function).__name__)
+        self.place = place_of(self.function)
+        self.__doc__ = self.function.__doc__
+        parameters = list(inspect.signature(self.function).parameters.values())
+        named = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
+        self.uses_step = STEP in named
         self.counted = self.counted or self.uses_step
-        self.keywords = tuple(name for name in named if name != "step")
-        self.defaults = {name: named[name] for name in self.keywords if named[name] is not inspect.Parameter.empty}
-        self.switches = {
-            p.name
-            for p in parameters
-            if p.name in named and (p.annotation in (bool, "bool") or type(p.default) is bool)
-        }
+        self.keywords = tuple(name for name in named if name != STEP)
+        self.defaults = {name: p.default for name, p in named.items() if name != STEP and p.default is not p.empty}
+        self.switches = {name for name, p in named.items() if p.annotation in (bool, "bool") or type(p.default) is bool}
         self._check_declaration(parameters, len(parameters) - len(named))
         self.own_states = [state for state in self.states if state.per != "all"]  # which each parameter has
         self.shared_states = [state for state in self.states if state.per == "all"]
 
     def _check_declaration(self, parameters: list[inspect.Parameter], positional: int) -> None:
         if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
-            raise self._error("name every argument instead of using *args or **kwargs")
+            raise self.error("name every argument instead of using *args or **kwargs")
         if positional != 2 + len(self.states):
-            raise self._error(
+            raise self.error(
                 f"it declares {len(self.states)} state tensor(s), so it must take {2 + len(self.states)} positional "
                 f"arguments, not {positional}: the parameter, the gradient and the state, then `*` and the keywords"
             )
         if "lr" not in self.keywords:
-            raise self._error("it must take the keyword `lr`, which schedulers set: write `*, lr`")
-        if reserved := {*_GROUP_KEYS[:2]} & set(self.keywords):
-            raise self._error(f"param_groups already uses the key {reserved.pop()!r}: rename that keyword")
+            raise self.error("it must take the keyword `lr`, which schedulers set: write `*, lr`")
+        if reserved := set(self.keywords).intersection(_PARAM_KEYS):
+            raise self.error(f"param_groups already uses the key {reserved.pop()!r}: rename that keyword")
         for state in self.states:
             self._check_state(state)
 
     def _check_state(self, state: State) -> None:
         if problem := name_problem(state, self.states):
-            raise self._error(problem)
+            raise self.error(problem)
         if state.shape is not None:
-            raise self._error(f"state {state.name!r} has a shape of its own: declare it in a @fusestep.matrix_op")
+            raise self.error(f"state {state.name!r} has a shape of its own: declare it in a @fusestep.matrix_op")
+        when = None if callable(state.when) else state.when
         init = None if isinstance(state.init, numbers.Real) else state.init
-        for keyword in (None if callable(state.when) else state.when, init):
+        for keyword in (when, init):
             if keyword is not None and keyword not in self.keywords:
-                raise self._error(f"state {state.name!r} refers to {keyword!r}, which is not one of its keywords")
+                raise self.error(f"state {state.name!r} refers to {keyword!r}, which is not one of its keywords")
         if not isinstance(state.per, str) or state.per not in PER_WORDS:
-            raise self._error(f"state {state.name!r} has per={state.per!r}: use one of {[*PER_WORDS]}")
+            raise self.error(f"state {state.name!r} has per={state.per!r}: use one of {[*PER_WORDS]}")
         if state.weights and (state.per != "element" or state.init != 0):
-            raise self._error(f"state {state.name!r} starts as a copy of the weights, so leave out `per` and `init`")
+            raise self.error(f"state {state.name!r} starts as a copy of the weights, so leave out `per` and `init`")
         if state.per == "all" and (state.when is not None or state.name in (*self.keywords, *_GROUP_KEYS)):
-            raise self._error(
+            raise self.error(
                 f"state {state.name!r} is kept in every parameter group, so it can have no `when`, and its name must "
                 "differ from the groups' other keys"
             )
@@ -218,7 +219,7 @@ class Rule:
         return [state.name for state in self.own_states if not isinstance(state.when, str) and suits(state, shape)]
 
     def first_value(self, group: Group, state: State) -> Any:
-        """Returns a number, or a keyword's tensor."""
+        """Returns the number that a state starts at, which is a tensor if it comes from a keyword that is one."""
         return self.keyword(group, state.init) if isinstance(state.init, str) else state.init
 
     @property
@@ -233,37 +234,7 @@ class Rule:
             return self.defaults[name]
         raise TypeError(f"rule {self.name} ({self.place}) needs the hyperparameter {name!r}: pass {name}=...")
 
-    def trace(
-        self, p: Expr, g: Expr, states: Sequence[Expr | None], keywords: Mapping[str, Any]
-    ) -> tuple[Expr, list[Expr | None]]:
-        """Returns the new parameter and the new states."""
-        try:
-            result = self.function(p, g, *states, **keywords)
-        except (TypeError, AttributeError, ValueError, NameError, IndexError) as error:
-            hint = "" if isinstance(error, RuleError | AttributeError) else f". In a rule, {USE_OPS}"
-            frames = [f for f in traceback.extract_tb(error.__traceback__) if not _is_library(f.filename)]
-            raise self._error(f"{error}{hint}", frames[-1] if frames else None) from None
-        results = list(result) if isinstance(result, tuple | list) else [result]
-        wanted = ["the new parameter", *(repr(state.name) for state in self.states)]
-        if len(results) != len(wanted):
-            raise self._error(f"it returns {len(results)} value(s), but must return {len(wanted)}: {', '.join(wanted)}")
-        for name, old, new in zip(wanted, [p, *states], results, strict=True):
-            if old is not None and not isinstance(new, Expr | numbers.Real):
-                raise self._error(f"it returns {type(new).__name__} for {name}: return the new value")
-        kept = [None if old is None else real(new) for old, new in zip(states, results[1:], strict=True)]
-        for state, new in zip(self.states, kept, strict=True):
-            if new is not None and _varies_beyond(new, PER_WORDS[state.per]):
-                raise self._error(
-                    f"it returns a value for each {new.per.name.lower()} for {state.name!r}, which has "
-                    f"per={state.per!r}: reduce it, as with ops.mean(x, per={state.per!r})"
-                )
-        return real(results[0]), kept
-
-    @property
-    def place(self) -> str:
-        return place_of(self.function)
-
-    def _error(self, cause: str, frame: traceback.FrameSummary | None = None) -> RuleError:
+    def error(self, cause: str, frame: traceback.FrameSummary | None = None) -> RuleError:
         if frame is None:
             return RuleError(f"rule {self.name} ({self.place}): {cause}")
         return RuleError(f"rule {self.name} ({frame.filename}:{frame.lineno}): {cause}\n    {frame.line}")
@@ -285,23 +256,8 @@ class Rule:
         return f"<fusestep rule {self.name}>"
 
 
-def _varies_beyond(x: Expr, per: Per) -> bool:
-    if x.per.axes_beyond(per) or per is not Per.ALL:
-        return bool(x.per.axes_beyond(per))
-    # Keywords and the count may differ between parameters too, and then the first parameter's are used.
-    parts = walk([x], lambda expr: expr.per <= Per.ALL)
-    return any(expr.per > Per.ALL and expr.op in (Op.STORED, Op.FIELD) and expr.value != STEP for expr in parts)
-
-
-def _is_library(filename: str) -> bool:
-    return filename.startswith(_LANGUAGE) or not {"torch", "numpy"}.isdisjoint(Path(filename).parts[-4:-1])
-
-
 def _find(module: str, qualified_name: str) -> Any:
-    found: Any = import_module(module)
-    for name in qualified_name.split("."):
-        found = getattr(found, name)
-    return found
+    return attrgetter(qualified_name)(import_module(module))
 
 
 def rule(state: Iterable[str | State] = ()) -> Callable[[Callable[..., Any]], Rule]:
@@ -323,12 +279,7 @@ def algorithm(
     def declare(function: Callable[..., Any]) -> Rule:
         plain = rule(state)(function)
         inputs = [name for name in plain.keywords if name not in {*plain.switches, *fields.get("constants", ())}]
-        return Rule(
-            function,
-            plain.states,
-            ranges={**dict.fromkeys(inputs, NONNEGATIVE), **(ranges or {})},
-            built_in=True,
-            **fields,
-        )
+        all_ranges = {**dict.fromkeys(inputs, NONNEGATIVE), **(ranges or {})}
+        return Rule(function, plain.states, ranges=all_ranges, built_in=True, **fields)
 
     return declare

@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from fusestep.language.bits import from_bits, to_bits
+from fusestep.language.calling import call_rule
 from fusestep.language.expr import PER_WORDS, VECTORS, Expr, Op, Per, rewrite, select, walk
 from fusestep.language.inputs import LISTED, STEP, Constant, Number, Role, Scope, Storage, shared, stored
 from fusestep.language.matrix_ops import MatrixOp
@@ -26,6 +27,7 @@ GRADIENT, WEIGHT = stored(Role.GRADIENT), stored(Role.WEIGHT)
 LAST_WHOLE_COUNT = 2**24  # float32 counts no further in ones
 _CYCLE = 2**18 - 1
 _FIRST_DITHERED_STEP = 2**12  # before it, a running sum's roundings add up to under 0.03%
+_GOLDEN_RATIO = 0.6180339887498949  # its multiples spread evenly from 0 to 1 over any run of steps
 
 
 def _next(count: Expr) -> Expr:
@@ -41,8 +43,7 @@ def _dithered(x: Expr) -> Expr:
     """Rounds a tensor's own number to float32 without bias, late in a run. A sum would grow too fast, and then stop."""
     nearest = from_bits(to_bits(x))
     other = from_bits(select(abs(x) > abs(nearest), to_bits(x) + 1, to_bits(x) - 1))
-    # Multiples of the golden ratio spread evenly from 0 to 1 over any run of steps.
-    threshold = NEXT_STEP * 0.6180339887498949 - floor(NEXT_STEP * 0.6180339887498949)
+    threshold = NEXT_STEP * _GOLDEN_RATIO - floor(NEXT_STEP * _GOLDEN_RATIO)
     return select((NEXT_STEP > _FIRST_DITHERED_STEP) & ((x - nearest) / (other - nearest) > threshold), other, x)
 
 
@@ -82,10 +83,14 @@ class Update:
         return bool(self.shared_names) or any(expr.op in REDUCTIONS and expr.per is Per.ALL for expr in parts)
 
     def rewritten(self, change: Callable[[Expr], Expr]) -> Update:
-        new = iter(rewrite(self.outputs, change))
-        applies = next(new)
-        writes, reports, norms = ({key: next(new) for key in each} for each in (self.writes, self.reports, self.norms))
-        return replace(self, writes=writes, applies=applies, reports=reports, norms=norms)
+        """Returns it with every expression replaced by what `change` makes of it."""
+        new = dict(zip(self.outputs, rewrite(self.outputs, change), strict=True))
+
+        def changed(values: Mapping[Any, Expr]) -> dict[Any, Expr]:
+            return {key: new[x] for key, x in values.items()}
+
+        writes, reports, norms = changed(self.writes), changed(self.reports), changed(self.norms)
+        return replace(self, writes=writes, applies=new[self.applies], reports=reports, norms=norms)
 
     def with_gradient(self, gradient: Expr) -> Update:
         return self.rewritten(lambda expr: gradient if expr is GRADIENT else expr)
@@ -134,7 +139,7 @@ def trace(
         bound.setdefault(STEP, NEXT_STEP if counted else 2)
     old = [_before(state) if used else None for state, used in zip(rule.states, in_use, strict=True)]
     context = Trace(ndim, stacked, sys.float_info.epsilon if work is Storage.FLOAT64 else 2.0**-23)
-    weight, new = context.run(partial(rule.trace, WEIGHT, GRADIENT, old, bound))
+    weight, new = context.run(partial(call_rule, rule, WEIGHT, GRADIENT, old, bound))
     writes: dict[Any, Expr] = {Role.WEIGHT: weight}
     for state, before, value in zip(rule.states, old, new, strict=True):
         if value is None or value is before:
@@ -146,7 +151,7 @@ def trace(
         writes[STEP] = NEXT_STEP
     writes_vectors = any(x is not None and x.per in VECTORS for x in old)
     needs_sparse = any(expr is LISTED for expr in walk(writes.values()))
-    return Update(work, writes, ALWAYS, {}, context.asked_ndim, writes_vectors, needs_sparse)
+    return Update(work, writes, asked_ndim=context.asked_ndim, writes_vectors=writes_vectors, needs_sparse=needs_sparse)
 
 
 def _before(state: State) -> Expr:
