@@ -91,15 +91,20 @@ class Per(IntEnum):
     @property
     def axes(self) -> tuple[str, ...]:
         """The axes along which it varies, of a tensor seen as a stack of matrices."""
-        if self in VECTORS:
-            return {Per.MATRIX: AXES[:1], Per.ROW: AXES[:2], Per.COLUMN: AXES[::2]}[self]
-        return AXES if self > Per.TENSOR else ()
+        return _AXES_OF.get(self, ())
 
     def axes_beyond(self, other: Per) -> list[str]:
         return [axis for axis in self.axes if axis not in other.axes]
 
 
 AXES = ("matrices", "rows", "columns")
+_AXES_OF = {
+    Per.MATRIX: ("matrices",),
+    Per.ROW: ("matrices", "rows"),
+    Per.COLUMN: ("matrices", "columns"),
+    Per.BLOCK: AXES,
+    Per.ELEMENT: AXES,
+}
 VECTORS = (Per.MATRIX, Per.ROW, Per.COLUMN)
 PER_WORDS = {per.name.lower(): per for per in (Per.ELEMENT, Per.ROW, Per.COLUMN, Per.MATRIX, Per.TENSOR, Per.ALL)}
 
@@ -335,6 +340,7 @@ def constant(value: object, kind: Kind) -> Expr:
 
 
 def apply(op: Op, kind: Kind, *args: Expr) -> Expr:
+    """Records an operation. Its result varies along every axis that an argument does."""
     pers = {Per.ALL, *(arg.per for arg in args)}
     return Expr(op, kind, Per.ELEMENT if {Per.ROW, Per.COLUMN} <= pers else max(pers), args)
 
@@ -345,6 +351,7 @@ def count_along(axes: Iterable[str]) -> Expr:
 
 
 def real(value: Value) -> Expr:
+    """Makes a constant of a number, and 1 or 0 of a comparison."""
     if not isinstance(value, Expr):
         return constant(value, Kind.REAL)
     return select(value, 1.0, 0.0) if value.kind is Kind.BOOL else value
@@ -361,6 +368,7 @@ def select(condition: Expr, a: Value, b: Value) -> Expr:
 
 
 def _alike(a: Value, b: Value) -> tuple[Expr, Expr]:
+    """Returns both as integers if either is one, and otherwise as reals."""
     if any(isinstance(x, Expr) and x.kind is Kind.INT for x in (a, b)):
         a, b = (x if isinstance(x, Expr) else constant(x, Kind.INT) for x in (a, b))
         assert a.kind is b.kind
@@ -376,10 +384,10 @@ def _power(base: Expr, exponent: Value) -> Expr:
             return apply(Op.SQRT, Kind.REAL, base)
         if exponent in range(1, _MAX_UNROLLED_POWER):
             half, odd = divmod(int(float(exponent)), 2)
-            if not half:
+            if half == 0:
                 return base
-            root = _power(base, half)
-            return root * root * base if odd else root * root
+            factor = _power(base, half)
+            return factor * factor * base if odd else factor * factor
     power = real(exponent)
     size = apply(Op.EXP, Kind.REAL, power * apply(Op.LOG, Kind.REAL, abs(base)))
     parity = power - 2 * apply(Op.FLOOR, Kind.REAL, power / 2)

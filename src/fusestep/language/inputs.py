@@ -107,11 +107,12 @@ def shared(name: str) -> Expr:
 
 
 def position(per: Per) -> Expr:
-    """Which row or column this is, in its whole matrix."""
+    """Returns which row or column this is, in its whole matrix."""
     axis = per.axes[-1]
     index = Expr(Op.INDEX, Kind.INT, per)
-    held = Field(FieldKind.LOCAL_SIZE, axis).read()
-    return to_real(index - quotient(index, held) * held + Field(FieldKind.OFFSET, axis).read())
+    local_size = Field(FieldKind.LOCAL_SIZE, axis).read()
+    in_shard = index - quotient(index, local_size) * local_size
+    return to_real(in_shard + Field(FieldKind.OFFSET, axis).read())
 
 
 def stored(name: Name, per: Per = Per.ELEMENT) -> Expr:

@@ -37,7 +37,9 @@ class MatrixOp:
     def __call__(self, *arguments: Expr) -> Any:
         """Records it in the rule's graph. The arguments are its matrices, and then its numbers."""
         first = Expr(Op.MATRIX_OP, Kind.REAL, Per.ELEMENT, arguments, self)
-        return first if self.results == 1 else (first, *(later_result(first, k) for k in range(1, self.results)))
+        if self.results == 1:
+            return first
+        return first, *(later_result(first, index) for index in range(1, self.results))
 
 
 def later_result(first: Expr, index: int) -> Expr:
@@ -95,6 +97,8 @@ class FunctionOp(MatrixOp):
         return {name: value.value for name, value in self.keywords if isinstance(value, Constant)}
 
     def keyword_values(self, value_of: Callable[[Operand], Any]) -> dict[str, Any]:
+        """Returns the keywords as the function gets them, with `value_of` each operand in its place."""
+
         def bound(value: Any) -> Any:
             if isinstance(value, Constant):
                 return value.value
@@ -163,16 +167,13 @@ class MatrixFunction:
             )
         if unknown := keywords.keys() - self._defaults.keys():
             raise self.error(f"it has no keyword {min(unknown)!r}: put its keywords after a `*`")
-        values: list[Expr] = []
-        described = tuple(
-            (name, self._described(name, keywords.get(name, default), values))
-            for name, default in self._defaults.items()
-        )
-        op = FunctionOp(self, described)
-        return op(*map(real, matrices), *values)
+        computed: list[Expr] = []
+        given = self._defaults | keywords
+        op = FunctionOp(self, tuple((name, self._as_keyword(name, value, computed)) for name, value in given.items()))
+        return op(*map(real, matrices), *computed)
 
-    def _described(self, name: str, value: Any, values: list[Expr]) -> Any:
-        """Returns what stands for a keyword's value, and appends to `values` what a step must compute of it."""
+    def _as_keyword(self, name: str, value: Any, computed: list[Expr]) -> Any:
+        """Returns a Constant, an Operand or a tuple of these, and appends each operand's expression to `computed`."""
         if value is inspect.Parameter.empty:
             raise self.error(f"it needs the keyword {name!r}")
         if isinstance(value, Constant):
@@ -180,7 +181,7 @@ class MatrixFunction:
         if value is None or isinstance(value, bool | str):
             return Constant(value)
         if isinstance(value, tuple | list) and not any(isinstance(item, Due) for item in value):
-            return tuple(self._described(name, item, values) for item in value)
+            return tuple(self._as_keyword(name, item, computed) for item in value)
         number: Any = value.condition if isinstance(value, Due) else value
         if not isinstance(number, Expr | numbers.Real):
             raise self.error(f"{name} is a {type(value).__name__}: pass a number, a bool, a string or None")
@@ -189,9 +190,9 @@ class MatrixFunction:
                 f"{name} has a value for each {number.per.name.lower()}, but a keyword has one for the parameter: "
                 "make it a positional argument"
             )
-        values.append(real(number))  # type: ignore[arg-type]
+        computed.append(real(number))  # type: ignore[arg-type]
         is_comparison = isinstance(number, Expr) and number.kind is Kind.BOOL
-        return Operand(len(values) - 1, is_comparison, isinstance(value, Due))
+        return Operand(len(computed) - 1, is_comparison, is_due=isinstance(value, Due))
 
     def __repr__(self) -> str:
         return f"<fusestep matrix op {self.name} at {id(self):#x}>"  # graphs tell their nodes apart by this text

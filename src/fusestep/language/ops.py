@@ -1,6 +1,5 @@
 """The functions of `fusestep.ops`, each built from the few operations that back ends implement."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -56,14 +55,18 @@ def floor(x: Value) -> Expr:
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """Evaluates the polynomial whose constant term comes first."""
-    return functools.reduce(lambda higher, each: higher * x + each, coefficients[-2::-1], real(coefficients[-1]))
+    result = real(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + coefficient
+    return result
 
 
 def tanh(x: Value) -> Expr:
     """The hyperbolic tangent."""
     x = real(x)
     # Near 0 the form with exp cancels, so sinh and cosh come from their series.
-    sinh, cosh = ([1 / math.factorial(n) for n in range(first, 16, 2)] for first in (1, 0))
+    sinh = [1 / math.factorial(n) for n in range(1, 16, 2)]
+    cosh = [1 / math.factorial(n) for n in range(0, 16, 2)]
     near_zero = x * _polynomial(x * x, sinh) / _polynomial(x * x, cosh)
     return select(abs(x) < 0.5, near_zero, sign(x) * (1 - 2 / (exp(2 * abs(x)) + 1)))
 
@@ -72,7 +75,7 @@ def atan2(y: Value, x: Value) -> Expr:
     """The angle of the point (x, y), from -π to π."""
     y, x = real(y), real(x)
     low, high = minimum(abs(x), abs(y)), maximum(abs(x), abs(y))
-    ratio = select(low == high, high != 0, low / high)
+    ratio = select(low == high, select(high != 0, 1, 0), low / high)  # 0 / 0 and inf / inf would be NaN
     # Within π/8 of 0, twenty terms of the series reach float64's precision.
     is_far = ratio > math.tan(math.pi / 8)
     t = select(is_far, (ratio - 1) / (ratio + 1), ratio)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -33,6 +33,7 @@ class Graph(NamedTuple):
     outputs: tuple[Output, ...]
 
     def reads(self, op: Op) -> list[int]:
+        """Returns the indices of the inputs that it reads with this op."""
         return sorted({node.value for node in self.nodes if node.op is op})
 
     def writes(self, op: Op) -> list[Output]:
@@ -65,7 +66,9 @@ class Program:
     @cached_property
     def pers(self) -> list[Per]:
         """Each buffer's `per` as the kernel sees it. To a pass over rows, they are elements, and a matrix is a row."""
-        seen_as = {} if self.domain is Per.ELEMENT else {Per.MATRIX: Per.ROW} | {self.domain: Per.ELEMENT}
+        seen_as = {self.domain: Per.ELEMENT}
+        if self.domain in (Per.ROW, Per.COLUMN):
+            seen_as[Per.MATRIX] = Per.ROW
         return [seen_as.get(buffer.per, buffer.per) for buffer in self.buffers]
 
     @cached_property
@@ -104,8 +107,10 @@ class Program:
     @property
     def kernels(self) -> list[str]:
         """What a back end with tables launches, in order. The last two add up partial sums."""
-        needed = {"scalars": self.scalars.outputs, "elements": self.elements.outputs, "sums": self.sums}
-        return [name for name, outputs in (needed | {"vector_sums": self.vector_sums}).items() if outputs]
+        outputs = dict(
+            scalars=self.scalars.outputs, elements=self.elements.outputs, sums=self.sums, vector_sums=self.vector_sums
+        )
+        return [name for name in outputs if outputs[name]]
 
     @property
     def changes_state(self) -> bool:
@@ -132,50 +137,69 @@ class Program:
         return isinstance(other, Program) and self._text == other._text
 
 
+class _Write(NamedTuple):
+    """An `Output` whose value is not a node yet."""
+
+    op: Op
+    value: Expr
+    target: int
+    is_vector: bool = False
+
+
+class _Builder:
+    """Makes a program's graphs, and numbers its buffers, numbers, fields and uniforms in the order of first use."""
+
+    def __init__(self, gradient: Buffer, applies: Expr) -> None:
+        self.indices: dict[Op, dict[Any, int]] = {Op.LOAD: {}, Op.NUMBER: {}, Op.FIELD: {}, Op.UNIFORM: {}}
+        self.index(Op.LOAD, gradient)
+        self.index(Op.UNIFORM, applies)
+
+    def index(self, op: Op, item: object) -> int:
+        return self.indices[op].setdefault(item, len(self.indices[op]))
+
+    def stores(self, stores: Mapping[Buffer, Expr]) -> list[_Write]:
+        return [_Write(Op.STORE, x, self.index(Op.LOAD, buffer)) for buffer, x in stores.items()]
+
+    def graph(self, writes: Sequence[_Write], is_uniform: Callable[[Expr], bool] = lambda expr: False) -> Graph:
+        """Lists the nodes that the writes need. What `is_uniform` is read, and not computed."""
+        nodes: list[Node] = []
+        node_of: dict[Expr, int] = {}
+        for expr in walk([write.value for write in writes], stop_at=is_uniform):
+            if not is_uniform(expr):
+                value = self.index(expr.op, expr.value) if expr.op in self.indices else expr.value
+                nodes.append(Node(expr.op, expr.kind, tuple(node_of[arg] for arg in expr.args), value))
+            elif expr.kind is not Kind.BOOL:
+                nodes.append(Node(Op.UNIFORM, expr.kind, (), self.index(Op.UNIFORM, expr)))
+            else:  # a bool is stored as an integer, so this reads 0 < it
+                nodes.append(Node(Op.CONST, Kind.INT, (), 0))
+                nodes.append(Node(Op.UNIFORM, Kind.INT, (), self.index(Op.UNIFORM, expr)))
+                nodes.append(Node(Op.LT, Kind.BOOL, (len(nodes) - 2, len(nodes) - 1), None))
+            node_of[expr] = len(nodes) - 1
+        outputs = (Output(write.op, node_of[write.value], write.target, write.is_vector) for write in writes)
+        return Graph(tuple(nodes), tuple(outputs))
+
+
 def build_program(
     work: Storage,
-    first: Buffer,
+    gradient: Buffer,
     stores: Mapping[Buffer, Expr],
-    numbers: Mapping[Number, Expr] | None = None,
-    sums: Mapping[Number | Buffer, tuple[Op, Expr]] | None = None,
+    numbers: Mapping[Number, Expr] = {},
+    sums: Mapping[Number | Buffer, tuple[Op, Expr]] = {},
     applies: Expr = ALWAYS,
     domain: Per = Per.ELEMENT,
 ) -> Program:
     """Splits a pass at the values that are the same for a whole tensor. Each sum is an operation and its argument."""
-    indices: dict[Op, dict[Any, int]] = {Op.LOAD: {first: 0}, Op.NUMBER: {}, Op.FIELD: {}, Op.UNIFORM: {applies: 0}}
-
-    def index(op: Op, item: object) -> int:
-        return indices[op].setdefault(item, len(indices[op]))
-
-    def graph(outputs: Sequence[tuple[Any, ...]], hoists: bool) -> Graph:
-        def is_uniform(expr: Expr) -> bool:
-            return hoists and Per.CONSTANT < expr.per <= Per.TENSOR
-
-        nodes: list[Node] = []
-        place: dict[Expr, int] = {}
-        for expr in walk([expr for _, expr, *_ in outputs], is_uniform):
-            if not is_uniform(expr):
-                value = index(expr.op, expr.value) if expr.op in indices else expr.value
-                nodes.append(Node(expr.op, expr.kind, tuple(place[arg] for arg in expr.args), value))
-            elif expr.kind is not Kind.BOOL:
-                nodes.append(Node(Op.UNIFORM, expr.kind, (), index(Op.UNIFORM, expr)))
-            else:  # a bool is stored as an integer
-                nodes += [Node(Op.CONST, Kind.INT, (), 0), Node(Op.UNIFORM, Kind.INT, (), index(Op.UNIFORM, expr))]
-                nodes.append(Node(Op.LT, Kind.BOOL, (len(nodes) - 2, len(nodes) - 1), None))
-            place[expr] = len(nodes) - 1
-        return Graph(tuple(nodes), tuple(Output(op, place[expr], *target) for op, expr, *target in outputs))
-
-    by_element: list[tuple[Any, ...]] = [
-        (Op.STORE, x, index(Op.LOAD, buffer)) for buffer, x in stores.items() if buffer.per > Per.TENSOR
-    ]
-    for target, (op, x) in (sums or {}).items():
+    builder = _Builder(gradient, applies)
+    by_element = builder.stores({buffer: x for buffer, x in stores.items() if buffer.per > Per.TENSOR})
+    for target, (op, x) in sums.items():
         is_vector = isinstance(target, Buffer)
-        by_element.append((op, x, index(Op.LOAD if is_vector else Op.NUMBER, target), is_vector))
-    elements = graph(by_element, hoists=True)
-    by_tensor = [(Op.STORE, x, index(Op.LOAD, buffer)) for buffer, x in stores.items() if buffer.per <= Per.TENSOR]
-    by_tensor += [(Op.NUMBER, x, index(Op.NUMBER, number)) for number, x in (numbers or {}).items()]
-    if by_tensor or len(indices[Op.UNIFORM]) > 1 or applies is not ALWAYS:
-        by_tensor[:0] = [(Op.UNIFORM, x, slot) for x, slot in indices[Op.UNIFORM].items()]
-    scalars = graph(by_tensor, hoists=False)
-    buffers, used_numbers, fields = (tuple(indices[op]) for op in (Op.LOAD, Op.NUMBER, Op.FIELD))
+        by_element.append(_Write(op, x, builder.index(Op.LOAD if is_vector else Op.NUMBER, target), is_vector))
+    elements = builder.graph(by_element, is_uniform=lambda expr: Per.CONSTANT < expr.per <= Per.TENSOR)
+
+    by_tensor = builder.stores({buffer: x for buffer, x in stores.items() if buffer.per <= Per.TENSOR})
+    by_tensor += [_Write(Op.NUMBER, x, builder.index(Op.NUMBER, number)) for number, x in numbers.items()]
+    uniforms = [_Write(Op.UNIFORM, x, index) for x, index in builder.indices[Op.UNIFORM].items()]
+    needs_scalars = by_tensor or len(uniforms) > 1 or applies is not ALWAYS
+    scalars = builder.graph(uniforms + by_tensor if needs_scalars else [])
+    buffers, used_numbers, fields = (tuple(builder.indices[op]) for op in (Op.LOAD, Op.NUMBER, Op.FIELD))
     return Program(buffers, used_numbers, fields, work, scalars, elements, domain)

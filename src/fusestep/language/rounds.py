@@ -21,8 +21,10 @@ from fusestep.language.schedule import Barrier, MatrixStage, Stage, Term
 from fusestep.language.update import Update
 
 
-class Placement(NamedTuple):
-    cuts: Mapping[Expr, int]  # in the graph's order, each with its round
+class Assignment(NamedTuple):
+    """The round of each cut and each write."""
+
+    cuts: Mapping[Expr, int]  # in the graph's order
     last: int
     early: Mapping[Name, int] = {}  # the values that are written before the last round
 
@@ -65,19 +67,22 @@ class _Pass:
 
 
 class Rounds:
-    def __init__(self, update: Update, gradient: Buffer, sharded_axes: frozenset[str], placement: Placement) -> None:
-        self._update, self._gradient, self._sharded_axes, self._placement = update, gradient, sharded_axes, placement
-        self._index = {cut: index for index, cut in enumerate(placement.cuts)}
-        self._known = {cut: self._result(cut) for cut in placement.cuts}  # what a pass loads and does not compute
-        for cut in placement.cuts:
-            if cut.op is Op.MATRIX_OP:
-                later = enumerate(self._operands(cut)[0][1 : cut.value.op.results], start=1)
-                self._known |= {later_result(cut, index): buffer.load() for index, buffer in later}
+    def __init__(self, update: Update, gradient: Buffer, sharded_axes: frozenset[str], assignment: Assignment) -> None:
+        self._update, self._gradient, self._sharded_axes, self._assignment = update, gradient, sharded_axes, assignment
+        self._index = {cut: index for index, cut in enumerate(assignment.cuts)}
+        self._known: dict[Expr, Expr] = {}  # what a pass loads and does not compute
+        for cut in assignment.cuts:
+            if cut.op is not Op.MATRIX_OP:
+                self._known[cut] = self._reduced(cut)
+                continue
+            buffers = self._matrix_buffers(cut)
+            self._known[cut] = buffers[0].load()
+            self._known |= {later_result(cut, index): buffers[index].load() for index in range(1, cut.value.op.results)}
         self._overwritten: set[Buffer] = set()
 
     def stages(self, merges_writes: bool) -> Iterator[Stage]:
         """Yields the stages. Without `merges_writes`, no pass that writes state computes what a later one needs."""
-        cuts, last, early = self._placement
+        cuts, last, early = self._assignment
         numbers = {Number(Scope.REPORT, name): x for name, x in self._update.reports.items()}
         numbers |= {key: x for key, x in self._update.writes.items() if isinstance(key, Number)}
         buffers = {key: x for key, x in self._update.writes.items() if isinstance(key, Buffer)}
@@ -85,7 +90,8 @@ class Rounds:
             due = [cut for cut in cuts if cuts[cut] == index]
             writes = {buffer: x for buffer, x in buffers.items() if early.get(buffer.name, last) == index}
             for each in self._passes(due, {**writes, **numbers} if index == last else writes, merges_writes):
-                yield from self._program(each)
+                if program := self._program(each):
+                    yield program
             self._overwritten |= writes.keys()
             for buffer, x in writes.items():
                 if buffer.storage is self._update.work and x.per is buffer.per:  # loading gives it back exactly
@@ -95,27 +101,33 @@ class Rounds:
             yield from (self._matrix_stage(cut) for cut in due if cut.op is Op.MATRIX_OP)
 
     def _passes(self, cuts: list[Expr], writes: Mapping[Any, Expr], merges_writes: bool) -> list[_Pass]:
-        passes = {domain: _Pass(domain) for domain in (*VECTORS, Per.ELEMENT)}
-        writing = passes if merges_writes else {domain: _Pass(domain) for domain in VECTORS}
+        """Divides a round's cuts and writes among its passes, and returns those in order."""
+        vectors, elements = {domain: _Pass(domain) for domain in VECTORS}, _Pass(Per.ELEMENT)
+        if merges_writes:
+            writers, ordered = vectors, [*vectors.values(), elements]
+        else:
+            writers = {domain: _Pass(domain) for domain in VECTORS}
+            ordered = [*vectors.values(), *writers.values(), elements]
         for cut in cuts:
-            passes[domain_of(cut)].cuts.append(cut)
+            vectors.get(domain_of(cut), elements).cuts.append(cut)
         for key, x in writes.items():
-            writer = writing[key.per] if isinstance(key, Buffer) and key.per in VECTORS else passes[Per.ELEMENT]
+            writer = writers[key.per] if isinstance(key, Buffer) and key.per in VECTORS else elements
             writer.writes[key] = x
-        *ordered, elements = passes.values()
         if any(key.name is Role.WEIGHT for key in writes):
             elements.norms = self._update.norms
-        if not merges_writes:
-            ordered += writing.values()
-        ordered.append(elements)
         for each in reversed(ordered):
-            others = [per for per in VECTORS if per is not each.domain]
-            for x in walk(each.outputs, lambda x, others=others: x in self._known or x.per in others):  # type: ignore[misc]
-                if x.per in others and x not in self._known:
-                    passes[x.per].for_others[x] = None
+            for x in self._needed_from_others(each):
+                vectors[x.per].for_others[x] = None
         return ordered
 
-    def _program(self, each: _Pass) -> Iterator[Program]:
+    def _needed_from_others(self, each: _Pass) -> list[Expr]:
+        """Returns the values for each row, column or matrix that another kind of pass must store for this one."""
+        others = [per for per in VECTORS if per is not each.domain]
+        used = walk(each.outputs, stop_at=lambda x: x in self._known or x.per in others)
+        return [x for x in used if x.per in others and x not in self._known]
+
+    def _program(self, each: _Pass) -> Program | None:
+        """Builds a pass, unless it has nothing to do. What it stores for other passes is known from then on."""
         known = self._known
         applies = self._update.applies if any(isinstance(key, Buffer) for key in each.writes) else ALWAYS
         outputs = [applies, *each.outputs]
@@ -134,57 +146,64 @@ class Rounds:
             Number(Scope.KEPT, name): (Op.SUM_SQUARES, now[x]) for name, x in each.norms.items()
         }
         for cut in each.cuts:
-            x = now[cut.args[0]]
+            arguments = [now[arg] for arg in cut.args]
             if cut.op is Op.MATRIX_OP:
-                buffers, operands = self._operands(cut)
-                stores |= zip(buffers, map(now.__getitem__, cut.args), strict=False)
-                numbers |= zip(operands, map(now.__getitem__, cut.args[len(buffers) :]), strict=True)
-            elif x.per > Per.TENSOR:
-                sums[self._places(cut)[0]] = (cut.op, x)
+                buffers = self._matrix_buffers(cut)
+                stores |= zip(buffers, arguments[: len(buffers)], strict=True)
+                numbers |= zip(self._matrix_numbers(cut), arguments[len(buffers) :], strict=True)
+                continue
+            (x,) = arguments
+            if x.per > Per.TENSOR:
+                sums[self._target(cut)] = (cut.op, x)
             elif x.per is not Per.CONSTANT or x.value != REDUCTIONS[cut.op]:
                 numbers[Number(Scope.TERM, cut.value)] = x * x if cut.op is Op.SUM_SQUARES else x
         runs = now[applies]
         if each.norms:  # a skipped step has them too, so the pass runs, and stores what was there
             stores |= {key: select(runs, x, key.load()) for key, x in stores.items() if key in each.writes}
             runs = ALWAYS
-        if stores or numbers or sums:
-            yield build_program(self._update.work, self._gradient, stores, numbers, sums, runs, each.domain)
+        if not (stores or numbers or sums):
+            return None
+        return build_program(self._update.work, self._gradient, stores, numbers, sums, runs, each.domain)
 
     def _scratch(self, x: Expr, label: str) -> Buffer:
         storage = Storage.INT32 if x.kind is Kind.INT else self._update.work
         return Buffer(Role.SCRATCH, storage, storage.dtype, x.per, label)
 
-    def _places(self, cut: Expr) -> tuple[Number, Number] | tuple[Buffer, Buffer]:
-        """Returns where a pass writes a reduction, and where later ones read it."""
+    def _target(self, cut: Expr) -> Number | Buffer:
+        """Returns where a pass writes a reduction."""
         if cut.per in VECTORS:
-            buffer = self._scratch(cut, str(self._index[cut]))
-            return buffer, buffer
+            return self._scratch(cut, str(self._index[cut]))
         name = cut.value if cut.per is Per.ALL else self._index[cut]
-        if needs_barrier(cut, self._sharded_axes):
-            return Number(Scope.TERM, name), Number(Scope.RESULT, name)
-        return Number(Scope.SUM, name), Number(Scope.SUM, name)
+        return Number(Scope.TERM if needs_barrier(cut, self._sharded_axes) else Scope.SUM, name)
+
+    def _reduced(self, cut: Expr) -> Expr:
+        """Returns a reduction's result, as later passes read it."""
+        target = self._target(cut)
+        if isinstance(target, Buffer):
+            return target.load()
+        result = Number(Scope.RESULT, target.name) if target.scope is Scope.TERM else target
+        return result.read(cut.per)
 
     def _term(self, cut: Expr) -> Term:
-        place = self._places(cut)[0]
-        key = place if isinstance(place, Buffer) else place.name
+        target = self._target(cut)
+        key = target if isinstance(target, Buffer) else target.name
         return Term(key, cut.op.combiner, max(cut.args[0].per, Per.TENSOR), cut.per)
 
-    def _operands(self, cut: Expr) -> tuple[tuple[Buffer, ...], tuple[Number, ...]]:
-        """Returns where a pass writes a matrix op's matrices, and its numbers."""
-        labels = [f"{self._index[cut]}.{place}" for place in range(len(cut.args))]
-        buffers = tuple(each._replace(suffix=label) for each, label in zip(cut.value.scratch, labels, strict=False))
-        return buffers, tuple(Number(Scope.OPERAND, label) for label in labels[len(buffers) :])
+    def _matrix_buffers(self, cut: Expr) -> tuple[Buffer, ...]:
+        """Returns where a pass writes a matrix op's matrices, and where the op leaves its results."""
+        return tuple(each._replace(suffix=f"{self._index[cut]}.{at}") for at, each in enumerate(cut.value.scratch))
+
+    def _matrix_numbers(self, cut: Expr) -> tuple[Number, ...]:
+        """Returns where a pass writes a matrix op's numbers, which follow its matrices among the arguments."""
+        places = range(len(cut.value.scratch), len(cut.args))
+        return tuple(Number(Scope.OPERAND, f"{self._index[cut]}.{at}") for at in places)
 
     def _matrix_stage(self, cut: Expr) -> MatrixStage:
-        buffers, numbers = self._operands(cut)
-        op, values = cut.value.op, rewrite(cut.args[len(buffers) :], known=self._known)
-        wanted = [*op.due_operands, len(numbers) - 1] if isinstance(op, FunctionOp) else []
-        conditions = tuple(
-            (index, build_program(self._update.work, self._gradient, {}, {numbers[index]: values[index]}))
-            for index in wanted
-        )
-        return cut.value._replace(scratch=buffers, numbers=numbers, conditions=conditions)
-
-    def _result(self, cut: Expr) -> Expr:
-        place = self._places(cut)[1] if cut.op in REDUCTIONS else self._operands(cut)[0][0]
-        return place.load() if isinstance(place, Buffer) else place.read(cut.per)
+        op, buffers, numbers = cut.value.op, self._matrix_buffers(cut), self._matrix_numbers(cut)
+        conditions = []
+        if isinstance(op, FunctionOp):
+            values = rewrite(cut.args[len(buffers) :], known=self._known)
+            for index in (*op.due_operands, len(numbers) - 1):  # the last says whether the step applies
+                program = build_program(self._update.work, self._gradient, {}, {numbers[index]: values[index]})
+                conditions.append((index, program))
+        return cut.value._replace(scratch=buffers, numbers=numbers, conditions=tuple(conditions))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple
 
 from fusestep.language.expr import Expr, Op, Per, walk
 from fusestep.language.inputs import Buffer, Name, Role
-from fusestep.language.rounds import OverwrittenError, Placement, Rounds, domain_of, is_cut, needs_barrier
+from fusestep.language.rounds import Assignment, OverwrittenError, Rounds, domain_of, is_cut, needs_barrier
 from fusestep.language.schedule import Schedule
 from fusestep.language.update import Update
 
@@ -19,7 +20,13 @@ def _cuts_under(outputs: Iterable[Expr]) -> list[Expr]:
 
 
 def _first_round_for(outputs: Iterable[Expr], rounds: Mapping[Expr, int]) -> int:
+    """Returns the first round in which the outputs can be computed."""
     return max((rounds[cut] + 1 for cut in _cuts_under(outputs)), default=0)
+
+
+class _Candidate(NamedTuple):
+    assignment: Assignment
+    schedule: Schedule
 
 
 class _Scheduler:
@@ -30,26 +37,27 @@ class _Scheduler:
         for user in self._cuts:
             for cut in _cuts_under(user.args):
                 self._users[cut].append(user)
-        self._large: dict[Name, list[Expr]] = {}  # the writes that take a pass, and what each depends on
+        self._large_writes: dict[Name, list[Expr]] = {}  # those that take a pass, and what each depends on
         for key, x in update.writes.items():
             if isinstance(key, Buffer) and key.per > Per.TENSOR:
-                self._large.setdefault(key.name, [update.applies]).append(x)
-        if Role.WEIGHT in self._large:
-            self._large[Role.WEIGHT] += update.norms.values()
+                self._large_writes.setdefault(key.name, [update.applies]).append(x)
+        if Role.WEIGHT in self._large_writes:
+            self._large_writes[Role.WEIGHT] += update.norms.values()
 
-    def cheapest(self, placements: Iterable[Placement], merges_writes: bool) -> tuple[Placement, Schedule]:
+    def cheapest(self, assignments: Iterable[Assignment], merges_writes: bool) -> _Candidate:
         """Picks the one that moves the fewest bytes, and then has the fewest stages. Ties go to the last."""
         found = []
-        for placement in placements:
+        for assignment in assignments:
             with suppress(OverwrittenError):
-                rounds = Rounds(self._update, self._gradient, self._sharded_axes, placement)
-                found.append((placement, Schedule(tuple(rounds.stages(merges_writes)))))
-        return min(reversed(found), key=lambda pair: (pair[1].bytes_moved, len(pair[1].stages)))
+                rounds = Rounds(self._update, self._gradient, self._sharded_axes, assignment)
+                found.append(_Candidate(assignment, Schedule(tuple(rounds.stages(merges_writes)))))
+        return min(reversed(found), key=lambda each: (each.schedule.bytes_moved, len(each.schedule.stages)))
 
     def _after_barriers(self, rounds: Mapping[Expr, int]) -> int:
         return max((index + 1 for cut, index in rounds.items() if needs_barrier(cut, self._sharded_axes)), default=0)
 
-    def with_late_writes(self) -> Iterator[Placement]:
+    def with_late_writes(self) -> Iterator[Assignment]:
+        """Yields assignments that write only in the last round: with early cuts, and with tensor sums delayed."""
         rounds: dict[Expr, int] = {}
         for cut in self._cuts:
             if all(expr.op is not Op.MATRIX_OP for expr in walk([cut])):
@@ -59,9 +67,9 @@ class _Scheduler:
         for cut in self._cuts:
             if cut not in rounds:
                 rounds[cut] = max(_first_round_for(cut.args, rounds), earliest)
-        rounds = {cut: rounds[cut] for cut in self._cuts}
+        rounds = {cut: rounds[cut] for cut in self._cuts}  # an assignment has them in the graph's order
         last = _first_round_for(self._update.outputs, rounds)
-        yield Placement(rounds, last)
+        yield Assignment(rounds, last)
 
         # A later pass reads more of the state, so it may have loaded a tensor sum's inputs anyway.
         delayed = dict(rounds)
@@ -72,12 +80,12 @@ class _Scheduler:
             alike = (rounds[other] for other in self._cuts if other.args[0].per is cut.args[0].per)
             delayed[cut] = max(index for index in alike if index < needed_in)
         if delayed != rounds:
-            yield Placement(delayed, last)
+            yield Assignment(delayed, last)
 
-    def with_trailing_sums(self, placement: Placement) -> Iterator[Placement]:
+    def with_trailing_sums(self, assignment: Assignment) -> Iterator[Assignment]:
         """Moves the sums that only a tensor's own numbers need into the pass that writes the rest."""
-        rounds = dict(placement.cuts)
-        outputs = [x for values in self._large.values() for x in values]
+        rounds = dict(assignment.cuts)
+        outputs = [x for values in self._large_writes.values() for x in values]
         writing = max(_first_round_for(outputs, rounds), self._after_barriers(rounds))
         needed = set(walk(outputs))
         for cut in self._cuts:
@@ -85,16 +93,17 @@ class _Scheduler:
             if is_free and cut.per is Per.TENSOR and domain_of(cut) is Per.ELEMENT:
                 rounds[cut] = max(rounds[cut], writing)
         if (last := _first_round_for(self._update.outputs, rounds)) > writing:
-            yield Placement(rounds, last, dict.fromkeys(self._large, writing))
+            yield Assignment(rounds, last, dict.fromkeys(self._large_writes, writing))
 
-    def with_early_writes(self, placement: Placement) -> tuple[Placement, Schedule]:
-        best = self.cheapest([*self.with_trailing_sums(placement), placement], merges_writes=True)
-        for name, outputs in self._large.items():
-            placement = best[0]
-            first = max(_first_round_for(outputs, placement.cuts), self._after_barriers(placement.cuts))
-            if earlier := range(first, placement.early.get(name, placement.last)):
-                moved = (placement._replace(early={**placement.early, name: index}) for index in earlier)
-                best = self.cheapest([placement, *moved], merges_writes=True)
+    def with_early_writes(self, assignment: Assignment) -> _Candidate:
+        """Moves each value's write in turn to the round where it costs least."""
+        best = self.cheapest([*self.with_trailing_sums(assignment), assignment], merges_writes=True)
+        for name, outputs in self._large_writes.items():
+            assignment = best.assignment
+            first = max(_first_round_for(outputs, assignment.cuts), self._after_barriers(assignment.cuts))
+            if earlier := range(first, assignment.early.get(name, assignment.last)):
+                moved = (assignment._replace(early={**assignment.early, name: index}) for index in earlier)
+                best = self.cheapest([assignment, *moved], merges_writes=True)
         return best
 
 
@@ -110,8 +119,8 @@ def schedule(update: Update, gradient: Buffer, sharded_axes: frozenset[str] | No
     op that is a Python function.
     """
     scheduler = _Scheduler(update, gradient, sharded_axes or frozenset())
-    placement, best = scheduler.cheapest(scheduler.with_late_writes(), merges_writes=False)
+    assignment, best = scheduler.cheapest(scheduler.with_late_writes(), merges_writes=False)
     needs_python = best.matrix_ops if sharded_axes is not None else best.function_ops
     if writes_early and len(best.passes) > 1 and not needs_python:
-        best = scheduler.with_early_writes(placement)[1]
+        best = scheduler.with_early_writes(assignment).schedule
     return _shared(best.stages)
