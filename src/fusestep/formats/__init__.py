@@ -22,7 +22,7 @@ LOADED_WEIGHT_FORMATS: tuple[Callable[[Half], Format], ...] = (
     lambda half: Corrected(half, ErrorBits(8)),
     lambda half: Corrected(half, ErrorBits(16)),
 )
-"""With those that only another package's state comes in."""
+"""The weight formats that a checkpoint may have: ours, and those of other packages."""
 
 STATE_FORMATS: dict[str, Callable[[bool], tuple[Format, ...]]] = {
     "fp32": lambda nonnegative: (FP32,),

@@ -15,6 +15,10 @@ from fusestep.language.inputs import Buffer, Name, Storage
 class Correction(Format):
     """What to add to a weight."""
 
+    def unit(self, half: Half, visible: Expr) -> Expr | float:
+        """Returns what a correction of 1 adds to the weight that has these bits."""
+        return 1.0
+
 
 @dataclass(frozen=True)
 class KahanTerm(Correction):
@@ -47,6 +51,10 @@ class ErrorBits(Correction):
         code = larger(smaller(select(x == x, x, 0), 0.5), -0.5) * (2**self.bits - 2)
         return (to_int(code + select(code < 0, -0.5, 0.5)),)
 
+    def unit(self, half: Half, visible: Expr) -> Expr:
+        power_of_two = (visible << 16) & half.infinity
+        return half.decode(power_of_two + 0x10000) - half.decode(power_of_two)
+
 
 @dataclass(frozen=True)
 class Corrected(Format):
@@ -62,18 +70,13 @@ class Corrected(Format):
     def buffers(self, name: Name) -> tuple[Buffer, ...]:
         return Rounded(self.half).buffers(name) + self.correction.buffers(name)
 
-    def _unit(self, visible: Expr) -> Expr | float:
-        if isinstance(self.correction, KahanTerm):
-            return 1.0
-        power_of_two = (visible << 16) & self.half.infinity
-        return self.half.decode(power_of_two + 0x10000) - self.half.decode(power_of_two)
-
     def decode(self, *stored: Expr) -> Expr:
-        weight = Rounded(self.half).decode(stored[0])
-        whole = weight + self.correction.decode(stored[1]) * self._unit(stored[0])
+        visible, hidden = stored
+        weight = Rounded(self.half).decode(visible)
+        whole = weight + self.correction.decode(hidden) * self.correction.unit(self.half, visible)
         return select(whole == whole, whole, weight)
 
     def encode(self, x: Expr, noise: Expr) -> tuple[Expr, ...]:
         (visible,) = Rounded(self.half).encode(x, noise)
-        rest = (x - Rounded(self.half).decode(visible)) / self._unit(visible)
+        rest = (x - Rounded(self.half).decode(visible)) / self.correction.unit(self.half, visible)
         return visible, *self.correction.encode(rest, noise)

@@ -27,8 +27,8 @@ def encode(
 
     A value's place in `noise_order` picks its noise. `device_type` is where any matrix ops run.
     """
-
-    weight, hidden = formats[Role.WEIGHT].read(Role.WEIGHT), formats[Role.WEIGHT].hidden_at_zero
+    weight = formats[Role.WEIGHT].read(Role.WEIGHT)
+    hidden = formats[Role.WEIGHT].hidden_at_zero
 
     def lower(expr: Expr) -> Expr:
         if expr.op is Op.STORED:
@@ -40,7 +40,7 @@ def encode(
             g = formats[Role.GRADIENT].read(Role.GRADIENT)
             return (g != 0) | (to_bits(g) != SIGN)
         if expr.op is Op.MATRIX_OP:
-            return _encoded_matrix_op(expr, applies, expr.value.dtypes(device_type, update.work.dtype))
+            return _encoded_matrix_op(expr, applies, *expr.value.dtypes(device_type, update.work.dtype))
         return expr
 
     (applies,) = rewrite([update.applies], lower)
@@ -55,15 +55,16 @@ def encode(
     return replace(update, writes=writes).rewritten(lower)
 
 
-def _encoded_matrix_op(call: Expr, applies: Expr, dtypes: tuple[str, str]) -> Expr:
+def _encoded_matrix_op(call: Expr, applies: Expr, argument_dtype: str, result_dtype: str) -> Expr:
+    """Returns the call with its matrices encoded for scratch memory, and its result decoded."""
     op = call.value
     matrices, numbers = call.args[: op.matrices], call.args[op.matrices :]
     if isinstance(op, FunctionOp):
         # A skipped step may have NaNs, on which a decomposition raises.
         matrices = tuple(select(applies, x, 0) for x in matrices)
         numbers = (*numbers, real(applies))
-    before, after = (DTYPE_FORMATS[dtype] for dtype in dtypes)
+    before, after = DTYPE_FORMATS[argument_dtype], DTYPE_FORMATS[result_dtype]
     (scratch,) = before.buffers(Role.SCRATCH)
     stored = [before.write(Role.SCRATCH, x, NO_NOISE)[scratch] for x in matrices]
-    stage = MatrixStage(op, (scratch,) * op.matrices, dtypes[1])
+    stage = MatrixStage(op, (scratch,) * op.matrices, result_dtype)
     return after.decode(Expr(Op.MATRIX_OP, scratch.storage.kind, Per.ELEMENT, (*stored, *numbers), stage))

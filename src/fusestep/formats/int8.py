@@ -47,7 +47,8 @@ class Int8(Format):
         """The number of codes, the shift and offset that make a fine code a float32, and the gain to [0, 2)."""
         codes, fine_shift = (256, FRACTION_BITS - 5) if self.nonnegative else (128, FRACTION_BITS - 4)
         offset = (codes // 2 << _COARSE_SHIFT) - (codes // 2 << fine_shift)
-        return codes, fine_shift, offset, 2.0 ** (128 - (offset + (codes << fine_shift) >> FRACTION_BITS))
+        top_exponent = (offset + (codes << fine_shift)) >> FRACTION_BITS
+        return codes, fine_shift, offset, 2.0 ** (128 - top_exponent)
 
     def decode(self, *stored: Expr) -> Expr:
         byte, exponent = stored
@@ -62,12 +63,12 @@ class Int8(Format):
         codes, fine_shift, offset, gain = self._grid
         # A NaN, or a signed inf, does not count for its block's scale, and gets the last code. A denominator's inf
         # makes the whole block infinite, because its numerator may be huge.
-        counts = abs(x) > 0 if self.nonnegative else abs(x) < math.inf
-        size = to_bits(select(counts, abs(x), 0.0))
+        sets_scale = abs(x) > 0 if self.nonnegative else abs(x) < math.inf
+        size = to_bits(select(sets_scale, abs(x), 0.0))
         largest = block_max(size)
         # Large enough that nothing rounds up past the last code.
-        roomy = (largest + ((1 << fine_shift) - 1)) >> FRACTION_BITS
-        exponent = larger(smaller(roomy, 254), 1)
+        needed = (largest + ((1 << fine_shift) - 1)) >> FRACTION_BITS
+        exponent = larger(smaller(needed, 254), 1)
         if self.nonnegative:
             exponent = select(largest < INFINITY, exponent, 255)
         bits = to_bits(abs(x) * from_bits(larger(255 - exponent, 1) << FRACTION_BITS) * (0.5 / gain))
