@@ -48,7 +48,7 @@ def sgd(
     """See `fusestep.SGD`. A momentum buffer that is None is created in fp32 and written into the list."""
     values = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, dampening=dampening, nesterov=nesterov)
     call = _FunctionalStep(_sgd.sgd, values, maximize, grad_scale, found_inf, backend)
-    call.run_creating(params, grads, "momentum_buffer_list", momentum_buffer_list)
+    call.run_with_momentum(params, grads, "momentum_buffer_list", momentum_buffer_list)
 
 
 def adam(
@@ -72,9 +72,8 @@ def adam(
 ) -> None:
     """See `fusestep.Adam`."""
     values = dict(lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
-    call = _FunctionalStep(
-        _adam.adam, values | dict(decoupled_weight_decay=False), maximize, grad_scale, found_inf, backend
-    )
+    values["decoupled_weight_decay"] = False
+    call = _FunctionalStep(_adam.adam, values, maximize, grad_scale, found_inf, backend)
     call.run(params, grads, dict(exp_avgs=exp_avgs, exp_avg_sqs=exp_avg_sqs, max_exp_avg_sqs=max_exp_avg_sqs), step)
 
 
@@ -100,9 +99,8 @@ def adamw(
 ) -> None:
     """See `fusestep.AdamW`."""
     values = dict(lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
-    call = _FunctionalStep(
-        _adam.adam, values | dict(cautious_weight_decay=cautious_weight_decay), maximize, grad_scale, found_inf, backend
-    )
+    values["cautious_weight_decay"] = cautious_weight_decay
+    call = _FunctionalStep(_adam.adam, values, maximize, grad_scale, found_inf, backend)
     call.run(params, grads, dict(exp_avgs=exp_avgs, exp_avg_sqs=exp_avg_sqs, max_exp_avg_sqs=max_exp_avg_sqs), step)
 
 
@@ -173,12 +171,8 @@ def rmsprop(
     """See `fusestep.RMSprop`."""
     values = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, centered=centered)
     call = _FunctionalStep(_rmsprop.rmsprop, values, maximize, grad_scale, found_inf, backend)
-    call.run(
-        params,
-        grads,
-        dict(square_avgs=square_avgs, momentum_buffer_list=momentum_buffer_list, grad_avgs=grad_avgs),
-        step,
-    )
+    lists = dict(square_avgs=square_avgs, momentum_buffer_list=momentum_buffer_list, grad_avgs=grad_avgs)
+    call.run(params, grads, lists, step)
 
 
 def adan(
@@ -205,12 +199,8 @@ def adan(
     """See `fusestep.Adan`."""
     values = dict(lr=lr, betas=(beta1, beta2, beta3), eps=eps, weight_decay=weight_decay, no_prox=no_prox)
     call = _FunctionalStep(_adan.adan, values, maximize, grad_scale, found_inf, backend)
-    call.run(
-        params,
-        grads,
-        dict(exp_avgs=exp_avgs, exp_avg_diffs=exp_avg_diffs, exp_avg_sqs=exp_avg_sqs, neg_pre_grads=neg_pre_grads),
-        step,
-    )
+    lists = dict(exp_avgs=exp_avgs, exp_avg_diffs=exp_avg_diffs, exp_avg_sqs=exp_avg_sqs, neg_pre_grads=neg_pre_grads)
+    call.run(params, grads, lists, step)
 
 
 def lion(

@@ -15,10 +15,9 @@ from fusestep import torch_compat
 from fusestep.backends.cpu.threads import safe_after_fork
 from fusestep.backends.interface import Call, run_calls
 from fusestep.formats.base import COUNT, FP32, FP64
-from fusestep.functional.counts import Counts, calls_to_advance, check_counts, check_step
-from fusestep.language.inputs import STEP, Role
+from fusestep.functional.counts import CountCopies, calls_to_advance, check_counts, check_step
+from fusestep.language.inputs import STEP, Constant, Role
 from fusestep.language.rule import Range, Rule
-from fusestep.language.update import Constant
 from fusestep.offload.weights import any_on_host, host_weight
 from fusestep.options import Config
 from fusestep.options.arguments import as_flag, check_range
@@ -33,6 +32,7 @@ from fusestep.state.schema import schema_of
 from fusestep.state.validation import write_problem
 
 _REMEMBERED_CALLERS = 64
+_NOT_THE_FIRST_STEP = 2  # for a rule that asks nothing else of its count
 _TRANSFORMS = Config().transforms
 
 
@@ -40,7 +40,7 @@ class _Caller:
     """What is kept between calls on the same lists. It holds none of the caller's tensors."""
 
     def __init__(self, backend: str) -> None:
-        self.planner, self.counts = Planner(Resources(backend), _TRANSFORMS), Counts()
+        self.planner, self.counts = Planner(Resources(backend), _TRANSFORMS), CountCopies()
 
 
 _callers: OrderedDict[object, _Caller] = OrderedDict()
@@ -74,11 +74,11 @@ class FunctionalStep:
         bad_scale = isinstance(self.grad_scale, Tensor) and not 0 < self.grad_scale.item() < float("inf")
         return bad_scale or bool(self.found_inf is not None and self.found_inf != 0)
 
-    def run_creating(self, params: Sequence[Tensor], grads: Sequence[Any], name: str, given: Any) -> None:
-        """Runs a rule with one state, for momentum. Where that is None, it is created, and this is the first step."""
-        sizes = (len(_as_list(*pair)) for pair in ((name, given), ("params", params), ("grads", grads)))
-        if not is_nonzero(self.values["momentum"]) or len(set(sizes)) > 1:
-            self.run(params, grads, {name: given}, 2)
+    def run_with_momentum(self, params: Sequence[Tensor], grads: Sequence[Any], name: str, given: Any) -> None:
+        """Runs a rule whose one state is the list `given`. A None there is created, and marks the first step."""
+        lengths = {len(_as_list(name, given)), len(_as_list("params", params)), len(_as_list("grads", grads))}
+        if not is_nonzero(self.values["momentum"]) or len(lengths) > 1:  # `run` says which length is wrong
+            self.run(params, grads, {name: given}, _NOT_THE_FIRST_STEP)
             return
         new = {index for index, item in enumerate(given) if item is None and grads[index] is not None}
         if new and not isinstance(given, list):
@@ -91,7 +91,7 @@ class FunctionalStep:
                 plain = FP64 if PLAIN_FORMATS[params[index].dtype] is FP64 else FP32
                 buffers[index] = Layout(params[index]).zeros(plain.buffers(name)[0], params[index])
         hand_over = {index: partial(given.__setitem__, index, buffers[index]) for index in new}
-        self.run(params, grads, {name: buffers}, 2, first=hand_over)
+        self.run(params, grads, {name: buffers}, _NOT_THE_FIRST_STEP, first=hand_over)
 
     @torch_compat.opaque_to_compile
     @safe_after_fork
@@ -134,7 +134,7 @@ class FunctionalStep:
         outline = (settings, tuple(columns), sorted(first))
         describe = partial(_describe, tensors, settings, arguments, first)
         plan = caller.planner.plan_for(outline, tensors, hyperparameters, describe)
-        is_noted: list[bool] = []
+        is_noted: list[bool] = []  # a list, so that a native call can set it along with the counts
 
         def note_the_step() -> None:
             """Gives the caller the counts and the new tensors of the parameters that have been updated, once."""
@@ -163,13 +163,13 @@ class FunctionalStep:
 def _describe(
     tensors: Tensors, settings: Settings, arguments: Mapping[str, str], first: Collection[int], indices: list[int]
 ) -> list[ParamInfo]:
-    at_first = settings._replace(keywords=(*settings.keywords[:-1], Constant(1)))
+    at_first = settings._replace(keywords=(*settings.keywords[:-1], Constant(1)))  # the last keyword is `step`
     present = [index for index in indices if tensors.grads[index] is not None]
-    return [_param(index, tensors, at_first if index in first else settings, arguments) for index in present]
+    return [_param_info(index, tensors, at_first if index in first else settings, arguments) for index in present]
 
 
-def _param(index: int, tensors: Tensors, settings: Settings, arguments: Mapping[str, str]) -> ParamInfo:
-    """Takes the caller's tensors in whatever dtype and order they have."""
+def _param_info(index: int, tensors: Tensors, settings: Settings, arguments: Mapping[str, str]) -> ParamInfo:
+    """Checks and describes one parameter. It takes the caller's tensors in whatever dtype and order they have."""
     weight, grad, entry, name = tensors.weights[index], tensors.grads[index], tensors.entry(index), f"params[{index}]"
     if problem := write_problem(weight):
         raise ValueError(f"{name} cannot be updated: {problem}")
@@ -190,7 +190,7 @@ def _check_number(name: str, value: object, valid: Range) -> None:
 
 
 def _address(tensor: Tensor) -> int:
-    """Callers often pass new views, such as `p.data`, of the same memory."""
+    """Returns where its memory is. Its id would not do: callers often pass new views, such as `p.data`."""
     shard = torch_compat.local(tensor)
     return shard.data_ptr() if torch_compat.is_plain(shard) else 0
 
@@ -202,7 +202,7 @@ def _as_list(name: str, items: Any) -> list[Any]:
 
 
 def _as_cpu_tensors(params: Sequence[Any]) -> list[Any]:
-    """Has offloaded weights updated on the host, where the caller has their gradients and their state."""
+    """Detaches offloaded weights, so that they are updated on the host, where their gradients and state are."""
     return [param.detach() if host_weight(param) else param for param in params] if any_on_host() else list(params)
 
 

@@ -34,6 +34,7 @@ def check_counts(counts: Iterable[object]) -> None:
 
 
 def calls_to_advance(counts: Iterable[Tensor], skipped: Tensor | None) -> list[Call]:
+    """Returns the calls that add 1 to each count, or 0 if `skipped` is 1."""
     by_kind = defaultdict(list)
     for count in counts:
         by_kind[count.device, count.dtype].append(count)
@@ -44,28 +45,32 @@ def calls_to_advance(counts: Iterable[Tensor], skipped: Tensor | None) -> list[C
     return calls
 
 
-class Counts:
-    """Kernels get float32 copies on their own device, whatever the caller's counts are."""
+class CountCopies:
+    """Copies the caller's counts, whatever they are, into float32 scalars on the devices of the kernels."""
 
     def __init__(self) -> None:
-        self._copies: list[Tensor] = []
+        self._copies: list[Tensor] = []  # views of the flat tensors
         self._devices: list[torch.device] = []
-        self._flat: list[tuple[list[int], Tensor]] = []
+        self._flat: list[tuple[list[int], Tensor]] = []  # for each device, with the indices of its parameters
+
+    @torch.inference_mode(False)
+    def _allocate(self, devices: list[torch.device]) -> None:
+        by_device = defaultdict(list)
+        for index, device in enumerate(devices):
+            by_device[scalar_device(device)].append(index)
+        self._flat, views = [], {}
+        for device, indices in by_device.items():
+            flat = torch.zeros(len(indices), dtype=torch.float32, device=device)
+            self._flat.append((indices, flat))
+            views.update(dict(zip(indices, flat, strict=True)))
+        self._copies, self._devices = [views[index] for index in range(len(devices))], devices
 
     def copies_of(self, counts: Sequence[Tensor], params: Sequence[Tensor]) -> list[Tensor]:
         devices = [param.device for param in params]
         if devices != self._devices:
-            places = defaultdict(list)
-            for index, device in enumerate(devices):
-                places[scalar_device(device)].append(index)
-            with torch.inference_mode(False):
-                self._flat = [
-                    (rows, torch.zeros(len(rows), dtype=torch.float32, device=d)) for d, rows in places.items()
-                ]
-                views = {index: view for rows, flat in self._flat for index, view in zip(rows, flat, strict=True)}
-            self._copies, self._devices = [views[index] for index in range(len(params))], devices
-        for rows, flat in self._flat:
-            chosen = [counts[index] for index in rows]
+            self._allocate(devices)
+        for indices, flat in self._flat:
+            chosen = [counts[index] for index in indices]
             if len({(count.device, count.shape) for count in chosen}) > 1:
                 chosen = [count.reshape(()).to(flat.device) for count in chosen]
             values = torch.stack(chosen).view(-1)

@@ -22,7 +22,7 @@ from fusestep.options.transform import Transform
 
 # Each is applied to the result of the one before, so a later one sees the gradient earlier.
 _TRANSFORMS = (Average, Clip, ClipSpikes, SkipTensors, ReportNorm, Skip, TrackNorms)
-_READERS = {name: transform for transform in _TRANSFORMS for name in transform.numbers}
+_TRANSFORM_OF = {name: transform for transform in _TRANSFORMS for name in transform.numbers}
 OPTION_STATES = {state.name: state for transform in _TRANSFORMS for state in transform.states}
 
 
@@ -88,15 +88,25 @@ def check_flags(flags: Mapping[str, Any]) -> None:
         raise RuntimeError("`fused` and `foreach` cannot be `True` together. Drop one: neither picks a kernel here")
 
 
-def _checked_number(name: str, value: Any) -> float | Tensor | None:
+def _unknown_keyword(owner: str, name: str, valid: Collection[str]) -> TypeError:
+    valid = sorted({*valid} - {name})
+    # These are no misspellings, and what is spelt most like them means something else.
+    alike = {"betas"}.intersection(valid) if name in _OF_OTHER_ALGORITHMS else valid
+    return TypeError(
+        f"{owner}() got an unexpected keyword argument {name!r}.{suggest(name, alike)} It takes: {', '.join(valid)}"
+    )
+
+
+def _parsed_number(name: str, value: Any) -> float | Tensor | None:
+    """Checks an option that a transform reads on every step, and returns None if it is off."""
     if value is None:
         return None
     if isinstance(value, bool):
         raise not_a_number(name, value)
-    _READERS[name].check_number(name, value)
+    _TRANSFORM_OF[name].check_number(name, value)
     if isinstance(value, Tensor):  # which is read on every step
         return value
-    return None if value == 0 and _READERS[name].zero_is_off else float(value)
+    return None if value == 0 and _TRANSFORM_OF[name].zero_is_off else float(value)
 
 
 @dataclass(frozen=True)
@@ -120,19 +130,14 @@ class Config:
 
     @staticmethod
     def parse(owner: str, options: Mapping[str, Any], hyperparameters: Iterable[str]) -> Config:
+        """Checks the options of the class or function `owner`. Its `hyperparameters` are only for messages."""
         names = [field.name for field in fields(Config)]
-        for name in options.keys() - {*names, *FLAGS}:
-            valid = sorted({*hyperparameters, *names, *FLAGS} - {name})
-            # These are no misspellings, and what is spelt most like them means something else.
-            alike = [each for each in valid if each == "betas"] if name in _OF_OTHER_ALGORITHMS else valid
-            raise TypeError(
-                f"{owner}() got an unexpected keyword argument {name!r}.{suggest(name, alike)} "
-                f"It takes: {', '.join(valid)}"
-            )
+        if unknown := options.keys() - {*names, *FLAGS}:
+            raise _unknown_keyword(owner, min(unknown), {*hyperparameters, *names, *FLAGS})
         values = {name: plain(options[name]) for name in names if name in options}
         for name in values.keys() & _CHOICES:
             check_choice(name, values[name], _CHOICES[name])
-        values |= {name: _checked_number(name, values.get(name)) for name in _READERS}
+        values |= {name: _parsed_number(name, values.get(name)) for name in _TRANSFORM_OF}
         flags = [field.name for field in fields(Config) if field.type == "bool"]
         values |= {name: as_flag(name, values.get(name)) for name in flags}
         values["skip_nonfinite"] = checked_skip(values.get("skip_nonfinite"))
@@ -151,7 +156,7 @@ class Config:
         return {field.name: value for field, value in values if isinstance(value, Tensor) or value != field.default}
 
     def check_copies(self, group: Mapping[str, Any], keywords: Collection[str]) -> None:
-        """Wrappers copy the options into every group. A group cannot change them."""
+        """Refuses a group that sets an option to another value. Equal values pass, as wrappers copy them in."""
         for name in OPTIMIZER_OPTIONS.intersection(group).difference(keywords):
             own, copied = getattr(self, name), group[name]
             if copied is own or (type(copied) is float and not isinstance(own, Tensor) and copied == own):
@@ -166,13 +171,13 @@ class Config:
                 )
 
     @cached_property
-    def _on_the_host(self) -> dict[str, Tensor]:
+    def _cpu_tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in self.numbers.items() if isinstance(value, Tensor) and value.is_cpu}
 
     def check_tensors(self) -> None:
         """Checks the CPU tensors again, as they may have been filled. Looking at a GPU's would wait for it."""
-        for name, value in self._on_the_host.items():
-            _READERS[name].check_number(name, value)
+        for name, value in self._cpu_tensors.items():
+            _TRANSFORM_OF[name].check_number(name, value)
 
     @property
     def reports_norm(self) -> bool:
@@ -191,7 +196,7 @@ class Config:
     def numbers(self) -> dict[str, Any]:
         """What the transforms and the rounding noise read."""
         low, high = ((word + 2**31) % 2**32 - 2**31 for word in (self.seed, self.seed >> 32))
-        given = {name: value for name in _READERS if (value := getattr(self, name)) is not None}
+        given = {name: value for name in _TRANSFORM_OF if (value := getattr(self, name)) is not None}
         return {**given, "seed_low": low, "seed_high": high}
 
     def __getstate__(self) -> dict[str, Any]:

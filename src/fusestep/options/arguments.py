@@ -19,6 +19,7 @@ _NOUNS |= {f"betas[{index}]": f"beta parameter at index {index}" for index in ra
 
 
 def suggest(name: object, valid: Iterable[str], cutoff: float = 0.6) -> str:
+    """Returns a sentence to append to a message, or "" if no valid name is close."""
     close = difflib.get_close_matches(str(name), list(valid), n=1, cutoff=cutoff)
     return f" Did you mean {close[0]!r}?" if close else ""
 
@@ -44,6 +45,11 @@ def as_flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def flags_that_are_on(**flags: object) -> dict[str, bool]:
+    """Checks the flags and leaves out those that are off, so that by default a group's keys are exactly torch's."""
+    return {name: True for name, value in flags.items() if as_flag(name, value)}
+
+
 def not_a_number(name: str, value: object) -> Exception:
     if isinstance(value, Tensor):
         return ValueError(f"Tensor {name} must be 1-element and real, but it is {value.dtype} {tuple(value.shape)}")
@@ -55,11 +61,8 @@ def not_a_number(name: str, value: object) -> Exception:
 
 def checked_count(name: str, value: Any) -> int:
     """Returns a whole number of at least 1. A config file may give it as a float."""
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or not (float(value) >= 1 and float(value).is_integer())
-    ):
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and float(value) >= 1 and float(value).is_integer()):
         raise ValueError(f"Invalid {name}: {value!r}. It must be a whole number, at least 1")
     return int(float(value))
 
@@ -71,7 +74,7 @@ def checked_number(name: str, value: Any) -> float:
 
 
 def check_range(name: str, value: Any, valid: Range | tuple[Range, ...] = NONNEGATIVE, strict: bool = True) -> None:
-    """Unless it is `strict`, any number will do but NaN."""
+    """Refuses a number, or a tuple of them, that is out of range. Unless it is `strict`, only NaN is."""
     if isinstance(valid, tuple):
         if not isinstance(value, tuple) or len(value) != len(valid):
             raise ValueError(f"Invalid {name}: {value!r}. Pass a tuple of {len(valid)} numbers")

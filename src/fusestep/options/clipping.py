@@ -17,10 +17,11 @@ from fusestep.language.update import GRADIENT, Update
 from fusestep.options.norm import Norm, global_gradient_norm, norm_of, own_gradient_norm
 from fusestep.options.transform import UNSCALE, Transform
 
-_TINY, _LIFT = 2.0**-100, 2.0**-60
+_TINY_COEFFICIENT, _FIRST_FACTOR = 2.0**-100, 2.0**-60
 
 
 def may_clip(limit: object) -> bool:
+    """Tells whether a clip's limit is on, or is a tensor that may be filled with one that is."""
     return isinstance(limit, Tensor) or limit not in (None, 0, math.inf)
 
 
@@ -47,7 +48,11 @@ class Clip(Transform):
 
     @classmethod
     def _with_limits(cls, options: Mapping[str, Any]) -> Transform:
-        return cls(*(may_clip(options[name]) for name in Clip.numbers))
+        return cls(
+            by_value=may_clip(options["max_grad_value"]),
+            by_tensor=may_clip(options["max_tensor_grad_norm"]),
+            by_norm=may_clip(options["max_grad_norm"]),
+        )
 
     def __call__(self, update: Update) -> Update:
         work = update.work
@@ -79,8 +84,8 @@ class Clip(Transform):
 
     def _scaled(self, update: Update, coefficient: Expr) -> Update:
         # For huge gradients the coefficient is below float32's range, so it is applied as two factors.
-        lift = ops.where(coefficient < _TINY, _LIFT, 1)
-        return update.with_gradient(self._clamped * lift * (coefficient / lift))
+        first = ops.where(coefficient < _TINY_COEFFICIENT, _FIRST_FACTOR, 1)
+        return update.with_gradient(self._clamped * first * (coefficient / first))
 
 
 class ReportNorm(Transform):

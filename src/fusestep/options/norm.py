@@ -29,23 +29,27 @@ class Norm(NamedTuple):
         return self.size < math.inf
 
     def coefficient(self, limit: Expr) -> Expr:
+        """Returns the factor that clips the norm to `limit`."""
         return ops.minimum((limit / self.unit) / (self.size + _EPSILON / self.unit), 1.0)
 
 
 def norm_of(x: Expr, factor: Expr | float, work: Storage, total_name: str | None = None) -> Norm:
     """Takes the norm of `factor·x`: over the tensor, or over all parameters if it has a name."""
+
+    def sum_squares(part: Expr, index: int) -> Expr:
+        if total_name is None:
+            return tensor_sum(part, squares=True)
+        return total(f"{total_name} {index}", part, squares=True)
+
     if work is Storage.FLOAT64:
         is_large, is_small = abs(x) > _EDGE, abs(x) < 1 / _EDGE
-        ranges = [ops.where(is_large | is_small, 0, x), ops.where(is_large, x * (1 / _SCALE), 0)]
-        ranges.append(ops.where(is_small, x * _SCALE, 0))
+        middle = ops.where(is_large | is_small, 0, x)
+        large, small = ops.where(is_large, x * (1 / _SCALE), 0), ops.where(is_small, x * _SCALE, 0)
     elif total_name is None:
         return Norm(ops.sqrt(tensor_sum(x, squares=True)) * factor)
     else:
-        ranges = [x, real(0), real(0)]  # other parameters may be float64
-    middle, large, small = (
-        tensor_sum(part, squares=True) if total_name is None else total(f"{total_name} {index}", part, squares=True)
-        for index, part in enumerate(ranges)
-    )
+        middle, large, small = x, real(0), real(0)  # other parameters may be float64
+    middle, large, small = sum_squares(middle, 0), sum_squares(large, 1), sum_squares(small, 2)
     lower = ops.where(middle != 0, middle + small / _SCALE / _SCALE, small)
     squares = ops.where(large != 0, large + middle / _SCALE / _SCALE, lower)
     return Norm(ops.sqrt(squares) * factor, ops.where(large != 0, _SCALE, ops.where(middle != 0, 1, 1 / _SCALE)))

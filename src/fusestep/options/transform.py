@@ -22,8 +22,8 @@ class OptionState(State):
     """
 
     option: str  # that switches it on
-    meaning: str  # messages call it the `meaning` of `of`
-    of: str
+    meaning: str  # for messages, such as "average"
+    of: str  # such as "the weights"
 
 
 @dataclass(frozen=True)
