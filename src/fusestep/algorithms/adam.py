@@ -11,16 +11,16 @@ from fusestep.language.rule import FRACTION, Group, State, algorithm
 from fusestep.optimizer import FusedOptimizer
 from fusestep.optimizer.trainers import InPlaceOfAdamW
 from fusestep.options import Options
-from fusestep.options.arguments import as_flag
+from fusestep.options.arguments import flags_that_are_on
 
 
 def _check(group: Group) -> None:
     # These would work here. They are refused because torch refuses them, so that code can move both ways.
-    tensors = [isinstance(value, Tensor) for value in (group["lr"], *group["betas"])]
-    if "foreach" in group and tensors[1] != tensors[2]:
+    lr_is_tensor, beta1_is_tensor, beta2_is_tensor = (isinstance(x, Tensor) for x in (group["lr"], *group["betas"]))
+    if "foreach" in group and beta1_is_tensor != beta2_is_tensor:
         raise ValueError(f"betas must be either both floats or both Tensors, but they are {group['betas']}")
-    if group.get("foreach") and not group.get("capturable") and any(tensors):
-        name = "lr" if tensors[0] else "betas[0]"
+    if group.get("foreach") and not group.get("capturable") and (lr_is_tensor or beta1_is_tensor):
+        name = "lr" if lr_is_tensor else "betas[0]"
         raise ValueError(f"{name} as a Tensor is not supported for capturable=False and foreach=True: drop foreach")
     if group.get("cautious_weight_decay") and not group.get("decoupled_weight_decay", True):
         raise ValueError("cautious_weight_decay needs decoupled weight decay: use AdamW")
@@ -129,6 +129,5 @@ class AdamW(Adam):
         defaults: dict[str, Any] = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
         defaults |= dict(maximize=maximize, foreach=foreach, capturable=capturable, differentiable=differentiable)
         defaults |= dict(fused=fused, decoupled_weight_decay=True)
-        if as_flag("cautious_weight_decay", cautious_weight_decay):  # otherwise the keys are exactly torch's
-            defaults["cautious_weight_decay"] = True
+        defaults |= flags_that_are_on(cautious_weight_decay=cautious_weight_decay)
         FusedOptimizer.__init__(self, params, defaults, options)

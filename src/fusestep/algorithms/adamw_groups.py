@@ -5,13 +5,14 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep.algorithms.adam import adam
-from fusestep.algorithms.treatments import Described, Treatment, treatments
+from fusestep.algorithms.treatments import NamedShape, Treatment, treatments
 from fusestep.language.rule import Group
 from fusestep.optimizer import FusedOptimizer
 from fusestep.optimizer.groups import listed_with_options
@@ -22,7 +23,8 @@ from fusestep.step.groups import RATE_KEYS, param_name, params_of
 _ONLY_ADAMWS = ("betas", "amsgrad", "decoupled_weight_decay")
 
 
-def _adamw_defaults(defaults: Group) -> dict[str, Any]:
+def adamw_defaults(defaults: Group) -> dict[str, Any]:
+    """Returns the defaults of an AdamW group, from those of its optimizer."""
     lr, betas = defaults.get("adamw_lr", defaults["lr"]), defaults.get("adamw_betas", (0.9, 0.999))
     found = dict(lr=lr, weight_decay=defaults["weight_decay"], betas=betas, eps=1e-8, amsgrad=False)
     if defaults.get("cautious_weight_decay"):
@@ -30,21 +32,22 @@ def _adamw_defaults(defaults: Group) -> dict[str, Any]:
     return found
 
 
-adamw_for_the_rest = replace(adam, inherits=_adamw_defaults)
+adamw_for_the_rest = replace(adam, inherits=adamw_defaults)
 
 
-def _asks_for_adamw(group: Group) -> bool:
-    """Reads the keys of Keller Jordan's Muon and of timm's."""
-    return not group.get("use_muon", True) or bool(group.get("use_fallback"))
+def _keys_asking_for_adamw(group: Group) -> list[str]:
+    """Returns those of its keys with which Keller Jordan's Muon, or timm's, would run AdamW."""
+    asks = {"use_muon": not group.get("use_muon", True), "use_fallback": group.get("use_fallback")}
+    return [key for key in asks if asks[key]]
 
 
 def check_no_adamw_keys(owner: str, group: Group, index: int, own: Collection[str] = ()) -> None:
     """Refuses what was meant for AdamW in a group that would run `owner`'s rule, which has the keywords `own` too."""
-    for key in ("use_muon", "use_fallback", *_ONLY_ADAMWS):
-        if key in group and key not in own and (key in _ONLY_ADAMWS or _asks_for_adamw({key: group[key]})):
-            raise ValueError(
-                f"group {index} has {key}={group[key]!r}, but would run {owner}: set algorithm='adamw', or drop {key}"
-            )
+    if keys := _keys_asking_for_adamw(group) + [key for key in _ONLY_ADAMWS if key in group and key not in own]:
+        key = keys[0]
+        raise ValueError(
+            f"group {index} has {key}={group[key]!r}, but would run {owner}: set algorithm='adamw', or drop {key}"
+        )
 
 
 def _list_params(group: Any) -> bool:
@@ -59,9 +62,11 @@ def _list_params(group: Any) -> bool:
     return all(isinstance(param, Tensor) for param in group["params"])
 
 
-def _names(group: Group) -> Sequence[str]:
-    names = group.get("param_names", ())
-    return names if len(names) == len(group["params"]) else [""] * len(group["params"])
+def _named_shapes(group: Group) -> list[NamedShape]:
+    params, names = group["params"], group.get("param_names", ())
+    if len(names) != len(params):
+        names = [""] * len(params)
+    return [NamedShape(name, tuple(param.shape)) for name, param in zip(names, params, strict=True)]
 
 
 class WithAdamWGroups(FusedOptimizer):
@@ -127,43 +132,41 @@ class WithAdamWGroups(FusedOptimizer):
             raise
 
     def _sorted(self, groups: list[Any], earlier: Sequence[Group], lr: Any) -> list[Any]:
-        """Returns groups that each name an algorithm. The given ones keep their places, and what they lose follows."""
+        """Returns groups that each name an algorithm. A divided one keeps its place, and its other parts go last."""
         if not all(map(_list_params, groups)):
             return groups
-        places = [i for i, group in enumerate(groups) if group.keys().isdisjoint(("algorithm", "rule"))]
-        if has_flat_shards([param for i in places for param in groups[i]["params"]]):
+        unsorted = {
+            index: group for index, group in enumerate(groups) if group.keys().isdisjoint(("algorithm", "rule"))
+        }
+        if has_flat_shards(params_of(list(unsorted.values()))):
             raise ValueError(
                 "FSDP1 has flattened the parameters, so assign='auto' would give them all to AdamW. Use FSDP2's "
                 "fully_shard (strategy=fsdp2 in verl, fsdp_version=2 in accelerate)"
             )
-        if places and is_being_partitioned():
+        if unsorted and is_being_partitioned():
             raise ValueError(
                 "this wrapper gives each rank only some of the parameters, and would not schedule the groups that "
                 "assign='auto' adds. Give it fusestep.muon_groups(model) without assign, or use fusestep.Zero"
             )
-        settled = [*earlier, *(group for i, group in enumerate(groups) if i not in places)]
-        described = [
-            Described(name, tuple(param.shape))
-            for i in places
-            for name, param in zip(_names(groups[i]), groups[i]["params"], strict=True)
-        ]
+        settled = [*earlier, *(group for index, group in enumerate(groups) if index not in unsorted)]
+        named = [each for group in unsorted.values() for each in _named_shapes(group)]
         others = [tuple(param.shape) for param in params_of(settled)]
         hidden = [tuple(p.shape) for group in settled if group.get("algorithm") != "adamw" for p in group["params"]]
-        found = iter(treatments(described, others, hidden))
+        found = iter(treatments(named, others, hidden))
         result = list(groups)
-        for i in places:
-            result[i], *rest = self._parts(groups[i], [next(found) for _ in groups[i]["params"]], lr)
+        for index, group in unsorted.items():
+            result[index], *rest = self._divided(group, list(islice(found, len(group["params"]))), lr)
             result += rest
         return result
 
-    def _parts(self, group: Group, found: Sequence[Treatment], lr: Any) -> list[dict[str, Any]]:
+    def _divided(self, group: Group, found: Sequence[Treatment], lr: Any) -> list[dict[str, Any]]:
         """Divides a group by its parameters' treatments. AdamW's part comes last."""
         own_name = next(name for name, rule in self._algorithms.items() if rule is self._rule)
         only_own = {*self._rule.keywords, "use_muon"} - {*adam.keywords}
         only_adamws = {*_ONLY_ADAMWS, "eps"} - {*self._rule.keywords}
         own_keys = {key: value for key, value in group.items() if key not in only_adamws} | {"algorithm": own_name}
         adamw_keys = {key: value for key, value in group.items() if key not in only_own} | {"algorithm": "adamw"}
-        if _asks_for_adamw(group):
+        if _keys_asking_for_adamw(group):
             return [adamw_keys]
         if group.get("use_muon") or not found:
             return [own_keys]

@@ -78,6 +78,7 @@ class Lamb(FusedOptimizer):
         defaults: dict[str, Any] = dict(lr=lr, bias_correction=bias_correction, betas=betas, eps=eps)
         defaults |= dict(weight_decay=weight_decay, grad_averaging=grad_averaging, trust_clip=trust_clip)
         defaults |= dict(always_adapt=always_adapt, maximize=maximize)
-        if max_grad_norm is not _DEFAULT_CLIP:  # which gives way to that of the optimizer whose groups these are
+        # Only a value that was passed, even 1.0, overrides that of an optimizer whose groups these are.
+        if max_grad_norm is not _DEFAULT_CLIP:
             options["max_grad_norm"] = max_grad_norm
         super().__init__(params, defaults, options)

@@ -27,11 +27,11 @@ from fusestep.linalg.newton_schulz import (
 )
 from fusestep.optimizer.trainers import InPlaceOfAdamW
 from fusestep.options import OptionsAndFlags
-from fusestep.options.arguments import as_flag, check_choice, checked_number, plain
+from fusestep.options.arguments import check_choice, checked_number, flags_that_are_on, plain
 from fusestep.state.layout import Layout
 from fusestep.step.groups import param_name
 
-_EPS = 1e-7
+DEFAULT_EPS = 1e-7
 LR_ADJUSTMENTS: dict[str, Callable[[Expr, Expr], Expr]] = {
     "original": lambda rows, columns: ops.sqrt(ops.maximum(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * ops.sqrt(ops.maximum(rows, columns)),
@@ -100,7 +100,8 @@ def check_hidden_matrices(owner: str, group: Group, index: int) -> None:
                 "of two things. Set matrices='stack' in its group if it is a stack of matrices, such as experts, or "
                 "matrices='flatten' if it is a convolution kernel"
             )
-        if problem := parts.problem(*Layout(param, muon.flattens(group)).view(Per.ELEMENT, local=False)[1:3]):
+        view = Layout(param, muon.flattens(group)).view(Per.ELEMENT, local=False)
+        if problem := parts.problem(view.rows, view.columns):
             raise ValueError(f"{name}: {problem}")
 
 
@@ -216,7 +217,7 @@ class Muon(WithAdamWGroups):
         momentum: float = 0.95,
         nesterov: bool = True,
         ns_coefficients: Coefficients | Sequence[Coefficients] = MUON_COEFFICIENTS,
-        eps: float = _EPS,
+        eps: float = DEFAULT_EPS,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
@@ -228,12 +229,11 @@ class Muon(WithAdamWGroups):
     ) -> None:
         defaults: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
         defaults |= dict(ns_coefficients=ns_coefficients, eps=eps, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
-        if as_flag("cautious_weight_decay", cautious_weight_decay):  # otherwise the keys are exactly torch's
-            defaults["cautious_weight_decay"] = True
+        defaults |= flags_that_are_on(cautious_weight_decay=cautious_weight_decay)
         self._init_with(params, defaults, options, betas=betas, adamw_lr=adamw_lr, assign=assign)
 
     def _defaults_for(self, group: Group) -> dict[str, Any]:
         defaults = super()._defaults_for(group)
-        if self._assign and group.get("algorithm") == "adamw" and self.defaults["eps"] != _EPS:
+        if self._assign and group.get("algorithm") == "adamw" and self.defaults["eps"] != DEFAULT_EPS:
             defaults["eps"] = self.defaults["eps"]  # a framework that passes one means AdamW's
         return defaults

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,9 +10,9 @@ from torch import Tensor, nn
 
 from fusestep.algorithms.treatments import (
     DOUBTFUL_NAME,
-    HEAD_NAME,
     NOT_A_MATRIX_NAME,
     Treatment,
+    head_depths,
     is_matrix,
     without_wrappers,
 )
@@ -150,11 +149,10 @@ def _named_like_heads(model: nn.Module, layers: Sequence[str]) -> set[str]:
     by_owner: dict[str, str] = {}
     for name in layers:
         path = name.split(".")
-        for depth, part in enumerate(itertools.takewhile(lambda part: not part.isdigit(), path), start=1):
-            if HEAD_NAME.fullmatch(part):
-                is_list = isinstance(modules[".".join(path[:depth])], nn.ModuleList | nn.ModuleDict)
-                by_owner[".".join(path[: depth + 1 if is_list else depth])] = name
-                break
+        if depths := head_depths(path):
+            depth = depths[0]
+            is_list = isinstance(modules[".".join(path[:depth])], nn.ModuleList | nn.ModuleDict)
+            by_owner[".".join(path[: depth + 1 if is_list else depth])] = name
     return {name for owner, name in by_owner.items() if not DOUBTFUL_NAME.search(owner) or name == layers[-1]}
 
 
@@ -163,8 +161,8 @@ def _find_heads(model: nn.Module, assigned: Collection[int]) -> list[nn.Module]:
     layers = _layers(model)
     named = _named_like_heads(model, list(layers))
     heads = [module for name in named for module in layers[name]]
-    questions = (getattr(module, "get_output_embeddings", None) for module in model.modules())  # Hugging Face's
-    declared = [found for ask in questions if callable(ask) and (found := ask()) is not None]
+    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())  # Hugging Face's
+    declared = [found for getter in getters if callable(getter) and (found := getter()) is not None]
     if declared or not layers:
         return heads + declared
     name, last = list(layers.items())[-1]

@@ -6,14 +6,14 @@ from typing import Any, ClassVar, Literal, Unpack
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep.algorithms.muon import LR_ADJUSTMENTS, Muon, decayed, muon, orthogonalized
+from fusestep.algorithms.muon import DEFAULT_EPS, LR_ADJUSTMENTS, Muon, decayed, muon, orthogonalized
 from fusestep.algorithms.parts import Parts
 from fusestep.language import ops
 from fusestep.language.expr import Expr
 from fusestep.language.rule import FRACTION, Rule, State, algorithm
 from fusestep.linalg.newton_schulz import MUON_COEFFICIENTS, Coefficients
 from fusestep.options import OptionsAndFlags
-from fusestep.options.arguments import as_flag
+from fusestep.options.arguments import flags_that_are_on
 
 
 def normuon(
@@ -42,9 +42,8 @@ def normuon(
     v = ops.lerp(v, square, 1 - beta2)
     gain = 1 / (ops.sqrt(v) + 1e-10)
     before, after = parts.sum(square), parts.sum(square * gain * gain)
-    scale = LR_ADJUSTMENTS[adjust_lr_fn](parts.outputs, parts.inputs) * ops.where(
-        after == 0, 0, ops.sqrt(before / after)
-    )
+    keeps_norm = ops.where(after == 0, 0, ops.sqrt(before / after))
+    scale = LR_ADJUSTMENTS[adjust_lr_fn](parts.outputs, parts.inputs) * keeps_norm
     return decayed(p, update, lr * weight_decay, cautious_weight_decay) - lr * scale * gain * update, buffer, v
 
 
@@ -78,7 +77,7 @@ class NorMuon(Muon):
         momentum: float = 0.95,
         nesterov: bool = True,
         ns_coefficients: Coefficients | Sequence[Coefficients] = MUON_COEFFICIENTS,
-        eps: float = 1e-7,
+        eps: float = DEFAULT_EPS,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         beta2: float = 0.95,
@@ -91,7 +90,5 @@ class NorMuon(Muon):
     ) -> None:
         defaults: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, nesterov=nesterov)
         defaults |= dict(ns_coefficients=ns_coefficients, eps=eps, ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
-        defaults["beta2"] = beta2
-        if as_flag("cautious_weight_decay", cautious_weight_decay):
-            defaults["cautious_weight_decay"] = True
+        defaults |= dict(beta2=beta2, **flags_that_are_on(cautious_weight_decay=cautious_weight_decay))
         self._init_with(params, defaults, options, betas=betas, adamw_lr=adamw_lr, assign=assign)

@@ -34,7 +34,7 @@ class Parts(Split):
 
     @property
     def outputs(self) -> Expr:
-        """Of the part that an output is in."""
+        """For each output, the number of outputs in its part."""
         if isinstance(self.split, int):
             return count_along(["columns" if self.transposed else "rows"]) / self.split
         return self._choose(self.split)
@@ -46,11 +46,13 @@ class Parts(Split):
         return self._choose(tuple(ops.sum(ops.where(inside, x, 0), per="matrix") for inside in self._members()))
 
     def _members(self) -> list[Expr]:
+        """Returns, for each part, whether an output is in it."""
         sizes: Any = [self.outputs] * self.split if isinstance(self.split, int) else self.split
         at = position(Per.COLUMN if self.transposed else Per.ROW)
         return [(start <= at) & (at < end) for start, end in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
     def _choose(self, values: tuple[Value, ...]) -> Expr:
+        """Gives each output the value of its part."""
         chosen = real(0)
         for inside, value in zip(self._members(), values, strict=True):
             chosen = ops.where(inside, value, chosen)

@@ -73,8 +73,9 @@ def prodigy(
     d_coef: Expr,
     growth_rate: Expr,
 ) -> tuple[Expr, ...]:
-    beta3 = ops.sqrt(betas[1]) if beta3 is None else beta3
-    rate = d * lr * (ops.sqrt(1 - betas[1] ** (k + 1)) / (1 - betas[0] ** (k + 1)) if use_bias_correction else 1)
+    beta1, beta2 = betas
+    beta3 = ops.sqrt(beta2) if beta3 is None else beta3
+    rate = d * lr * (ops.sqrt(1 - beta2 ** (k + 1)) / (1 - beta1 ** (k + 1)) if use_bias_correction else 1)
     if not decouple:
         g = ops.add_decay(g, p, weight_decay)
     g = ops.where(lr > 0, g, 0)  # a group at lr 0 stands still
@@ -89,12 +90,12 @@ def prodigy(
     largest = ops.maximum(d_max, estimate)
     new_d = ops.minimum(largest, growth_rate * ops.where(d == d0, ops.maximum(d, estimate), d))
     before, after = (d, d_max, d_hat, numerator, denominator), (new_d, largest, estimate, top, bottom)
-    shared = [ops.where(abs(estimate) < math.inf, new, old) for old, new in zip(before, after, strict=True)]
-    rate, k = ops.where(bottom == 0, 0, rate), k + (bottom != 0)
+    new_d, *shared = (ops.where(abs(estimate) < math.inf, new, old) for old, new in zip(before, after, strict=True))
+    rate, k = ops.where(bottom == 0, 0, rate), k + ops.where(bottom != 0, 1, 0)
 
-    gain = ops.where(betas[0] > 0, 1, shared[0] / d)  # with no momentum, prodigyopt scales by the new d
+    gain = ops.where(beta1 > 0, 1, new_d / d)  # with no momentum, prodigyopt scales by the new d
     decayed = p * (1 - rate * weight_decay) if decouple else p
-    return decayed - rate * gain * m / (ops.sqrt(v) + shared[0] * eps), s, p0, m, v, *shared, k
+    return decayed - rate * gain * m / (ops.sqrt(v) + new_d * eps), s, p0, m, v, new_d, *shared, k
 
 
 class Prodigy(FusedOptimizer):

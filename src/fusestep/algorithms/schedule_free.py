@@ -29,6 +29,11 @@ def _check_mode(group: Group) -> None:
         )
 
 
+def _imported_group(saved: Group) -> Group:
+    """Renames `schedulefree`'s count, and drops the rate that it logs."""
+    return {"step" if key == "k" else key: value for key, value in saved.items() if key != "scheduled_lr"}
+
+
 @algorithm(
     [
         State("z", weights=True),
@@ -39,7 +44,7 @@ def _check_mode(group: Group) -> None:
     ranges={"betas": (Range(POSITIVE.low, 1), FRACTION), "r": ANY, "weight_lr_power": ANY},
     check_step=_check_mode,
     lacks={"inner_momentum": 0},
-    imports_group=lambda saved: {"step" if k == "k" else k: v for k, v in saved.items() if k != "scheduled_lr"},
+    imports_group=_imported_group,
 )
 def adamw_schedule_free(
     y: Expr,
@@ -120,7 +125,7 @@ class AdamWScheduleFree(FusedOptimizer):
         self._set_mode(train=False)
 
     def master_state_dict(self, model: torch.nn.Module, *, ema: bool = False) -> dict[str, Any]:
-        """Is as in any class, but refuses to export the point at which gradients are taken."""
+        """Returns the model's state dict with master weights. In train mode it refuses, as they are not the model."""
         if not ema and any(self._is_training(group, p) and self._has_moved(p) for group, p in self._own_params()):
             raise RuntimeError("in train mode the weights are not the model to use: call optimizer.eval() first")
         return super().master_state_dict(model, ema=ema)
@@ -143,6 +148,11 @@ class AdamWScheduleFree(FusedOptimizer):
         groups = (group for group in self.param_groups if self._rules.of(group) is adamw_schedule_free)
         return [(group, param) for group in groups for param in group["params"]]
 
+    def _name_of(self, param: Tensor) -> str:
+        groups = self.param_groups
+        index, place = next((i, place) for i, place in positions(groups) if groups[i]["params"][place] is param)
+        return param_name(groups[index], index, place)
+
     def _is_training(self, group: Group, param: Tensor) -> bool:
         return group["train_mode"] or id(param) in self._still_training
 
@@ -156,17 +166,17 @@ class AdamWScheduleFree(FusedOptimizer):
 
     def _move_weights(self, train: bool) -> None:
         """Moves the master weights along the line through z: from y to x, or back. It can go on after an exception."""
-        params, rule, moves = self._tensors().keys, adamw_schedule_free, {}
+        params, moves = self._tensors().keys, {}
         for group, param in self._own_params():
-            if self._is_training(group, param) != train:
-                (weight,) = self._step_strategy.weights([param])
-                entry = without_outdated(self.state[param], rule, tuple(param.shape))
-                if problem := entry_problem(entry, rule, Layout(weight)):
-                    index, place = list(positions(self.param_groups))[list(map(id, params)).index(id(param))]
-                    name = param_name(self.param_groups[index], index, place)
-                    raise ValueError(f"{name} cannot change its mode: {problem}")
-                if self._has_moved(param):
-                    moves[id(param)] = weight, entry, 1 - float(group["betas"][0]) ** (1 if train else -1)
+            if self._is_training(group, param) == train:
+                continue
+            (weight,) = self._step_strategy.weights([param])
+            entry = without_outdated(self.state[param], adamw_schedule_free, tuple(param.shape))
+            if problem := entry_problem(entry, adamw_schedule_free, Layout(weight)):
+                raise ValueError(f"{self._name_of(param)} cannot change its mode: {problem}")
+            if self._has_moved(param):
+                beta1 = float(group["betas"][0])
+                moves[id(param)] = weight, entry, (1 - beta1 if train else 1 - beta1**-1)
         torch_compat.reshard(torch_compat.fsdp_modules_of(params))
         self._note_mode(False, {id(param) for group, param in self._own_params() if self._is_training(group, param)})
         for key, (weight, entry, share) in moves.items():

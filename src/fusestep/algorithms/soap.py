@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep.algorithms.adamw_groups import WithAdamWGroups, adamw_for_the_rest, check_no_adamw_keys
+from fusestep.algorithms.adamw_groups import WithAdamWGroups, adamw_defaults, adamw_for_the_rest, check_no_adamw_keys
 from fusestep.algorithms.muon import checked_matrices, muon
 from fusestep.algorithms.muon_groups import muon_groups
 from fusestep.language import ops
@@ -34,11 +34,12 @@ class Dimensions(NamedTuple):
 
     def order(self, shape: Shape) -> Shape:
         """Returns the order in which a batch's dimensions are merged."""
-        return (
-            (0, 1, 4, 2, 3) if self.merges and self.channels_last and len(shape) == 4 else tuple(range(len(shape) + 1))
-        )
+        if self.merges and self.channels_last and len(shape) == 4:
+            return 0, 1, 4, 2, 3
+        return tuple(range(len(shape) + 1))
 
     def sizes(self, shape: Shape) -> Shape:
+        """Returns a tensor's shape once neighbouring dimensions are merged, up to a size of `largest`."""
         if not self.merges or len(shape) < 2:
             return shape
         merged = [1]
@@ -91,7 +92,9 @@ def adam_in_eigenbases(
     update = _rotated(algebra, _rotated(algebra, average, bases) / (squares.sqrt() + eps), bases, back=True)
 
     covariances, bases = list(covariances), list(bases)
-    for index in (index for index, basis in enumerate(bases) if basis.numel()):
+    for index in range(len(bases)):
+        if not bases[index].numel():  # the dimension is too large to have one
+            continue
         rows = gradient.movedim(1 + index, 1).reshape(len(g), bases[index].shape[1], -1)
         covariances[index] = algebra.averaged_gram(covariances[index], rows, covariance_weight.view(-1))
         bases[index] = first(partial(_first_basis, covariances[index], bases[index]), bases[index])
@@ -183,10 +186,8 @@ def soap(
 
 
 def _adamw_defaults(defaults: Group) -> dict[str, Any]:
-    assert adamw_for_the_rest.inherits is not None
-    return adamw_for_the_rest.inherits(defaults) | {
-        name: defaults[name] for name in ("betas", "eps", "maximize") if name in defaults
-    }
+    own = {name: defaults[name] for name in ("betas", "eps", "maximize") if name in defaults}
+    return adamw_defaults(defaults) | own
 
 
 class SOAP(WithAdamWGroups):

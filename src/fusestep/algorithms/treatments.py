@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-Treatment = Literal["adamw", "flatten", "stack"]
-Shape = tuple[int, ...]
+from fusestep.sharding.placements import Shape
 
-HEAD_NAME = re.compile(
+Treatment = Literal["adamw", "flatten", "stack"]
+
+_HEAD_NAME = re.compile(
     r"(\w+_)?heads?|classifier|fc|output|out|score|logits|unembed|embed_out|seq_relationship|qa_outputs"
 )
 DOUBTFUL_NAME = re.compile(r"(^|\.)(fc|out|output)$")  # hidden layers have these too
@@ -23,7 +24,7 @@ _WRAPPER = re.compile(
 )
 
 
-class Described(NamedTuple):
+class NamedShape(NamedTuple):
     name: str  # empty if it has none
     shape: Shape
 
@@ -37,13 +38,19 @@ def is_matrix(shape: Sequence[int]) -> bool:
     return sum(size > 1 for size in shape) >= 2
 
 
-def treatments(params: Sequence[Described], others: Sequence[Shape], hidden: Sequence[Shape]) -> list[Treatment]:
+def head_depths(path: Sequence[str]) -> list[int]:
+    """Returns the lengths of the path's prefixes that end in a head's name, and are in no numbered block."""
+    outside_blocks = itertools.takewhile(lambda part: not part.isdigit(), path)
+    return [depth for depth, part in enumerate(outside_blocks, start=1) if _HEAD_NAME.fullmatch(part)]
+
+
+def treatments(params: Sequence[NamedShape], others: Sequence[Shape], hidden: Sequence[Shape]) -> list[Treatment]:
     """Returns a treatment for each of `params`, which are in the model's order.
 
     `others` are the shapes of the model's other parameters, and `hidden` of those known to be hidden matrices.
     """
     matrices = {
-        index: Described(without_wrappers(name), shape)
+        index: NamedShape(without_wrappers(name), shape)
         for index, (name, shape) in enumerate(params)
         if is_matrix(shape) and shape[0] > 1  # (1, positions, width) is added to a batch
     }
@@ -55,7 +62,9 @@ def treatments(params: Sequence[Described], others: Sequence[Shape], hidden: Seq
     shapes = {index: shape for index, (_, shape) in matrices.items()}
     first, last = _ends_by_shape(shapes, list(filter(is_matrix, others)), hidden)
     first |= {index + 1 for index in first if _holds_positions([shape for _, shape in params[index : index + 3]])}
-    guesses = (set() if embeddings else first) | (set() if heads else last)
+    guesses = set() if embeddings else first
+    if not heads:
+        guesses |= last
     for_adamw = embeddings | heads | {index for index in guesses if not _HIDDEN_NAME.search(matrices[index].name)}
     return [
         _hidden_treatment(*matrices[index]) if index in matrices and index not in for_adamw else "adamw"
@@ -82,11 +91,13 @@ def _is_named_like_an_embedding(name: str, shape: Shape) -> bool:
 
 def _named_like_heads(names: dict[int, str]) -> set[int]:
     """Returns the matrices under a module that has a head's name, and is in no numbered block."""
-    found, last = set(), [*names.values()][-1].split(".") if names else []
+    if not names:
+        return set()
+    found, last = set(), [*names.values()][-1].split(".")
     for index, name in names.items():
         path = name.split(".")
-        for depth, part in enumerate(itertools.takewhile(lambda part: not part.isdigit(), path), start=1):
-            if HEAD_NAME.fullmatch(part) and (not DOUBTFUL_NAME.search(part) or path[:depth] == last[:depth]):
+        for depth in head_depths(path):
+            if not DOUBTFUL_NAME.search(path[depth - 1]) or path[:depth] == last[:depth]:
                 found.add(index)
     return found
 
