@@ -67,7 +67,10 @@ def check_keys(group: Group, hyperparameters: Iterable[str]) -> None:
 def append_group(
     groups: list[dict[str, Any]], new: dict[str, Any], defaults: Group, checked: Group, listed: set[int]
 ) -> None:
-    """Runs torch's checks of its parameters first. `listed` has the ids of the groups' parameters, and gets its."""
+    """Appends `new`, with the `checked` values, once its parameters have passed torch's checks.
+
+    `listed` has the ids of all the groups' parameters, and is kept up to date.
+    """
     # torch compares each new group with all the others, which is quadratic, so it sees only the first one's keys.
     stand_in = SimpleNamespace(defaults=defaults, param_groups=[group | {"params": []} for group in groups[:1]])
     torch.optim.Optimizer.add_param_group(stand_in, new)  # type: ignore[arg-type]
@@ -92,10 +95,12 @@ def shared_values(rule: Rule, group: Group, earlier: Sequence[Group], rules: Ite
 
 
 def check_users_rule(rule: Rule, group: Group) -> None:
-    """Traces it now, which shows its mistakes at the constructor and not at the first step."""
+    """Traces a user's rule, so that its mistakes show in the constructor and not at the first step."""
     states = {state.name for state in rule.states}
     if taken := (set(rule.keywords) & {*FLAGS, "rule"}) | (states & OPTION_STATES.keys()):
         raise TypeError(f"rule {rule.name} ({rule.place}): {min(taken)!r} is reserved by the optimizer: rename it")
     settings = Hyperparameters({}).read_group(rule, group, "Fused")
-    for shape in dict.fromkeys(tuple(param.shape) for param in group["params"]) or [(1, 1)]:
-        traced(settings, settings.states_for(shape), True, Storage.FLOAT32, (len(shape), len(shape) > 2))
+    shapes = [tuple(param.shape) for param in group["params"]]
+    for shape in dict.fromkeys(shapes or [(1, 1)]):
+        ndim, stacked = len(shape), len(shape) > 2
+        traced(settings, settings.states_for(shape), True, Storage.FLOAT32, (ndim, stacked))

@@ -40,14 +40,14 @@ def state_dict_with(
 ) -> dict[str, Any]:
     """Returns the model's state dict with other values for `params`. Tied ones stay one tensor."""
     live, keys = _live_tensors(model, params)
-    once = cache(value_of)
+    value_of = cache(value_of)
     for key, value in live.items():
         if isinstance(value, Tensor):
-            live[key] = once(value) if value in keys else value.detach()
+            live[key] = value_of(value) if value in keys else value.detach()
     return live
 
 
-def checked_for(
+def checked_state_dict(
     model: torch.nn.Module, params: Iterable[Tensor], given: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[Tensor, Tensor]]:
     """Returns a state dict that the model will take whole, and its values for those of `params` that it has."""
@@ -63,16 +63,17 @@ def checked_for(
             raise _refusal(f"it lacks {key!r}. To load a part, pass master_state_dict(model) | part")
         values[key] = given.get(key, given[name])
         if isinstance(own, Tensor):
-            is_same = values[key] is given[name]
-            values[key] = _like(own, values[key], key)
-            if not is_same and not torch.equal(values[key], _like(own, given[name], name).to(values[key].device)):
+            has_two_values = values[key] is not given[name]
+            value = values[key] = _sharded_like(own, values[key], key)
+            if has_two_values and not torch.equal(value, _sharded_like(own, given[name], name).to(value.device)):
                 raise _refusal(f"{key!r} and {name!r} are tied, but their values differ: set both")
     if metadata := getattr(given, "_metadata", getattr(live, "_metadata", None)):  # the modules' versions
         values._metadata = metadata  # type: ignore[attr-defined]
     return values, {param: values[key] for param, key in keys.items()}
 
 
-def _like(own: Tensor, value: object, key: str) -> Tensor:
+def _sharded_like(own: Tensor, value: object, key: str) -> Tensor:
+    """Checks a state dict's value against the model's own tensor, and shards it likewise if it is whole."""
     if not isinstance(value, Tensor) or value.is_meta or value.shape != own.shape:
         found = f"{value.device.type} {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
         raise _refusal(f"its {key!r} must be a tensor with values, of shape {tuple(own.shape)}, but is a {found}")
@@ -116,11 +117,11 @@ def restart_copies(
 @torch.no_grad()
 def set_weights(describer: Describer, tensors: Tensors, values: Mapping[int, Tensor]) -> bool:
     """Sets the weights and their hidden bits, and returns whether that made state. `values` are local, by index."""
-    firsts = values.keys() - find_repeats(tensors.keys)
-    params = [describer.param(i) for i in sorted(firsts) if tensors.keys[i].requires_grad or tensors.entry(i)]
-    added = list(map(describer.add_hidden_bits, params))
-    for param in params:
-        index = param.index
+    distinct = sorted(values.keys() - find_repeats(tensors.keys))
+    indices = [index for index in distinct if tensors.keys[index].requires_grad or tensors.entry(index)]
+    params = [describer.param(index) for index in indices]
+    added = [describer.add_hidden_bits(param) for param in params]
+    for index in indices:
         run_calls(calls_to_set_master_weight(tensors.weights[index], tensors.entry(index), values[index]))
     return any(added)
 

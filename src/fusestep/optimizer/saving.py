@@ -19,6 +19,7 @@ from fusestep.options import FLAGS
 from fusestep.sharding.owners import lacks_peers, with_peers
 from fusestep.state.schema import HIDDEN_KEYS, known_buffers, weight_copies
 from fusestep.state.store import StoredEntry, each_tensor, tensors_in
+from fusestep.step.groups import params_of
 
 
 class Saving(BaseOptimizer):
@@ -30,6 +31,7 @@ class Saving(BaseOptimizer):
         return saving.save_with_hooks(self, self._save)
 
     def _bring_up_to_date(self) -> None:
+        """Finishes what steps leave for later, so that the state and the groups can be read."""
         self._stepper.staging.wait()
         self._stepper.unstarted.refresh(self._stepper.unstarted.params, self.state)
         self._stepper.reader.unsaved.restore(self.param_groups)
@@ -48,8 +50,8 @@ class Saving(BaseOptimizer):
 
     def _save(self) -> dict[str, Any]:
         self._bring_up_to_date()
-        if (loading := self._stepper.unfinished_load) is not None:  # the state is partly this checkpoint's
-            return {"state": dict(loading["state"]), "param_groups": list(loading["param_groups"])}
+        if (checkpoint := self._stepper.unfinished_load) is not None:  # the state is only partly loaded from it
+            return {"state": dict(checkpoint["state"]), "param_groups": list(checkpoint["param_groups"])}
         return saving.pack(self.param_groups, self._rules.of, self.state, saving.stored_entry, self._unsaved)
 
     @torch.no_grad()
@@ -103,13 +105,13 @@ class Saving(BaseOptimizer):
         self._note_unstarted()
 
     def _with_our_hidden_bits(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Adds those of the master weights that were just loaded, where the checkpoint has none."""
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        """Returns the checkpoint with the hidden bits of the master weights just loaded, where it has none."""
         state = dict(state_dict["state"])
-        for key, param in zip(keys, self._params(), strict=True):
+        for key, param in zip(params_of(state_dict["param_groups"]), self._params(), strict=True):
             saved = state.get(key) or {}
             if isinstance(saved, Mapping) and HIDDEN_KEYS.isdisjoint(saved):
-                state[key] = {**saved, **{name: self.state[param][name] for name in HIDDEN_KEYS & {*self.state[param]}}}
+                hidden = {name: value for name, value in self.state[param].items() if name in HIDDEN_KEYS}
+                state[key] = {**saved, **hidden}
         return state_dict | {"state": state}
 
     def _note_unstarted(self) -> None:

@@ -47,7 +47,7 @@ class MasterWeights(BaseOptimizer):
     def master_weight(self, p: Tensor) -> Tensor:
         """Returns a copy of the value that the optimizer holds for `p`, with any hidden bits, in fp32 or wider."""
         if p not in self.state:
-            self._rule_of(p)
+            self._rule_of(p)  # raises if it is not ours
         return self._master_weight(p, averaged=False)
 
     @torch.no_grad()
@@ -83,7 +83,7 @@ class MasterWeights(BaseOptimizer):
 
         A checkpoint's own hidden bits replace these, if it is loaded later and has any.
         """
-        whole, values = masters.checked_for(model, self._params(), state_dict)
+        whole, values = masters.checked_state_dict(model, self._params(), state_dict)
 
         def load() -> None:
             stepper, tensors = self._stepper, self._tensors()

@@ -25,9 +25,9 @@ def is_being_partitioned() -> bool:
 
 
 def has_flat_shards(weights: Sequence[Tensor]) -> bool:
-    """Tells whether FSDP1 has cut them up. With NO_SHARD, it leaves them their size or their shapes."""
-    sharded = list(map(torch_compat.is_sharded_by_fsdp1, weights))
-    return world_size() > 1 and True in sharded and False not in sharded
+    """Tells whether FSDP1 has cut up the weights. With NO_SHARD, it leaves them their size or their shapes."""
+    answers = {torch_compat.is_sharded_by_fsdp1(weight) for weight in weights}
+    return world_size() > 1 and answers - {None} == {True}  # None is for weights that FSDP1 does not manage
 
 
 def flat_shard_problem(schedule: Schedule, sees_shape: bool, has_norm_group: bool) -> str | None:

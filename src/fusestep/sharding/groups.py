@@ -37,7 +37,7 @@ def groups_of(mesh: Any) -> list[Any]:
 
 
 def covering_groups(params: Iterable[Tensor]) -> list[Any]:
-    """Sums over these groups, in turn, reach every shard of the tensors. A mesh that lies inside another needs none."""
+    """Returns groups over which sums, in turn, reach all the tensors' shards. A mesh inside another needs none."""
     meshes = {id(s.mesh): s.mesh for s in map(Sharding.of, params) if s and s.mesh.get_coordinate() is not None}
     by_ranks = {frozenset(ranks_of(mesh)): mesh for mesh in meshes.values()}
     groups: list[Any] = []
@@ -48,9 +48,9 @@ def covering_groups(params: Iterable[Tensor]) -> list[Any]:
 
 
 def transport(group: Any, device_type: str) -> str | None:
-    """The library that carries this kind of device's tensors in a process group, such as "gloo", if any does."""
-    pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    return next((library for kind, library in pairs if kind == device_type), None)
+    """Returns the library that carries this kind of device's tensors in a process group, such as "gloo", if any."""
+    libraries = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return libraries.get(device_type)
 
 
 def all_reduce(group: Any, values: Tensor, op: Op = Op.SUM) -> None:

@@ -62,8 +62,11 @@ def _matrices(place: int, param: ShardedMatrices, peers: Sequence[int]) -> Itera
             offset += pieces[rank].numel
 
 
-def assign_owners(matrices: Sequence[_Matrix], ranks: int) -> list[int]:
-    """Gives each that has none, the costliest first, to the least loaded rank, or of those the one that holds most."""
+def _owners(matrices: Sequence[_Matrix], ranks: int) -> list[int]:
+    """Returns the rank that works on each matrix.
+
+    Those with no owner yet go, the costliest first, to the least loaded rank, or of those to the one that holds most.
+    """
     loads, owners = [0] * ranks, [0] * len(matrices)
     for index in sorted(range(len(matrices)), key=lambda index: -matrices[index].cost):
         held = {rank: piece.numel for rank, piece in matrices[index].pieces.items()}
@@ -83,6 +86,20 @@ class _Route:
         self.elements = Counter[tuple[int, int]]()  # by sender and receiver, for all ranks
 
 
+class _Message:
+    """One buffer for the pieces that go to, or come from, all ranks. It has bits: results may be of another dtype."""
+
+    def __init__(self, by_rank: list[list[Tensor]], dtype: torch.dtype, device: torch.device) -> None:
+        bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+        self.pieces = [piece.view(bits) for pieces in by_rank for piece in pieces]
+        sizes = [piece.numel() for piece in self.pieces]
+        buffer = torch.empty(sum(sizes), dtype=bits, device=device)
+        cells = buffer.split(sizes) if sizes else []
+        self.cells = [cell.view(piece.shape) for cell, piece in zip(cells, self.pieces, strict=True)]
+        self.bytes = buffer.view(torch.uint8)
+        self.bytes_by_rank = [sum(piece.nbytes for piece in pieces) for pieces in by_rank]
+
+
 class Exchange:
     """The `Batches` of sharded matrices. Every rank works out the same plan by itself, with no communication."""
 
@@ -92,27 +109,35 @@ class Exchange:
         self._group, self._device_type = group_of(mesh), mesh.device_type
         self._peers = dist.get_process_group_ranks(self._group) if self._group else ranks_of(mesh)
         self._voters = groups_of(mesh)
-        rank, ranks = self._peers.index(dist.get_rank()), len(self._peers)
-        matrices = [each for pair in enumerate(params) for each in _matrices(*pair, self._peers) if each.pieces]
+        self._rank, ranks = self._peers.index(dist.get_rank()), len(self._peers)
+        matrices: list[_Matrix] = []
+        for place, param in enumerate(params):
+            matrices += [matrix for matrix in _matrices(place, param, self._peers) if matrix.pieces]
         self._inward, self._outward = _Route(ranks), _Route(ranks)
         self._mine: list[_Matrix] = []
-        for matrix, owner in zip(matrices, assign_owners(matrices, ranks), strict=True):
-            # Of the ranks that hold the same piece, the nearest to the owner sends it. All get the result.
-            nearest_last = sorted(matrix.pieces, key=lambda holder: -abs(holder - owner))
-            senders = {matrix.pieces[holder]: holder for holder in nearest_last}
-            for holder, piece in matrix.pieces.items():
-                routes = [self._inward, self._outward] if senders[piece] == holder else [self._outward]
-                for route in routes:
-                    ends = self._peers[holder], self._peers[owner]
-                    route.elements[ends if route is self._inward else (ends[1], ends[0])] += piece.numel
-                    if holder == rank:
-                        route.held[owner].append(slice(matrix.offset, matrix.offset + piece.numel))
-                    if owner == rank:
-                        route.owned[holder].append((len(self._mine), piece))
-            if owner == rank:
-                self._mine.append(matrix)
+        for matrix, owner in zip(matrices, _owners(matrices, ranks), strict=True):
+            self._add_matrix(matrix, owner)
         self._alike = [list(alike) for _, alike in itertools.groupby(self._mine, lambda matrix: matrix.batch_key)]
         self.rows = [[matrix.param for matrix in alike] for alike in self._alike]
+
+    def _add_matrix(self, matrix: _Matrix, owner: int) -> None:
+        """Routes its pieces. Of the ranks that hold the same piece, the nearest sends it, and all get the result."""
+
+        def add(route: _Route, holder: int, piece: Box, sender: int, receiver: int) -> None:
+            route.elements[self._peers[sender], self._peers[receiver]] += piece.numel
+            if holder == self._rank:
+                route.held[owner].append(slice(matrix.offset, matrix.offset + piece.numel))
+            if owner == self._rank:
+                route.owned[holder].append((len(self._mine), piece))
+
+        nearest_last = sorted(matrix.pieces, key=lambda holder: -abs(holder - owner))
+        senders = {matrix.pieces[holder]: holder for holder in nearest_last}
+        for holder, piece in matrix.pieces.items():
+            if senders[piece] == holder:
+                add(self._inward, holder, piece, sender=holder, receiver=owner)
+            add(self._outward, holder, piece, sender=owner, receiver=holder)
+        if owner == self._rank:
+            self._mine.append(matrix)
 
     def gather(self, scratch: Tensor) -> list[Tensor]:
         device = self._device_for(scratch)
@@ -139,7 +164,7 @@ class Exchange:
             self._voters = []
 
     def _device_for(self, scratch: Tensor) -> torch.device:
-        """Shards that FSDP2 keeps on the host are worked on where the mesh is."""
+        """Returns where the matrices are worked on: where the mesh is, even if FSDP2 keeps its shards on the host."""
         return scratch.device if scratch.device.type == self._device_type else torch.device(self._device_type)
 
     def _ends(self, route: _Route, batches: list[Tensor], scratch: Tensor) -> tuple[list[list[Tensor]], ...]:
@@ -156,24 +181,15 @@ class Exchange:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        """Moves bits, not numbers: on the way back they may be of another dtype."""
-        bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
-
-        def pack(by_rank: list[list[Tensor]]) -> tuple[Tensor, list[int], list[Tensor], list[Tensor]]:
-            tensors = [tensor.view(bits) for tensors in by_rank for tensor in tensors]
-            sizes = [tensor.numel() for tensor in tensors]
-            buffer = torch.empty(sum(sizes), dtype=bits, device=device)
-            cells = [cell.view(t.shape) for cell, t in zip(buffer.split(sizes), tensors, strict=True)] if sizes else []
-            return buffer.view(torch.uint8), [sum(t.nbytes for t in tensors) for tensors in by_rank], tensors, cells
-
-        sent, sent_sizes, originals, cells = pack(sources)
-        if cells:
-            torch_compat.copy_each(cells, originals)
-        received, received_sizes, originals, cells = pack(targets)
+        """Sends each rank its `sources`, and fills the `targets` with what each sends here."""
+        sent = _Message(sources, dtype, device)
+        if sent.pieces:
+            torch_compat.copy_each(sent.cells, sent.pieces)
+        received = _Message(targets, dtype, device)
         if self._group:
-            dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self._group)
+            dist.all_to_all_single(received.bytes, sent.bytes, received.bytes_by_rank, sent.bytes_by_rank, self._group)
         else:
             sizes = {ends: count * dtype.itemsize for ends, count in route.elements.items()}
-            torch.cat(relay(self._mesh, sent.split(sent_sizes), sizes), out=received)
-        if cells:
-            torch_compat.copy_each(originals, cells)
+            torch.cat(relay(self._mesh, sent.bytes.split(sent.bytes_by_rank), sizes), out=received.bytes)
+        if received.pieces:
+            torch_compat.copy_each(received.pieces, received.cells)

@@ -19,7 +19,7 @@ def sole_rank(tensor: Any) -> int | None:
 
 
 def lacks_peers(tensor: Tensor) -> bool:
-    """Tells the plain DTensor that a pickle, or a user's operation, makes of an `OnOneRank`."""
+    """Tells whether it is the plain DTensor that a pickle, or a user's operation, makes of an `OnOneRank`."""
     return type(tensor) is dtensor_type() and sole_rank(tensor) is not None
 
 

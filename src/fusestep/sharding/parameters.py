@@ -22,25 +22,28 @@ def shard_dimension(shape: Shape, ranks: int) -> int | None:
     """Picks the first dimension that shares out evenly enough, or else the best."""
     if not shape:  # all ranks keep a scalar
         return None
-    excess = [-size % ranks / max(size, 1) for size in shape]
-    even = (dim for dim, value in enumerate(excess) if value * (ranks - 1) <= _TOLERATED_IMBALANCE)
-    return next(even, excess.index(min(excess)))
+    padding = [(-size % ranks) / max(size, 1) for size in shape]  # up to a multiple of the ranks, as a fraction
+    for dim, fraction in enumerate(padding):
+        if fraction * (ranks - 1) <= _TOLERATED_IMBALANCE:
+            return dim
+    return padding.index(min(padding))
 
 
 def identity(param: Tensor) -> tuple[Any, ...]:
+    """Returns all that a shard of the parameter depends on."""
     return (id(param), param.data_ptr(), param.shape, param.stride(), param.dtype, param.device, param.requires_grad)
 
 
 class ParamShard:
     def __init__(self, param: Tensor, mesh: Any, dims: int | None) -> None:
-        """It is cut along one of its first `dims` dimensions, or of all."""
+        """Cuts the parameter along one of its first `dims` dimensions, or along any if that is None."""
         from torch.distributed.tensor import Replicate, Shard
 
         self.param, self.identity = param, identity(param)
         self.rank, self.ranks = mesh.get_local_rank(), mesh.size()
         shape = tuple(param.shape)
         self.dim = shard_dimension(shape[:dims], self.ranks)
-        self._rows = 1 if self.dim is None else -(-shape[self.dim] // self.ranks)
+        self._rows = 1 if self.dim is None else math.ceil(shape[self.dim] / self.ranks)
         self._row_shape = () if self.dim is None else (*shape[: self.dim], *shape[self.dim + 1 :])
         self.width = self._rows * math.prod(self._row_shape)  # of the largest shard
         self._sharding = Sharding(mesh, (Replicate() if self.dim is None else Shard(self.dim),))
@@ -51,6 +54,7 @@ class ParamShard:
         return self._sharding.wrap(local, tuple(self.param.shape))
 
     def of(self, whole: Tensor, rank: int | None = None) -> Tensor:
+        """Returns a rank's part of a tensor of the parameter's shape: by default, this rank's."""
         if self.dim is None:
             return whole
         size = whole.shape[self.dim]
@@ -58,7 +62,7 @@ class ParamShard:
         return whole.narrow(self.dim, start, min(self._rows, size - start))
 
     def wrap_gradient(self, local: Tensor) -> Tensor:
-        """This rank's shard of the gradient as a DTensor, until `drop_gradient`."""
+        """Returns this rank's shard of the gradient as a DTensor, which holds it until `drop_gradient`."""
         if self._gradient is None or self._gradient.dtype is not local.dtype:
             self._gradient = self._wrap(local)
         torch_compat.replace_local(self._gradient, local)
@@ -75,7 +79,7 @@ class ParamShard:
         return value.full_tensor() if same_ranks and theirs != ours else value
 
     def in_row(self, row: Tensor) -> Tensor:
-        """This rank's shard, in a flat buffer of `width` elements."""
+        """Returns a view, of the shape of this rank's shard, into a flat buffer of `width` elements."""
         if self.dim is None:
             return row.view(())
         held = torch_compat.local(self.weights).shape[self.dim]

@@ -77,7 +77,8 @@ class Sharding(NamedTuple):
 
     def box(self, shape: Shape, coordinate: Sequence[int] | None = None) -> Box:
         """Returns the part of a tensor of this shape at a coordinate of the mesh: by default, this rank's."""
-        sizes, offsets = torch_compat.box_at(shape, *self, list(coordinate or self.mesh.get_coordinate()))
+        coordinate = list(coordinate or self.mesh.get_coordinate())
+        sizes, offsets = torch_compat.box_at(shape, self.mesh, self.placements, coordinate)
         return Box(tuple(sizes), tuple(offsets) or (0,) * len(sizes))
 
     def boxes(self, shape: Shape) -> dict[int, Box]:
@@ -96,7 +97,7 @@ class Sharding(NamedTuple):
         return True
 
     def wrap(self, shard: Tensor, shape: Shape) -> Tensor:
-        return torch_compat.make_dtensor(shard, *self, shape, contiguous_strides(shape))
+        return torch_compat.make_dtensor(shard, self.mesh, self.placements, shape, contiguous_strides(shape))
 
     def inner_dims(self, ndim: int) -> list[int]:
         """Returns the dimensions after the first that are sharded."""

@@ -32,17 +32,19 @@ def relay(mesh: Any, sent: Sequence[Tensor], sizes: Mapping[Ends, int]) -> list[
         receivers = [each for each in ranks if places[each][: dim + 1] == places[end][: dim + 1]]
         return list(itertools.product(senders, receivers))
 
+    def sizes_of(messages: list[Ends]) -> list[int]:
+        return [sizes.get(ends, 0) for ends in messages]
+
     held = {(rank, receiver): message for receiver, message in zip(ranks, sent, strict=True)}
     for dim, group in enumerate(mesh.get_all_groups()):
         if len(peers := dist.get_process_group_ranks(group)) == 1:
             continue
         leaving, arriving = [passing(rank, peer, dim) for peer in peers], [passing(peer, rank, dim) for peer in peers]
-        leaving_sizes, arriving_sizes = (
-            [sum(sizes.get(ends, 0) for ends in messages) for messages in by_peer] for by_peer in (leaving, arriving)
-        )
+        leaving_sizes = [sum(sizes_of(messages)) for messages in leaving]
+        arriving_sizes = [sum(sizes_of(messages)) for messages in arriving]
         outgoing = torch.cat([held.pop(ends) for ends in itertools.chain(*leaving)])
         incoming = outgoing.new_empty(sum(arriving_sizes))
         dist.all_to_all_single(incoming, outgoing, arriving_sizes, leaving_sizes, group=group)
         arrived = list(itertools.chain(*arriving))
-        held = dict(zip(arrived, incoming.split([sizes.get(ends, 0) for ends in arrived]), strict=True))
+        held = dict(zip(arrived, incoming.split(sizes_of(arrived)), strict=True))
     return [held[sender, rank] for sender in ranks]

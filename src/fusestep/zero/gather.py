@@ -41,14 +41,24 @@ class _Gather:
         broadcast = partial(dist.broadcast, group=self._group, async_op=True)
         return [broadcast(_bytes(piece), group_src=rank) for rank, piece in sends if piece.numel()]
 
+    def suits_in_place(self, shard: ParamShard) -> bool:
+        """Tells whether it is large, and its ranks' shards lie one after another. Only gloo takes uneven ones."""
+        param = shard.param
+        if shard.dim != 0 or not param.is_contiguous() or param.nbytes < _IN_PLACE_BYTES:
+            return False
+        return self.gloo or shard.width * shard.ranks == param.numel()
+
     def in_place(self, shards: Sequence[ParamShard]) -> None:
-        wholes = [(shard, shard.param.detach()) for shard in shards]
-        for handle in self._start(
-            [(whole, [shard.of(whole, k) for k in range(shard.ranks)]) for shard, whole in wholes]
-        ):
+        """Gathers straight into the parameters, and waits."""
+        wholes = []
+        for shard in shards:
+            whole = shard.param.detach()
+            wholes.append((whole, [shard.of(whole, rank) for rank in range(shard.ranks)]))
+        for handle in self._start(wholes):
             handle.wait()
 
     def packed(self, shards: Sequence[ParamShard]) -> None:
+        """Starts gathering the shards in one table, with a row for each rank."""
         self.finish(leaving=_MOST_IN_FLIGHT - 1)
         widths, first = [shard.width for shard in shards], shards[0]
         table = torch.empty(first.ranks, sum(widths), dtype=first.param.dtype, device=first.param.device)
@@ -57,6 +67,7 @@ class _Gather:
         self._in_flight.append((self._start([(table, table.unbind())]), shards, table))
 
     def finish(self, leaving: int = 0) -> None:
+        """Waits for all the tables but the `leaving` newest, and copies them into the parameters."""
         while len(self._in_flight) > leaving:
             handles, shards, table = self._in_flight.popleft()
             for handle in handles:
@@ -80,18 +91,12 @@ def _gather_alike(shards: Sequence[ParamShard], gather: _Gather) -> None:
     buckets: dict[object, list[ParamShard]] = defaultdict(list)
     sizes: dict[object, int] = defaultdict(int)
     for shard in shards:
-        param = shard.param
-        in_one_piece = shard.dim == 0 and param.is_contiguous()
-        if (
-            in_one_piece
-            and param.nbytes >= _IN_PLACE_BYTES
-            and (gather.gloo or shard.width * shard.ranks == param.numel())
-        ):
+        if gather.suits_in_place(shard):
             large.append(shard)
             continue
-        kind = (param.device, param.dtype)
+        kind = (shard.param.device, shard.param.dtype)
         buckets[kind].append(shard)
-        sizes[kind] += param.nbytes
+        sizes[kind] += shard.param.nbytes
         if sizes[kind] >= (_GLOO_BUCKET_BYTES if gather.gloo else _BUCKET_BYTES):
             gather.packed(buckets.pop(kind))
             sizes[kind] = 0

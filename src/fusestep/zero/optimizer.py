@@ -16,7 +16,7 @@ from fusestep.options.arguments import as_flag
 from fusestep.runtime.resources import Resources
 from fusestep.sharding.placements import Sharding
 from fusestep.state.store import each_tensor, extras
-from fusestep.step.groups import param_name
+from fusestep.step.groups import param_name, params_of
 from fusestep.zero.saving import Consolidated, OwnShards, whole_entries, whole_if_cut_unevenly
 from fusestep.zero.strategy import ZeroStrategy
 
@@ -184,9 +184,8 @@ class Zero(FusedOptimizer):
     def _load(self, state_dict: dict[str, Any]) -> None:
         """Takes this rank's shards, or whole tensors, of which it keeps its shard."""
         check_outline(state_dict, self.param_groups)
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         state = dict(state_dict["state"])
-        for key, param in zip(keys, self._tensors().keys, strict=True):
+        for key, param in zip(params_of(state_dict["param_groups"]), self._tensors().keys, strict=True):
             if isinstance(entry := state.get(key), Mapping):
                 shard = self._step_strategy.shards.of(param)
                 newest = {name: each_tensor(Consolidated.newest, value) for name, value in entry.items()}
@@ -209,6 +208,6 @@ class Zero(FusedOptimizer):
         if "_optimizer_class" in state:
             self._derive_from(state.pop("_optimizer_class"))
         super().__setstate__(state)
-        stored = (value for param in self._params() for value in self.state.get(param, {}).values())
-        if any(each and each.place not in ([], [self._group.rank()]) for each in map(Sharding.of, stored)):
+        shardings = (Sharding.of(value) for param in self._params() for value in self.state.get(param, {}).values())
+        if any(sharding and sharding.place not in ([], [self._group.rank()]) for sharding in shardings):
             raise RuntimeError("this Zero has another rank's shards: load the pickle that this rank saved")
