@@ -71,6 +71,23 @@ def test_rules_schedulers_new_groups_copies_and_deletion(stage, on_ranks):
     on_ranks(2, protocol, stage)
 
 
+def tied_and_moved():
+    memory = torch.ones(4, 4)
+    first, second = nn.Parameter(memory), nn.Parameter(memory)
+    ours = fusestep.Zero([first, second], fusestep.SGD)
+    step_together(ours, steps=1)
+    for shape in [(4, 4), (1, 6)]:  # the second is cut along another dimension
+        first.data = second.data = torch.full(shape, 3.0)
+        assert torch.equal(ours.master_weight(first), torch.full(shape, 3.0))
+    second.data = first.data.t()
+    with pytest.raises(ValueError, match="shares memory with another"):
+        ours.master_weight(second)
+
+
+def test_parameters_that_share_memory_may_move_together(on_ranks):
+    on_ranks(2, tied_and_moved)
+
+
 def refusals():
     class Normalising(fusestep.SGD):
         def step(self):

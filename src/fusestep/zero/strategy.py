@@ -41,7 +41,7 @@ class _Shards:
             kind = param.device.type
             if kind not in self._meshes:
                 self._meshes[kind] = torch.distributed.device_mesh.DeviceMesh.from_group(self._process_group, kind)
-            # To cut a block would cost a format that has blocks, and change a checkpoint's keys.
+            # A cut through a block would rule out the format, and change a checkpoint's keys.
             formats = STATE_FORMATS.get(self.state_formats[id(param)])
             dims = first_block_dim(param.shape) if formats and uses_blocks(formats(False)[0]) else None
             self.has_new = True
@@ -76,7 +76,8 @@ class ZeroStrategy(Strategy):
     def weights(self, params: list[Tensor]) -> list[Tensor]:
         shards = list(map(self.shards.of, params))
         if self.shards.has_new:
-            _check_overlaps(list(self.shards.by_id.values()))
+            # A shard whose parameter has moved since is checked when it is replaced.
+            _check_overlaps([shard for shard in self.shards.by_id.values() if shard.identity == identity(shard.param)])
             self.shards.has_new = False
         return [shard.weights for shard in shards]
 
@@ -102,7 +103,10 @@ class ZeroStrategy(Strategy):
 
 def _check_overlaps(shards: list[ParamShard]) -> None:
     """Refuses unlike views of one memory: two ranks would update one element, and one update be lost."""
-    views = {(*shard.identity[1:-1], shard.dim): index for index, shard in enumerate(shards)}
+    views = {}  # of views that are alike, only the last
+    for index, shard in enumerate(shards):
+        param = shard.param
+        views[param.data_ptr(), param.shape, param.stride(), param.dtype, param.device, shard.dim] = index
     memory = MemoryMap(span for index in views.values() for span in spans_of(shards[index].param, index))
     for index, shard in enumerate(shards):
         if memory.turns.get(index):
