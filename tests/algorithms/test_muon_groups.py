@@ -63,6 +63,12 @@ def test_muon_groups_checks_the_head_and_prefers_an_exact_name():
     }
 
 
+@pytest.mark.parametrize("splits", [False, True])
+def test_a_vector_that_a_pattern_gives_to_muon_is_refused_by_name(splits):
+    with pytest.raises(ValueError, match=r"parameter 0 of group 1 \(4,\) is no matrix"):
+        split(layers(a=nn.Linear(4, 4), head=linear()), assign={"a.*": "flatten"}, split=splits)
+
+
 def layers(**modules):
     return nn.ModuleDict(modules)
 

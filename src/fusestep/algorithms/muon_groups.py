@@ -53,7 +53,7 @@ def muon_groups(
     kinds: dict[str, dict[tuple[Any, ...], list[Tensor]]] = {"matrix": {}, "flatten": {}, "stack": {}, "adamw": {}}
     for name, param in named.items():
         chosen = assigned.get(name) or ("adamw" if id(param) in for_adamw else _treatment(model, name, param))
-        fusion = _fusion(model, name, param) if split and chosen != "adamw" else {}
+        fusion = _fusion(model, name, param) if split and chosen != "adamw" and param.dim() >= 2 else {}
         kind = "matrix" if param.dim() == 2 and chosen != "adamw" else chosen
         kinds[kind].setdefault(tuple(fusion.items()), []).append(param)
     keys = {"flatten": {"matrices": "flatten"}, "stack": {"matrices": "stack"}, "adamw": {"algorithm": "adamw"}}
