@@ -78,7 +78,9 @@ def test_one_norm_and_one_skip_for_muon_and_adamw_in_bounded_batches(native, mon
             assert_same_bits(snapshot(ours), before)
             continue
         oracles.clip(exact, max_grad_norm=1)
-        ours.step(), pair[0].step(), pair[1].step()
+        ours.step()
+        pair[0].step()
+        pair[1].step()
     assert_moved_alike(params[:-2], exact[:-2], start[:-2], tolerance(native.device))
     assert_close(params[-2:], exact[-2:])
     with_scratch = [bucket for bucket in ours._stepper.plan.buckets if bucket.schedule.matrix_ops]
@@ -132,7 +134,8 @@ def test_a_scheduler_cycles_the_momentum_of_both_algorithms(schedule):
     for step in range(10):
         give_gradients(step, params, exact)
         for scheduler in schedulers:
-            scheduler.optimizer.step(), scheduler.step()
+            scheduler.optimizer.step()
+            scheduler.step()
     assert_moved_alike(params[:1], exact[:1], start[:1], 0.07)
     assert_close(params[1:], exact[1:])
 
@@ -147,7 +150,8 @@ def test_the_demo_model_trains_as_with_torchs_muon_and_adamw():
             losses.append(model(gpt.batch(text, step, 8, 32).to(DEVICE)))
             losses[-1].backward()
             for optimizer in optimizers:
-                optimizer.step(), optimizer.zero_grad()
+                optimizer.step()
+                optimizer.zero_grad()
         return torch.stack(losses[-20:]).mean().item()
 
     options = {"lr": 0.01, "weight_decay": 0.1}

@@ -28,5 +28,6 @@ def test_normuon_leaves_a_zero_gradient_alone_and_runs_adamw_groups():
     ours = fusestep.NorMuon([{"params": [matrix]}, {"params": [bias], "algorithm": "adamw"}], weight_decay=0)
     give_gradients(0, [bias], exact)
     matrix.grad = torch.zeros_like(matrix)
-    ours.step(), oracle.step()
+    ours.step()
+    oracle.step()
     assert_close(params, [before[0], *exact])

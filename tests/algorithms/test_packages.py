@@ -53,7 +53,8 @@ def test_each_option_over_many_steps(name, options, native):
         give_gradients(step, params, exact, scale=3.0 if step % 7 == 6 else 0.3)
         for param in (*params, *exact):
             param.grad += param.detach()  # a bowl, so that Prodigy's estimate grows
-        ours.step(), oracle.step()
+        ours.step()
+        oracle.step()
     assert_close(params, exact, 1e-8)
     assert not any(map(torch.equal, exact, start))
 

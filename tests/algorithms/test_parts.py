@@ -26,7 +26,8 @@ def test_parts_train_as_separate_parameters(optimizer_class, transposed, stack, 
         fused.grad[..., :8, :8] *= 5
         for param, grad in zip(exact, pieces(fused.grad), strict=True):
             param.grad = grad
-        ours.step(), oracle.step()
+        ours.step()
+        oracle.step()
     assert_moved_alike(pieces(fused), exact, start, 0.04)
 
 

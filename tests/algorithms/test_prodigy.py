@@ -32,8 +32,10 @@ def test_prodigys_estimate_is_in_every_group_through_warm_up_skips_and_absent_gr
             params[0].grad = exact[0].grad = None
         if step == 9:
             params[1].grad[0, 0] = torch.inf
-        ours.step(), step == 9 or oracle.step()
-        logged.append(ours.param_groups[step % 2]["d"]), wanted.append(oracle.param_groups[0]["d"])
+        ours.step()
+        step == 9 or oracle.step()
+        logged.append(ours.param_groups[step % 2]["d"])
+        wanted.append(oracle.param_groups[0]["d"])
     assert list(map(float, logged)) == pytest.approx(wanted, rel=1e-9) and wanted[-1] > 100 * wanted[0]
     assert_close(params, exact, 1e-9)
     ours.add_param_group({"params": make_params([(3,)], native.device)})
@@ -48,7 +50,8 @@ def test_a_prodigy_group_at_rate_zero_stands_still():
         for param in (*params, *params_of(alone)):
             param.grad = param.detach().clone()
         params[0].grad[0] = torch.inf
-        ours.step(), alone.step()
+        ours.step()
+        alone.step()
     assert_close(params, [before[0], *params_of(alone)], 0)
 
 
@@ -61,7 +64,8 @@ def pipeline_stages():
             param.grad = None if step == 3 and param is params[1] else param.detach().clone()
         own.grad = params[rank].grad
         with warnings.catch_warnings(action="ignore"):
-            ours.step(), single.step()
+            ours.step()
+            single.step()
     assert ours.param_groups[0]["k"] == 8 and ours.param_groups[0]["d"] == pytest.approx(single.param_groups[0]["d"])
     assert_close([own], [params[rank]], 1e-7)
 

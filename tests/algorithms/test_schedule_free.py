@@ -31,7 +31,8 @@ def test_both_modes_follow_the_package_and_lose_no_hidden_bits(formats, native):
     train(ours, oracle, steps=30)
     before = list(map(ours.master_weight, params))
     for _ in range(2):
-        ours.eval(), oracle.eval()
+        ours.eval()
+        oracle.eval()
     assert_moved_alike(map(ours.master_weight, params), exact, start, 0.05 if formats.state_format == "int8" else 1e-3)
     with pytest.raises(RuntimeError, match=r"call optimizer.train\(\)"):
         ours.step()
@@ -53,7 +54,8 @@ def test_a_checkpoint_of_either_mode_resumes(mode, saver):
     getattr(first, mode)()
     second = fusestep.AdamWScheduleFree(twins(params), **formats.options)
     second.load_state_dict(through_a_file(first.state_dict()))
-    first.train(), second.train()
+    first.train()
+    second.train()
     train(first, second, start=3)
     assert_close(params_of(second), params)
     if saver == "fusestep":
@@ -66,7 +68,8 @@ def test_weights_that_are_loaded_after_the_state_was_made_are_the_start():
     for param, loaded in zip(params_of(ours), make_params(seed=1), strict=True):
         param.data.copy_(loaded)
     fresh = fusestep.AdamWScheduleFree(make_params(seed=1), lr=0.05)
-    ours.train(), fresh.train()
+    ours.train()
+    fresh.train()
     train(ours, fresh)
     assert_same_bits(snapshot(ours), snapshot(fresh))
 
@@ -112,7 +115,8 @@ def test_master_weights_that_are_loaded_in_the_middle_of_a_run_stay(mode):
     train(ours)
     getattr(ours, mode)()
     ours.load_master_state_dict(model, {"0": torch.full((133,), 5.0)})
-    ours.train(), train(ours, steps=1, scale=0)
+    ours.train()
+    train(ours, steps=1, scale=0)
     assert_close([ours.master_weight(model[0])], [torch.full((133,), 5.0)])
 
 

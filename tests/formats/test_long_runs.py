@@ -50,7 +50,8 @@ def test_twenty_thousand_steps_move_as_far_as_in_fp32(row):
     getattr(ours, "train", lambda: None)()
     for offset in torch.randint(len(noise) - start.numel(), (20_000,)).tolist():
         drawn = noise[offset : offset + start.numel()].view(SHAPE)
-        torch.add(drawn, 0.5, out=noisy), torch.add(signal, drawn, alpha=0.1, out=steady)
+        torch.add(drawn, 0.5, out=noisy)
+        torch.add(signal, drawn, alpha=0.1, out=steady)
         ours.step()
     moved = torch.stack([(ours.master_weight(param) - start).norm() for param in params_of(ours)]).view(-1, 2)
     torch.testing.assert_close(moved[1:] / moved[0], torch.ones(len(NARROW), 2), rtol=0.03, atol=0)
@@ -94,7 +95,8 @@ def test_a_tensors_running_sum_grows_late_as_it_does_early(steps, target):
     param.grad = torch.ones_like(param)
     ours.step()
     entry, count = ours.state[param], 400 if target.backend == "cpu" or target.device == "cuda" else 40
-    entry["step"].fill_(steps), entry["weight_sum"].mul_(steps)
+    entry["step"].fill_(steps)
+    entry["weight_sum"].mul_(steps)
     before, rate = entry["weight_sum"].item(), entry["lr_max"].item()
     for _ in range(count):
         ours.step()

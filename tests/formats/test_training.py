@@ -77,7 +77,8 @@ def test_int8_updates_stay_bounded_for_gradients_from_1e_minus_12_to_1e6(mixed, 
     for _ in range(200):
         exact.grad = sizes * (torch.randn(64, 64) + 0.5)
         param.grad, before = exact.grad.to(native.device), param.detach().clone()
-        ours.step(), oracle.step()
+        ours.step()
+        oracle.step()
         assert (param - before).abs().max() < 3e-3
     near_the_largest = sizes > 1e-3 * sizes.view(-1, 16).amax(1, keepdim=True).expand(-1, 16).reshape(64, 64)
     assert (param.cpu() - exact)[near_the_largest].norm() < 0.15 * exact[near_the_largest].norm()
@@ -90,7 +91,8 @@ def test_int8_follows_fp32_on_an_embedding_whose_rows_are_rarely_touched(native)
         exact.grad = torch.zeros(200, 24)
         exact.grad[0], exact.grad[1 + step % 190] = 100 * torch.randn(24), 1e-3 * torch.randn(24)
         param.grad = exact.grad.to(native.device)
-        ours.step(), oracle.step()
+        ours.step()
+        oracle.step()
     assert (param.cpu() - exact)[1:].norm() < 0.15 * exact[1:].norm()
     assert not param[191:].any()
 

@@ -34,7 +34,8 @@ def test_grad_scaler_on_both_paths_with_adam_and_sgd(name, fused, unscale, targe
         scaler.scale((params[0] * factor.to(target.device)).sum() * (math.inf if overflows else 4)).backward()
         if unscale:
             scaler.unscale_(ours)
-        scaler.step(ours, grad_scale=4), scaler.update()
+        scaler.step(ours, grad_scale=4)
+        scaler.update()
         if not overflows:
             exact[0].grad = factor
             oracle.step()

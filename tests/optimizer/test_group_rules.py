@@ -41,7 +41,8 @@ def test_each_group_trains_by_its_rule_and_takes_the_keywords_that_it_names():
         train(ours, steps=1)
         for param, twin in zip(params_of(ours), (first, second, third), strict=True):
             twin.grad = param.grad
-        alone.step(), oracle.step()
+        alone.step()
+        oracle.step()
     assert_close(params_of(ours), [first, second, third])
     assert "weight_decay" not in ours.param_groups[0] and "beta" not in ours.param_groups[1]
 

@@ -40,7 +40,8 @@ def test_an_fp32_run_moves_to_bf16_with_all_its_bits(name, steps_before, native)
     second.load_master_state_dict(narrow, saved)
     step_alike((narrow, second), (wide, first), steps=range(2, 4))
     if name == "schedule_free":
-        first.eval(), second.eval()
+        first.eval()
+        second.eval()
     for ema in (False, True):
         ours, wanted = second.master_state_dict(narrow, ema=ema), first.master_state_dict(wide, ema=ema)
         assert list(ours) == list(wide.state_dict()) and ours["head.weight"] is ours["embedding.weight"]

@@ -34,10 +34,12 @@ def assert_clips_as_torch(algorithm, target, limits):
         if step == 2:
             params[1].grad = exact[1].grad = None
         norm = torch.nn.utils.get_total_norm([p.grad for p in exact if p.grad is not None])
-        for param in (p for p in params if p.grad is not None):
-            param.grad *= 8
+        for param in params:
+            if param.grad is not None:
+                param.grad *= 8
         oracles.clip(exact, **limits)
-        ours.step(grad_scale=torch.tensor(8, device=target.device) if step else 8), oracle.step()
+        ours.step(grad_scale=torch.tensor(8, device=target.device) if step else 8)
+        oracle.step()
         assert ours.grad_norm is None if "max_grad_norm" not in limits else torch.isclose(ours.grad_norm.cpu(), norm)
     assert_close(params, exact, 3e-6)
 
@@ -57,5 +59,6 @@ def test_zero_is_off_and_infinity_only_measures():
     off = fusestep.AdamW(make_params(), max_grad_norm=0, max_tensor_grad_norm=0, max_grad_value=0)
     measuring, plain = fusestep.AdamW(make_params(), max_grad_norm=math.inf), fusestep.AdamW(make_params())
     train(off, measuring, plain)
-    assert_same_bits(snapshot(off), snapshot(plain)), assert_same_bits(snapshot(measuring), snapshot(plain))
+    assert_same_bits(snapshot(off), snapshot(plain))
+    assert_same_bits(snapshot(measuring), snapshot(plain))
     assert off.grad_norm is None and "28 moved" in off.explain() and measuring.grad_norm > 1

@@ -47,8 +47,10 @@ def assert_as_transcribed(algorithm, target, options):
     oracles, guards = list(map(algorithm.build_oracle, lists)), Guards(exact, **options)
     for step in range(len(BATCHES)):
         grads = gradients(step, params)
-        assign(params, [4 * grad for grad in grads]), assign(exact, grads)
-        ours.step(grad_scale=4), guards()
+        assign(params, [4 * grad for grad in grads])
+        assign(exact, grads)
+        ours.step(grad_scale=4)
+        guards()
         for oracle in oracles:
             if any(param.grad is not None for param in params_of(oracle)):
                 oracle.step()
@@ -81,11 +83,14 @@ def assert_skipped_is_absent(algorithm, target, formats, shapes=SHAPES):
         algorithm.build(make_params(shapes, target.device, formats.dtype), target, **options, skip_nonfinite=each)
         for each in ("tensor", False)
     )
-    ours.init_state(), other.init_state()
+    ours.init_state()
+    other.init_state()
     for step in range(3):
         grads = gradients(step, params_of(ours))
-        assign(params_of(ours), grads), assign(params_of(other), [g if g.isfinite().all() else None for g in grads])
-        ours.step(), other.step()
+        assign(params_of(ours), grads)
+        assign(params_of(other), [g if g.isfinite().all() else None for g in grads])
+        ours.step()
+        other.step()
         assert_same_bits(snapshot(ours), snapshot(other))
         for name in ("update", "weight"):
             assert_close([ours.tensor_norms[name]], [other.tensor_norms[name]], 0.01)
@@ -132,9 +137,12 @@ def test_any_run_of_gradients(sizes, k, clips, target):
     for row in [(1, 1, 0), *sizes]:
         row = row if row != (None,) * 3 else (0, None, None)
         grads = [None if size is None else size * torch.randn(p.shape) for size, p in zip(row, params, strict=True)]
-        assign(params, grads), assign(exact, grads)
+        assign(params, grads)
+        assign(exact, grads)
         norm = torch.cat([param.grad.flatten() for param in exact if param.grad is not None]).norm()
-        ours.step(), guards(), oracle.step()
+        ours.step()
+        guards()
+        oracle.step()
         assert torch.isclose(ours.grad_norm.cpu(), norm) if norm.isfinite() else not ours.grad_norm.isfinite()
     guards.assert_agrees_with(ours, params)
     assert_close(params, exact, 1e-4)
@@ -147,7 +155,8 @@ def test_the_mean_forgets_after_fifty_norms_and_leaves_out_those_that_are_not_fi
     for size in [0, *[1] * 60, math.inf, math.nan, *[5] * 60]:
         for each in (params, exact):
             assign(each, [torch.full((5,), size)])
-        ours.step(), guards()
+        ours.step()
+        guards()
     assert guards.counts == [120] and ours.grad_norm is None
     guards.assert_agrees_with(ours, params)
 
@@ -196,7 +205,9 @@ def test_the_bits_are_the_same_in_backward_and_offloaded(name, offload, link):
     for step in range(len(BATCHES)):
         grads = [grad.to(offloaded.DEVICE) for grad in gradients(step, params_of(ours))]
         for each in (ours, plain):
-            torch.autograd.backward(params_of(each), grads), each.step(grad_scale=3), each.zero_grad()
+            torch.autograd.backward(params_of(each), grads)
+            each.step(grad_scale=3)
+            each.zero_grad()
         with in_backward.step_in_backward(grad_scale=3):
             torch.autograd.backward(params_of(in_backward), grads)
     for each in (ours, in_backward):
@@ -242,11 +253,13 @@ def test_sparse_gradients(name, native):
         values = size * torch.randn(2, 3, 20)
         values[0, 0, 0] = math.nan if step in (0, 3) else 1
         grads = [torch.sparse_coo_tensor([[step, 7, 7]], each, (9, 20), check_invariants=True) for each in values]
-        assign(params, grads), assign(exact, [grad.to_dense() for grad in grads])
+        assign(params, grads)
+        assign(exact, [grad.to_dense() for grad in grads])
         guards()
         assign(exact, [None if param.grad is None else param.grad.to_sparse(1) for param in exact])
         with torch.sparse.check_sparse_tensor_invariants():
-            ours.step(), oracle.step()
+            ours.step()
+            oracle.step()
     guards.assert_agrees_with(ours, params)
     assert_close(params, exact, 1e-5)
 
@@ -258,10 +271,13 @@ def test_grad_scaler_skips_the_whole_step_and_the_mean_is_unscaled(fused):
     ours, oracle, guards = ADAMW.build(params, fused=fused, **BOTH), ADAMW.build_oracle(exact), Guards(exact, **BOTH)
     for step, (_, poisons) in enumerate(BATCHES):
         grads = gradients(step, params)
-        assign(params, [scaler.scale(grad) for grad in grads]), assign(exact, grads)
-        scaler.step(ours), scaler.update()
+        assign(params, [scaler.scale(grad) for grad in grads])
+        assign(exact, grads)
+        scaler.step(ours)
+        scaler.update()
         if not poisons:
-            guards(), oracle.step()
+            guards()
+            oracle.step()
     guards.skipped_steps = 3 if fused else 0
     guards.assert_agrees_with(ours, params)
     assert_close(params, exact)
@@ -270,9 +286,11 @@ def test_grad_scaler_skips_the_whole_step_and_the_mean_is_unscaled(fused):
 def test_a_global_skip_leaves_the_mean():
     params = make_params()
     ours = ADAMW.build(params, max_grad_spike=2, skip_nonfinite=True)
-    assign(params, gradients(1, params)), ours.step()
+    assign(params, gradients(1, params))
+    ours.step()
     before = snapshot(ours)
-    assign(params, gradients(2, params)), ours.step()
+    assign(params, gradients(2, params))
+    ours.step()
     assert_same_bits(snapshot(ours), before)
 
 
@@ -283,7 +301,8 @@ def test_replays_of_a_graph_are_guarded_and_a_step_does_not_wait():
         for _ in range(2)
     )
     for each in (ours, plain):
-        assign(params_of(each), gradients(1, params_of(each))), each.step()
+        assign(params_of(each), gradients(1, params_of(each)))
+        each.step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         ours.step()
     for step in range(len(BATCHES)):
@@ -292,7 +311,8 @@ def test_replays_of_a_graph_are_guarded_and_a_step_does_not_wait():
                 param.grad.copy_(grad)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            graph.replay(), plain.step()
+            graph.replay()
+            plain.step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert_same_bits(snapshot(ours), snapshot(plain))

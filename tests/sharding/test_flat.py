@@ -108,9 +108,13 @@ def fsdp1_through_accelerate(folder):
             if leg:
                 accelerator.load_state(folder)
             for batch in batches:
-                accelerator.backward(model(batch.chunk(2)[rank])), single(batch).backward()
+                accelerator.backward(model(batch.chunk(2)[rank]))
+                single(batch).backward()
                 norm = torch.nn.utils.clip_grad_norm_(single.parameters(), 0.01)
-                ours.step(), ours.zero_grad(), oracle.step(), oracle.zero_grad()
+                ours.step()
+                ours.zero_grad()
+                oracle.step()
+                oracle.zero_grad()
                 assert_close([ours.optimizer.grad_norm], [norm], 1e-5)
             accelerator.save_state(folder)
             dist.barrier()

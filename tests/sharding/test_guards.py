@@ -28,7 +28,10 @@ def on_shards(layout, name, options):
         for param, grad in zip(params, grads, strict=True):
             param.grad = like(param, grad)
         assign(exact, grads)
-        ours.step(), ours.zero_grad(), guards(), oracle.step()
+        ours.step()
+        ours.zero_grad()
+        guards()
+        oracle.step()
     assert guards.spikes > 5 and guards.skipped_steps == 3
     guards.assert_agrees_with(ours, params)
     assert_close(map(whole, params), exact, 2e-5)
@@ -54,8 +57,11 @@ def muon_on_shards():
         grads = gradients(step, params)
         for param, grad in zip(params, grads, strict=True):
             param.grad = like(param, grad)
-        assign(exact, grads), guards(), assign(single.parameters(), [param.grad for param in exact])
-        ours.step(), oracle.step()
+        assign(exact, grads)
+        guards()
+        assign(single.parameters(), [param.grad for param in exact])
+        ours.step()
+        oracle.step()
     guards.assert_agrees_with(ours, params)
     assert_close(map(whole, params), single.parameters(), 2e-5)
 
@@ -70,7 +76,9 @@ def fsdp_in_backward():
         grads = list(map(like, params_of(ours), gradients(step, params_of(ours))))
         with ours.step_in_backward():
             torch.autograd.backward(params_of(ours), grads)
-        torch.autograd.backward(params_of(plain), grads), plain.step(), plain.zero_grad()
+        torch.autograd.backward(params_of(plain), grads)
+        plain.step()
+        plain.zero_grad()
     assert_same_bits(snapshot(ours), snapshot(plain))
     assert ours.skipped_steps == 3
 
@@ -88,10 +96,13 @@ def as_pipeline_stages():
     oracle, guards = torch.optim.SGD(exact, 0.1), Guards(exact, **options)
     for sizes in ((1, 1), (math.nan, 9), (9, math.inf), (math.nan, None)):
         grads = [size and size * torch.randn(133) for size in sizes]
-        assign(params, grads), assign(exact, grads)
+        assign(params, grads)
+        assign(exact, grads)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*found no parameter with a gradient")
-            ours.step(), guards(), oracle.step()
+            ours.step()
+            guards()
+            oracle.step()
     assert ours.skipped_steps == 3
     assert_close([params[rank]], [exact[rank]])
 

@@ -128,7 +128,8 @@ def in_backward_and_offloaded(kind, layout, device="cpu"):
                 model(x).backward()
             twin(x).backward()
             for optimizer in (ours, plain):
-                optimizer.step(), optimizer.zero_grad()
+                optimizer.step()
+                optimizer.zero_grad()
         assert_same_bits(snapshot(ours), snapshot(plain))
         state = flat_entry(ours.state[model.up.weight])
         shards = [value.to_local() for key, value in state.items() if key != "step"]

@@ -77,7 +77,8 @@ def trains(layout, device="cpu"):
         norm = torch.nn.utils.get_total_norm([param.grad for param in single.parameters()])
         oracles.clip(list(single.parameters()), **CLIPS)
         for optimizer in (ours, oracle):
-            optimizer.step(), optimizer.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
         average.update_parameters(single)
         assert_close([ours.grad_norm], [norm], 1e-5)
     with torch.no_grad():

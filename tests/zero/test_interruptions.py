@@ -19,7 +19,8 @@ def interrupted_zero(stage):
         return fusestep.Zero(make_params([(5,), (2, 3)]), fusestep.AdamW, stage=stage, **options)
 
     handler = signal.getsignal(signal.SIGINT)
-    assert_survives(build, turn=stage), assert_survives(build, saving=True, turn=5 + stage)
+    assert_survives(build, turn=stage)
+    assert_survives(build, saving=True, turn=5 + stage)
     assert_averages_are_taken_out(build(ema_decay=0.9))
     assert signal.getsignal(signal.SIGINT) is handler
     if stage == 1:
