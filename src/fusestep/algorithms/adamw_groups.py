@@ -135,9 +135,7 @@ class WithAdamWGroups(FusedOptimizer):
         """Returns groups that each name an algorithm. A divided one keeps its place, and its other parts go last."""
         if not all(map(_list_params, groups)):
             return groups
-        unsorted = {
-            index: group for index, group in enumerate(groups) if group.keys().isdisjoint(("algorithm", "rule"))
-        }
+        unsorted = {index: group for index, group in enumerate(groups) if not group.keys() & {"algorithm", "rule"}}
         if has_flat_shards(params_of(list(unsorted.values()))):
             raise ValueError(
                 "FSDP1 has flattened the parameters, so assign='auto' would give them all to AdamW. Use FSDP2's "
