@@ -49,7 +49,8 @@ def protocol(stage):
             scheduler.base_lrs.append(0.1)
     other = copy.deepcopy(ours)
     step_together(ours, single, other, start=3)
-    assert_same_bits(snapshot(ours), snapshot(single)), assert_same_bits(snapshot(other), snapshot(single))
+    assert_same_bits(snapshot(ours), snapshot(single))
+    assert_same_bits(snapshot(other), snapshot(single))
     assert torch.equal(ours.master_weight(params_of(ours)[1]), single.master_weight(params_of(single)[1]))
     torch.testing.assert_close(ours.torch_state_dict()["state"], single.torch_state_dict()["state"])
     assert f"stage {stage} over 2" in ours.explain()
@@ -69,6 +70,23 @@ def protocol(stage):
 @pytest.mark.parametrize("stage", [1, 2])
 def test_rules_schedulers_new_groups_copies_and_deletion(stage, on_ranks):
     on_ranks(2, protocol, stage)
+
+
+def tied_and_moved():
+    memory = torch.ones(4, 4)
+    first, second = nn.Parameter(memory), nn.Parameter(memory)
+    ours = fusestep.Zero([first, second], fusestep.SGD)
+    step_together(ours, steps=1)
+    for shape in [(4, 4), (1, 6)]:  # the second is cut along another dimension
+        first.data = second.data = torch.full(shape, 3.0)
+        assert torch.equal(ours.master_weight(first), torch.full(shape, 3.0))
+    second.data = first.data.t()
+    with pytest.raises(ValueError, match="shares memory with another"):
+        ours.master_weight(second)
+
+
+def test_parameters_that_share_memory_may_move_together(on_ranks):
+    on_ranks(2, tied_and_moved)
 
 
 def refusals():
