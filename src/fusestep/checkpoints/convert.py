@@ -28,9 +28,11 @@ from fusestep.state.store import each_tensor
 
 _ENCODINGS = (*encodings(nonnegative=False), *encodings(nonnegative=True))
 _ONLY_OURS = {*OPTION_STATES, *HIDDEN_KEYS}
+_ZIP_FOLDER_FLAG = 0x10
 
 
 def _plain_entry(entry: Mapping[str, Any], rules: Collection[Rule]) -> dict[str, Any]:
+    """Returns a parameter's state decoded, and without what torch.optim has no use for."""
     plain = {key: each_tensor(widened, value) for key, value in with_values(without(entry, *_ONLY_OURS)).items()}
     for stored_as in _ENCODINGS:
         suffix = stored_as.buffers("")[0].suffix
@@ -76,6 +78,7 @@ def _translate(state_dict: dict[str, Any], rules: Collection[Rule]) -> None:
 
 
 def _check_plain(entry: Mapping[str, Any]) -> None:
+    """Refuses state that is still quantised, because no row of the table has decoded it."""
     remedy = "Load it with the package that saved it, and save its state as plain fp32 tensors"
     for key, value in entry.items():
         if not isinstance(value, Tensor):
@@ -105,14 +108,14 @@ def _read(source: Path) -> Any:
             ) from error
 
 
-def _check_sums(source: Path) -> None:
-    """Finds damage inside the tensors, which torch.load would not notice."""
+def _check_undamaged(source: Path) -> None:
+    """Checks the file's checksums. torch.load would not notice damage inside the tensors."""
     try:
         if not zipfile.is_zipfile(source):
             return
         with zipfile.ZipFile(source) as archive:
             has_sums = all(part.CRC or not part.file_size for part in archive.infolist())  # torch can leave them out
-            has_folders = any(part.external_attr & 0x10 and part.file_size for part in archive.infolist())
+            has_folders = any(part.external_attr & _ZIP_FOLDER_FLAG and part.file_size for part in archive.infolist())
             # torch does not read a tensor whose flags have come to say that it is a folder.
             is_whole = not has_folders and (not has_sums or archive.testzip() is None)
     except (zipfile.BadZipFile, EOFError, NotImplementedError, RuntimeError, ValueError):
@@ -132,33 +135,44 @@ def _state_dicts_in(saved: Any) -> list[dict[str, Any]]:
     return [found for part in saved for found in _state_dicts_in(part)]
 
 
+def _make_plain(state_dict: dict[str, Any], rules: Collection[Rule]) -> set[str]:
+    """Rewrites one state dict in place, and returns the keys of its state that were left out."""
+    groups = state_dict["param_groups"]
+    if not isinstance(groups, list | tuple) or not all(isinstance(g, dict) and "params" in g for g in groups):
+        raise ValueError("its 'param_groups' is not a list of groups with 'params': give it a whole state dict")
+    _translate(state_dict, rules)
+    state, left_out = state_dict["state"], set[str]()
+    for key, entry in list(state.items()):
+        if isinstance(entry, Mapping) and any(isinstance(value, Tensor | Deferred) for value in entry.values()):
+            left_out |= _ONLY_OURS & entry.keys()
+            state[key] = _plain_entry(entry, rules)
+            if not state[key]:
+                del state[key]
+    for group in state_dict["param_groups"]:
+        for option in Options.__annotations__:
+            if isinstance(group.get(option), dict):  # which we save in the place of its value
+                del group[option]
+    return left_out
+
+
 def convert(source: Path, target: Path, rules: Collection[Rule]) -> set[str]:
-    """Returns the keys that were left out, as torch.optim has no use for them. One of `rules` may have saved it."""
+    """Writes a copy of the file with plain state, and returns the keys left out, which torch.optim has no use for.
+
+    `rules` are those that may have saved it.
+    """
     if target.exists() and target.samefile(source):
         raise ValueError("the output is the same file, which is never overwritten: give the output another name")
     if not target.parent.is_dir():
         raise ValueError(f"there is no folder {target.parent}: create it first")
     saved = _read(source)
-    _check_sums(source)
-    left_out = set[str]()
+    _check_undamaged(source)
     if not (state_dicts := _state_dicts_in(saved)):
         raise ValueError("it has no optimizer's state dict, with 'state' and 'param_groups': give it optimizer.pt")
+    left_out = set[str]()
     for state_dict in state_dicts:
-        groups = state_dict["param_groups"]
-        if not isinstance(groups, list | tuple) or not all(isinstance(g, dict) and "params" in g for g in groups):
-            raise ValueError("its 'param_groups' is not a list of groups with 'params': give it a whole state dict")
-        _translate(state_dict, rules)
-        state = state_dict["state"]
-        for key, entry in list(state.items()):
-            if isinstance(entry, Mapping) and any(isinstance(value, Tensor | Deferred) for value in entry.values()):
-                left_out |= _ONLY_OURS & entry.keys()
-                state[key] = _plain_entry(entry, rules)
-                if not state[key]:
-                    del state[key]
-        for group in state_dict["param_groups"]:
-            for key in [key for key in Options.__annotations__ if isinstance(group.get(key), dict)]:
-                del group[key]
+        left_out |= _make_plain(state_dict, rules)
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # so that a full disk leaves no half of a file
-        torch.save(saved, whole := Path(folder) / target.name)
-        os.replace(whole, target)
+        temporary = Path(folder) / target.name
+        torch.save(saved, temporary)
+        os.replace(temporary, target)
     return left_out

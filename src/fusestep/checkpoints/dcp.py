@@ -43,28 +43,31 @@ def read(
         folder = Folder(path)
         torch_compat.reshard(model.modules())  # while FSDP2 has gathered the weights, the model lists those
         ranks = max((each.size() for each in _process_groups(model, params_of(groups))), default=1)
-        saved = dcp_names.numbered(folder.optimizer_at(key), model, groups, packed, rule_of, ranks < world_size())
+        may_be_a_stage = ranks < world_size()  # of a pipeline
+        saved = dcp_names.numbered(folder.optimizer_at(key), model, groups, packed, rule_of, may_be_a_stage)
     except ValueError as error:
         raise _refusal(path, error) from error.__cause__
     check_outline(saved, groups)
-    listed = [each for group in saved["param_groups"] for each in group["params"]]
-    indices = {each: index for index, each in enumerate(listed)}
+    saved_ids = [saved_id for group in saved["param_groups"] for saved_id in group["params"]]
+    indices = {saved_id: index for index, saved_id in enumerate(saved_ids)}
     tensors: dict[str, Tensor] = {}
 
     def with_tensors(value: Any, param: ParamInfo | None, name: str = "") -> Any:
-        outer = name if param is not None and name in param.matrix_states.names else ""
+        """Replaces each `Unread` in the value, which the parameter's state has under `name`, by a tensor to fill."""
+        is_matrix_state = param is not None and name in param.matrix_states.names  # whose parts all go by its name
         if isinstance(value, dict):
-            return {inner: with_tensors(each, param, outer or inner) for inner, each in value.items()}
+            return {part: with_tensors(each, param, name if is_matrix_state else part) for part, each in value.items()}
         if type(value) is list:
-            return [with_tensors(each, param, outer) for each in value]
+            return [with_tensors(each, param, name if is_matrix_state else "") for each in value]
         if isinstance(value, Unread):
             _check_blocks(path, value)
             tensors[value.name] = _tensor_for(value, name, param)
             return tensors[value.name]
         return value
 
-    for each, entry in saved["state"].items():
-        saved["state"][each] = with_tensors(entry, describer.param(indices[each]) if each in indices else None)
+    for saved_id, entry in saved["state"].items():
+        param = describer.param(indices[saved_id]) if saved_id in indices else None
+        saved["state"][saved_id] = with_tensors(entry, param)
     try:
         folder.fill({name: tensor for name, tensor in tensors.items() if not tensor.is_meta})
     except ValueError as error:
@@ -93,23 +96,23 @@ def _tensor_for(stored: Unread, key: str, param: ParamInfo | None) -> Tensor:
     """Returns zeros to read a tensor of a parameter's state into."""
     if param is not None and key in param.matrix_states.names:
         return param.matrix_states.to_read_into(key, stored.shape, stored.dtype)
-    if param is not None and _is_another_models(stored, key, param):
+    if param is not None and _has_the_wrong_size(stored, key, param):
         # Loading refuses it by its shape. To read all such tensors whole could use up the memory first.
         return torch.empty(stored.shape, dtype=stored.dtype, device="meta")
-    if param is None or (sharding := param.layout.sharding) is None or not _is_cut_like_the_weights(stored, key, param):
+    if param is None or (sharding := param.layout.sharding) is None or not _can_read_a_shard(stored, key, param):
         return torch.zeros(stored.shape, dtype=stored.dtype, device="cpu")
     return sharding.wrap(torch.zeros(sharding.box(stored.shape).sizes, dtype=stored.dtype, device="cpu"), stored.shape)
 
 
-def _is_another_models(stored: Unread, key: str, param: ParamInfo) -> bool:
+def _has_the_wrong_size(stored: Unread, key: str, param: ParamInfo) -> bool:
     buffer = known_buffers(param.settings.rule).get(key)
     if buffer is None or buffer.per is not Per.ELEMENT or len(stored.shape) < 2:  # other packages flatten theirs
         return False
     return math.prod(stored.shape) != math.prod(param.layout.shape_of(buffer) or ())
 
 
-def _is_cut_like_the_weights(stored: Unread, key: str, param: ParamInfo) -> bool:
-    """Tells whether a shard of it is enough. Values for each row are small, and codes need their whole blocks."""
+def _can_read_a_shard(stored: Unread, key: str, param: ParamInfo) -> bool:
+    """Tells whether this rank needs only its shard. Values for each row are small, and codes need whole blocks."""
     rule, layout = param.settings.rule, param.layout
     buffer = known_buffers(rule).get(key)
     if buffer is None:
@@ -122,13 +125,15 @@ def _is_cut_like_the_weights(stored: Unread, key: str, param: ParamInfo) -> bool
 
 
 def _process_groups(model: nn.Module, weights: list[Tensor]) -> list[Any]:
-    """Finds those over which the weights are sharded or replicated."""
+    """Returns the process groups over which the weights are sharded or replicated."""
     wrappers = (module for module in model.modules() if isinstance(module, nn.parallel.DistributedDataParallel))
     return [*covering_groups(weights), *(ddp.process_group for ddp in wrappers)]
 
 
 def failing_on_all(model: nn.Module, weights: list[Tensor], norm_group: Any) -> AbstractContextManager[None]:
     """Raises on all the ranks that train these weights together, if the block raises on any."""
-    process_groups = [*_process_groups(model, weights), *filter(None, [norm_group])]
+    process_groups = _process_groups(model, weights)
+    if norm_group:
+        process_groups.append(norm_group)
     error = ValueError("another rank cannot load the folder, and its error says why. The optimizer is unchanged")
     return failing_together(process_groups, home_device(weights), error)

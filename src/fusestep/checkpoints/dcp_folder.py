@@ -26,10 +26,11 @@ class Unread:
 
 
 def listing(names: Iterable[Any]) -> str:
-    """Returns the first few of them, for an error."""
+    """Lists the first few names, for an error message."""
     shown = list(map(repr, dict.fromkeys(names)))
-    more = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
-    return ", ".join(shown[:_MOST_LISTED]) + more or "none"
+    if len(shown) > _MOST_LISTED:
+        return f"{', '.join(shown[:_MOST_LISTED])} and {len(shown) - _MOST_LISTED} more"
+    return ", ".join(shown) or "none"
 
 
 def put(tree: Any, path: Sequence[str | int], value: Any) -> None:
@@ -48,7 +49,7 @@ def put(tree: Any, path: Sequence[str | int], value: Any) -> None:
 
 
 class Folder:
-    """A `ValueError` says why it cannot be read."""
+    """A checkpoint folder whose metadata has been read. A `ValueError` says why it cannot be read."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         from torch.distributed.checkpoint import FileSystemReader
@@ -78,7 +79,7 @@ class Folder:
         unread = {}
         stored: Any
         for name, stored in self._metadata.state_dict_metadata.items():
-            if not name.startswith(tuple(f"{prefix}{part}" for part in ("state", "param_groups"))):
+            if not name.startswith((f"{prefix}state", f"{prefix}param_groups")):
                 continue
             if not hasattr(stored, "size"):
                 values[name] = None  # a pickled object

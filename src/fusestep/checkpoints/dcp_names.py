@@ -25,7 +25,7 @@ def numbered(
     rule_of: Callable[[Group], Rule],
     may_be_a_stage: bool,
 ) -> StateDict:
-    """Returns the state dict for our `groups`. One with no counterpart keeps its values, which `packed` has."""
+    """Returns the state dict for our `groups`. A group that was not saved keeps its values, which `packed` has."""
     is_flat = "param_groups" not in saved
     if is_flat:
         saved = _unflattened(saved)
@@ -45,21 +45,22 @@ def numbered(
     if unknown and not (is_flat and may_be_a_stage):
         raise ValueError(f"it has state for {listing(unknown)}, which the model lacks: pass the model that it is for")
 
-    empty = (group for group in saved_groups if not group["params"])
+    empty_groups = (group for group in saved_groups if not group["params"])  # with no names, they match by order
     entries: dict[int, Any] = {}
-    values = []
+    numbered_groups = []
     for index, (group, own) in enumerate(zip(groups, packed, strict=True)):
         found = {key: names[id(p)] for key, p in zip(own["params"], group["params"], strict=True) if id(p) in names}
         entries |= {key: state[name] for key, name in found.items() if name in state}
         if found:
-            theirs = _common_values({name: group_of[name] for name in found.values()}, index)
-        elif not group["params"] and (counterpart := next(empty, None)):
-            theirs = _values(counterpart)
+            theirs = _common_hyperparameters({name: group_of[name] for name in found.values()}, index)
+        elif not group["params"] and (counterpart := next(empty_groups, None)):
+            theirs = _hyperparameters(counterpart)
         else:
             shared = [each.name for each in rule_of(group).shared_states]  # every group must have the same
-            theirs = _values(own) | {name: other[name] for other in saved_groups for name in shared if name in other}
-        values.append(theirs | {"params": own["params"]})
-    return {"state": entries, "param_groups": values}
+            theirs = _hyperparameters(own)
+            theirs |= {name: other[name] for other in saved_groups for name in shared if name in other}
+        numbered_groups.append(theirs | {"params": own["params"]})
+    return {"state": entries, "param_groups": numbered_groups}
 
 
 def _named_params(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -99,18 +100,18 @@ def _saved_names(
     return saved_name
 
 
-def _values(group: Group) -> dict[str, Any]:
+def _hyperparameters(group: Group) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _LISTS}
 
 
-def _common_values(group_of: Mapping[str, Group], index: int) -> dict[str, Any]:
+def _common_hyperparameters(group_of: Mapping[str, Group], index: int) -> dict[str, Any]:
     """Returns the values of the saved groups of one of our groups' parameters, which must agree."""
     (first_name, first), *others = group_of.items()
-    values = _values(first)
+    values = _hyperparameters(first)
     for name, other in others:
         if other is first:
             continue
-        for key in values | _values(other):
+        for key in values | _hyperparameters(other):
             if _comparable(first.get(key)) != _comparable(other.get(key)):
                 raise ValueError(
                     f"{first_name!r} was saved with {key}={first.get(key)!r} and {name!r} with {other.get(key)!r}, "

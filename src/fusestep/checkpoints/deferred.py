@@ -51,6 +51,7 @@ def copied(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def scaled(tensor: Tensor, factor: float) -> Deferred:
+    """Defers `tensor * factor`, in fp32 or wider."""
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     return Deferred(tensor, lambda: copied(tensor, dtype).mul_(factor), dtype)
 

@@ -26,6 +26,7 @@ _PART_OF_THE_RUN = ("kahan_comp", "error_bits", "::quantized")
 
 
 def entries_of(group: Group, state: Mapping[Any, Any]) -> dict[Any, Entry]:
+    """Returns a shallow copy of the state of each of a saved group's parameters that has any."""
     return {key: dict(state[key]) for key in group["params"] if isinstance(state.get(key), Mapping) and state[key]}
 
 
@@ -69,8 +70,10 @@ def lacked_switch(
     """Finds a switch that `ours` would ignore, and the value that it needs: we lack it, or it is `fixed`."""
     has_decay = is_nonzero(saved.get("weight_decay"))
     # Our own group may have such a key to no effect, and then it saves it too.
-    common = {key: value for key, value in SWITCHES.items() if key not in keywords and ours.get(key) != saved.get(key)}
-    for key, needed in {**common, **origin.needs, **{key: ours[key] for key in fixed if key in ours}}.items():
+    needs = {key: value for key, value in SWITCHES.items() if key not in keywords and ours.get(key) != saved.get(key)}
+    needs.update(origin.needs)
+    needs.update({key: ours[key] for key in fixed if key in ours})
+    for key, needed in needs.items():
         if key in saved and saved[key] != needed and (has_decay or key not in ABOUT_DECAY):
             return key, needed
     return None
@@ -79,6 +82,7 @@ def lacked_switch(
 def check_switches(
     origin: Origin, saved: Group, ours: Group, fixed: Collection[str] = (), keywords: Collection[str] = ()
 ) -> None:
+    """Refuses a saved group whose switches make it another algorithm than `ours`."""
     if lacked := lacked_switch(origin, saved, ours, fixed, keywords):
         key, needed = lacked
         remedy = "Load it into fusestep.Adam" if key in fixed and origin.ours else "Resume with that"
@@ -150,9 +154,13 @@ def imported_group(
 def _missing_keyword(rule: Rule, ours: Group, saved: Group, ignored: Collection[str]) -> str | None:
     """Finds a keyword that is missing. An old checkpoint may lack a switch, but not have others instead."""
     known = {*ours, *rule.keywords, *ignored, "set_grad_none"}
-    others = any(type(v) is bool and key not in known and SWITCHES.get(key) is not v for key, v in saved.items())
-    missing = (name for name in rule.keywords if name not in saved and name not in rule.defaults)
-    return next((name for name in missing if others or type(ours.get(name)) is not bool), None)
+    switches = {key: value for key, value in saved.items() if type(value) is bool}
+    has_other_switches = any(key not in known and SWITCHES.get(key) is not on for key, on in switches.items())
+    for name in rule.keywords:
+        is_switch = type(ours.get(name)) is bool
+        if name not in saved and name not in rule.defaults and (has_other_switches or not is_switch):
+            return name
+    return None
 
 
 def imported_entry(entry: Mapping[str, Any], rule: Rule, shape: tuple[int, ...]) -> Entry:
@@ -168,5 +176,5 @@ def with_scalar_tensors(entry: Entry, rule: Rule) -> Entry:
     return entry | {name: torch.tensor(value, dtype=torch.float64, device="cpu") for name, value in numbers.items()}
 
 
-def is_another_algorithms(ours: Group, saved: Group) -> bool:
+def has_other_hyperparameters(ours: Group, saved: Group) -> bool:
     return not _HYPERPARAMETERS.isdisjoint(saved.keys() - ours.keys())

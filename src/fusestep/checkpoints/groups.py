@@ -21,6 +21,7 @@ def refusal(cause: str) -> ValueError:
 
 
 def check_outline(state_dict: Mapping[str, Any], groups: Sequence[Group]) -> None:
+    """Refuses a state dict that does not have as many groups as we have, each with as many parameters."""
     if not isinstance(state_dict.get("state"), Mapping) or not isinstance(state_dict.get("param_groups"), Sequence):
         raise refusal(f"it must have 'state' and 'param_groups', but has {list(state_dict)[:4]}: is it an optimizer's?")
     saved = state_dict["param_groups"]
@@ -73,14 +74,18 @@ def keep_our_tensors(
             return tuple(map(keep_form, old, new))
         if not isinstance(old, Tensor) or new is None:
             return float(new) if isinstance(new, Tensor) else new
-        # Groups share the constructor's tensor, but the saved values may differ.
-        if not old.is_floating_point() or fills.setdefault(id(old), (old, float(new)))[1] != float(new):
-            if in_place:
-                raise refusal("its groups differ in a value for which ours share a captured tensor: give each its own")
-            return torch.full_like(old, float(new), dtype=torch.promote_types(old.dtype, torch.float32))
-        return old
+        if old.is_floating_point():
+            # Groups share the constructor's tensor, but the saved values may differ. The first group keeps it.
+            _, first_value = fills.setdefault(id(old), (old, float(new)))
+            if first_value == float(new):
+                return old
+        if in_place:
+            raise refusal("its groups differ in a value for which ours share a captured tensor: give each its own")
+        return torch.full_like(old, float(new), dtype=torch.promote_types(old.dtype, torch.float32))
 
     for group, values, rule in zip(groups, merged, rules, strict=True):
-        names = [*rule.keywords, *(state.name for state in rule.shared_states)] if in_place else rule.keywords
+        names = list(rule.keywords)
+        if in_place:
+            names += [state.name for state in rule.shared_states]
         values.update({name: keep_form(group[name], values[name]) for name in names if name in group})
     return list(fills.values())

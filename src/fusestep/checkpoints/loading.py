@@ -33,16 +33,17 @@ _MOST_BYTES_HELD_TWICE = 2**27
 
 
 class Loader:
-    """Checks the saved state when it is made."""
+    """A saved state that has been checked against our parameters. `commit` or `move` then loads it."""
 
     def __init__(
         self,
-        state_dict: Group,
+        state_dict: dict[str, Any],
         groups: Sequence[Group],
         merged: Sequence[Group],
         describer: Describer,
         tensors: Tensors,
     ) -> None:
+        """`groups` are the optimizer's, and `merged` are copies of them with the saved values."""
         saved_state, saved_groups = dict(state_dict["state"]), state_dict["param_groups"]
         self._state_dict, self._groups, self._merged, self._tensors = state_dict, groups, merged, tensors
         self._entries: list[tuple[ParamInfo, Entry]] = []
@@ -55,28 +56,8 @@ class Loader:
             if problem := write_problem(tensors.weights[index]):
                 raise refusal(f"{describer.name(index)} cannot take state: {problem}")
             param = describer.param(index)
-            rule = param.settings.rule
-            deferred = {key: value for key, value in saved.items() if isinstance(value, Deferred)}
-            entry = foreign.imported_entry(with_stand_ins(saved), rule, param.layout.shape)
-            entry = _without_disabled_states_of_wrong_shape(entry, param)
-            if not entry:
-                continue
-            # Some packages keep these once for a group.
-            scalars = [state.name for state in rule.own_states if state.per == "tensor"]
-            for key in [STEP, *scalars] if rule.counted else scalars:
-                if key in saved_groups[group] and key not in entry:
-                    entry[key] = saved_groups[group][key]
-                    if key not in groups[group]:
-                        merged[group].pop(key, None)
-            # torch keeps no count here: its state is made by the first step, even if that leaves only zeros.
-            if callable(rule.counted) and rule.counted(merged[group]) and _has_states(entry, rule):
-                entry.setdefault(STEP, 1)
-            entry = foreign.with_scalar_tensors(entry, rule)
-            if problem := _saved_problem(
-                entry, param, foreign.is_another_algorithms(groups[group], saved_groups[group])
-            ):
-                raise refusal(f"{param.name}: {problem}")
-            self._entries.append((param, entry | {key: deferred[key] for key in deferred.keys() & entry.keys()}))
+            if entry := self._checked_entry(saved, param):
+                self._entries.append((param, entry))
         for key, value in saved_state.items():
             if type(key) is int and isinstance(value, Mapping) and any(isinstance(v, Tensor) for v in value.values()):
                 raise refusal(f"it has state for {key!r}, which none of its groups lists")
@@ -87,6 +68,34 @@ class Loader:
             if problem := foreign.clip_problem(saved, describer.config.max_grad_norm):
                 raise refusal(problem)
         describer.check_host_memory(param for param, _ in self._entries)
+        self._warn_of_dropped_states()
+
+    def _checked_entry(self, saved: Mapping[str, Any], param: ParamInfo) -> Entry:
+        """Returns a parameter's saved state under our keys, with nothing decoded yet."""
+        rule, saved_group = param.settings.rule, self._state_dict["param_groups"][param.group]
+        ours, merged = self._groups[param.group], self._merged[param.group]
+        entry = foreign.imported_entry(with_stand_ins(saved), rule, param.layout.shape)
+        entry = _without_disabled_states_of_wrong_shape(entry, param)
+        if not entry:
+            return {}
+        # Some packages keep these once for a group.
+        scalars = [state.name for state in rule.own_states if state.per == "tensor"]
+        if rule.counted:
+            scalars.insert(0, STEP)
+        for key in scalars:
+            if key in saved_group and key not in entry:
+                entry[key] = saved_group[key]
+                if key not in ours:
+                    merged.pop(key, None)
+        # torch keeps no count here: its state is made by the first step, even if that leaves only zeros.
+        if callable(rule.counted) and rule.counted(merged) and _has_states(entry, rule):
+            entry.setdefault(STEP, 1)
+        entry = foreign.with_scalar_tensors(entry, rule)
+        if problem := _saved_problem(entry, param, foreign.has_other_hyperparameters(ours, saved_group)):
+            raise refusal(f"{param.name}: {problem}")
+        return entry | {key: value for key, value in saved.items() if key in entry and isinstance(value, Deferred)}
+
+    def _warn_of_dropped_states(self) -> None:
         dropped = {
             state.option: state
             for name, state in OPTION_STATES.items()
@@ -96,11 +105,11 @@ class Loader:
             warnings.warn(
                 f"fusestep: the checkpoint has the {state.meaning} of {state.of}, which is dropped. "
                 f"Pass {option} to keep it",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def _check_it_has_the_rules_state(self) -> None:
-        """Tells rules apart by the names of their states, as they may have the same keywords."""
+        """Refuses another rule's state. Rules may have the same keywords, so it goes by the names of the states."""
         found = {param.settings.rule for param, entry in self._entries if _has_begun(entry, param)}
         for param, entry in self._entries:
             rule, live = param.settings.rule, self._tensors.entry(param.index)
@@ -116,16 +125,18 @@ class Loader:
                 )
 
     def _check_no_state_was_left_out(self) -> None:
-        """torch.distributed.checkpoint fills in our own tensors, and so leaves out any that we lacked."""
+        """Refuses a state dict in which torch.distributed.checkpoint left out a state that we had no tensor for."""
         found: dict[tuple[int, str, str], bool] = defaultdict(bool)
         for param, entry in self._entries:
             rule = param.settings.rule
             live = self._tensors.entry(param.index)
-            if not any(isinstance(value, Tensor) and value is live.get(key) for key, value in entry.items()):
+            was_filled_in = any(isinstance(value, Tensor) and value is live.get(key) for key, value in entry.items())
+            if not was_filled_in:
                 continue
             for state in rule.own_states:
-                was_off = isinstance(state.when, str) and not is_nonzero(self._groups[param.group].get(state.when))
-                if isinstance(state.when, str) and was_off and state.name in param.schema.formats:
+                if not isinstance(state.when, str) or is_nonzero(self._groups[param.group].get(state.when)):
+                    continue
+                if state.name in param.schema.formats:  # it was off, and the checkpoint switches it on
                     found[param.group, state.name, state.when] |= bool(find_format(entry, rule, state.name))
         for (group, name, keyword), anywhere in found.items():
             if not anywhere:
@@ -139,12 +150,9 @@ class Loader:
     @torch.no_grad()
     def commit(self, rule_of: Callable[[Group], Rule], stepper: Stepper) -> None:
         """Replaces the state at once, or in parts if that would hold too much twice. `stepper` then knows of it."""
-        _, _, state, keys = self._tensors
+        state, keys = self._tensors.state, self._tensors.keys
         # A CUDA graph has recorded the addresses, or other processes use the memory.
-        ours = (self._tensors.entry(p.index).get(key) for p, _ in self._entries for key in _keys_in_use(p))
-        in_place = bool(stepper.planner.captured) or any(
-            is_shared(each) for value in ours for each in tensors_in(value)
-        )
+        in_place = bool(stepper.planner.captured) or self._is_in_shared_memory()
         loaded = {id(keys[param.index]) for param, _ in self._entries}
         if in_place and any(isinstance(key, Tensor) and id(key) not in loaded and state[key] for key in state):
             raise refusal(
@@ -157,10 +165,7 @@ class Loader:
         copies: list[Call] = []
         held_twice = 0
         try:
-            # Matrix state of one shape is views of one batch, which is freed only once all of them are replaced.
-            for param, entry in sorted(
-                self._entries, key=lambda pair: pair[0].batch_key if pair[0].matrix_states else ()
-            ):
+            for param, entry in sorted(self._entries, key=_by_batch):
                 new_state[keys[param.index]], replaced = self._converted(param, with_values(entry), in_place, copies)
                 held_twice += replaced
                 if held_twice > _MOST_BYTES_HELD_TWICE:
@@ -176,6 +181,10 @@ class Loader:
                 error.add_note("fusestep: the state is partly loaded, and step() will refuse until you load again")
             raise
         self._read_counts(stepper)
+
+    def _is_in_shared_memory(self) -> bool:
+        values = (self._tensors.entry(p.index).get(key) for p, _ in self._entries for key in _keys_in_use(p))
+        return any(is_shared(tensor) for value in values for tensor in tensors_in(value))
 
     def _check_matrix_state_keeps_its_shapes(self) -> None:
         for param, _ in self._entries:
@@ -198,7 +207,7 @@ class Loader:
 
         `source` gets each converted entry too, so an exception loses nothing.
         """
-        weights, _, state, keys = self._tensors
+        weights, state, keys = self._tensors.weights, self._tensors.state, self._tensors.keys
         self._state_dict["state"].clear()
         kept: set[int] = set()  # a package may give several parameters one tensor, such as a count
         for param, entry in self._entries:
@@ -213,7 +222,7 @@ class Loader:
         self._read_counts(stepper)
 
     def _converted(self, param: ParamInfo, entry: Entry, in_place: bool, copies: list[Call]) -> tuple[Entry, int]:
-        """Returns the entry in our formats, and the bytes that it replaces."""
+        """Returns the entry in our formats and the bytes that it replaces. Adds any writes in place to `copies`."""
         current = self._tensors.entry(param.index)
         new = StoredEntry(entry)
         ours = param.own_keys
@@ -222,34 +231,36 @@ class Loader:
             new = StoredEntry(converter.convert(entry, self._merged[param.group], weights_are_loaded=in_place))
             copies += converter.writes
         for key in new.keys() - ours:
-            is_tensor = isinstance(new[key], Tensor)
-            new[key] = new[key].detach().to(param.layout.device, copy=True) if is_tensor else copy.deepcopy(new[key])
-        replaced = [key for key in _keys_in_use(param) if tensors_in(current.get(key)) and in_place]
-        for key in replaced:
+            if isinstance(new[key], Tensor):
+                new[key] = new[key].detach().to(param.layout.device, copy=True)
+            else:
+                new[key] = copy.deepcopy(new[key])
+        overwritten = [key for key in _keys_in_use(param) if tensors_in(current.get(key))] if in_place else []
+        for key in overwritten:
             for target, source in zip(_shards_in(current[key]), _shards_in(new[key]), strict=True):
                 copies.append(partial(target.copy_, source.view_as(target)))
         kept = {id(tensor) for value in new.values() for tensor in _shards_in(value)}
         old = (tensor for value in current.values() for tensor in _shards_in(value) if id(tensor) not in kept)
         size = sum(tensor.numel() * tensor.itemsize for tensor in old)
-        new.update({key: current[key] for key in replaced})
+        new.update({key: current[key] for key in overwritten})
         return new, size
+
+
+def _by_batch(loaded: tuple[ParamInfo, Entry]) -> Any:
+    """Sorts together the matrix states that are views of one batch, which is freed only once all are replaced."""
+    param, _ = loaded
+    return param.batch_key if param.matrix_states else ()
 
 
 def _without_disabled_states_of_wrong_shape(entry: Entry, param: ParamInfo) -> Entry:
     """Leaves out states that are switched off, which code that resized a parameter had no reason to resize."""
-    off = {state.name for state in param.settings.rule.own_states if isinstance(state.when, str)} - {
-        *param.schema.formats
-    }
-    known = known_buffers(param.settings.rule)
-
-    def misfits(key: str, value: Any) -> bool:
-        return (
-            key in known
-            and known[key].name in off
-            and getattr(value, "shape", None) != param.layout.shape_of(known[key])
-        )
-
-    return {key: value for key, value in entry.items() if not misfits(key, value)}
+    rule, kept = param.settings.rule, dict(entry)
+    optional = {state.name for state in rule.own_states if isinstance(state.when, str)}
+    for key, buffer in known_buffers(rule).items():
+        is_off = buffer.name in optional and buffer.name not in param.schema.formats
+        if is_off and key in entry and getattr(entry[key], "shape", None) != param.layout.shape_of(buffer):
+            del kept[key]
+    return kept
 
 
 def _shards_in(value: Any) -> list[Tensor]:

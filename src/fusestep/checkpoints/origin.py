@@ -10,7 +10,7 @@ from fusestep.language.rule import Group
 from fusestep.state.schema import Entry
 
 NARROW = {"weight_format": "stochastic"}
-"""For an optimizer that was chosen to save memory."""
+"""Our options for an optimizer that was chosen to save memory."""
 QUANTISED = {**NARROW, "state_format": "int8"}
 
 
@@ -51,8 +51,9 @@ class Origin:
     divides_state: bool = False
     """Whether, with several ranks, each has the state of only every n-th parameter of a group."""
     group: Callable[[Group], Group] = lambda group: group
+    """Translates a group to our keys."""
     entry: Callable[[Entry, Group], Entry] = lambda entry, group: entry
-    """These two translate a group, and a parameter's state in that group, to our keys. Values may be `Deferred`."""
+    """Translates the state of a parameter in that group to our keys. Values may be `Deferred`."""
     values_in_state: Callable[[Group, Collection[Entry]], Group] = lambda group, entries: {}
     """The hyperparameters that it reads from the state of a group's parameters, and not from the group."""
     settings: Callable[[Any, Group], Group] = lambda optimizer, group: {}

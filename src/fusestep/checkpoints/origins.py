@@ -63,8 +63,8 @@ def _saves_memory(optimizer: Any, group: Group) -> Group:
 
 
 def _adafactor_settings(optimizer: Any, group: Group) -> Group:
-    """AdafactorSchedule writes a rate into the groups, which `relative_step` ignores."""
-    return NARROW | ({"lr": None} if group["relative_step"] else {})
+    """Drops the rate that AdafactorSchedule writes into the groups, which `relative_step` ignores."""
+    return {**NARROW, "lr": None} if group["relative_step"] else NARROW
 
 
 def _corrects_the_rate(group: Group) -> bool:

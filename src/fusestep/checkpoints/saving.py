@@ -69,7 +69,8 @@ def pack(
             if entry and (converted := convert(without_outdated(entry, rule, tuple(param.shape)), rule)):
                 entries[index] = converted
         count += len(group["params"])
-        left_out = {key for key, value in group.items() if isinstance(value, Rule)} | {*unsaved} - {*rule.keywords}
+        left_out = set(unsaved).difference(rule.keywords)
+        left_out |= {key for key, value in group.items() if isinstance(value, Rule)}
         kept: StateDict = {
             key: {} if key in left_out else _without_numpy(value) for key, value in group.items() if key != "params"
         }
@@ -80,6 +81,7 @@ def pack(
 
 
 def stored_entry(entry: Entry, rule: Rule) -> Entry:
+    """Returns the state as we store it."""
     return entry
 
 
@@ -87,10 +89,14 @@ def plain_entry(entry: Entry, rule: Rule) -> Entry:
     """Returns the state as torch.optim keeps it."""
     if not rule.keeps_count and entry.get(STEP) == 0:
         return {}  # with no count, having no state is how torch knows that the first step is still to come
-    count = {STEP: torch.as_tensor(entry[STEP]).to("cpu", copy=True)} if rule.keeps_count and STEP in entry else {}
-    values = {state.name: plain_value(entry, rule, state.name) for state in rule.own_states}
+    plain = {}
+    if rule.keeps_count and STEP in entry:
+        plain[STEP] = torch.as_tensor(entry[STEP]).to("cpu", copy=True)
+    for state in rule.own_states:
+        if (value := plain_value(entry, rule, state.name)) is not None:
+            plain[state.name] = value
     others = {key: value for key, value in entry.items() if key not in known_buffers(rule)}  # such as a matrix op's
-    return count | {name: value for name, value in values.items() if value is not None} | others
+    return plain | others
 
 
 def _place_keys(count: int) -> list[str]:
@@ -118,7 +124,7 @@ def _with_lists_again(state_dict: StateDict) -> StateDict:
 
 
 def _with_each_value(function: Callable[[Any], Any], state_dict: StateDict) -> StateDict:
-    """Applies it to the values of each parameter's state. What does not change stays the same object."""
+    """Applies the function to the values of each parameter's state. What does not change stays the same object."""
     if not isinstance(state := state_dict.get("state"), Mapping):
         return state_dict
     changed = {}

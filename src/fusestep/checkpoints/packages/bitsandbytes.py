@@ -52,7 +52,7 @@ def lion_group(group: Group) -> Group:
 
 
 def settings(optimizer: Any, group: Group) -> Group:
-    """Paged state becomes offloaded state, as it may be there because it did not fit."""
+    """Returns our options that match its memory. Paged state is offloaded, as it may not fit on the GPU."""
     arguments = getattr(optimizer, "args", None)  # a copy of an optimizer has no attributes
     for name, harmless in _LACKED.items():
         if (value := getattr(arguments, name, harmless)) != harmless:
@@ -63,8 +63,12 @@ def settings(optimizer: Any, group: Group) -> Group:
     has_8_bits = getattr(arguments, "optim_bits", None) == 8 or type(optimizer).__name__.endswith("8bit")
     if arguments is None:
         has_8_bits |= any("qmap1" in entry for entry in optimizer.state.values())
-    paged = {**NARROW, "offload": "state"} if getattr(optimizer, "is_paged", False) else {}
-    return paged | (QUANTISED if has_8_bits else {})
+    options: dict[str, Any] = {}
+    if getattr(optimizer, "is_paged", False):
+        options |= {**NARROW, "offload": "state"}
+    if has_8_bits:
+        options |= QUANTISED
+    return options
 
 
 def rmsprop_or_adagrad_settings(optimizer: Any, group: Group) -> Group:
@@ -78,7 +82,7 @@ def rmsprop_or_adagrad_settings(optimizer: Any, group: Group) -> Group:
 
 
 def _steps_in_8_bits(optimizer: Any, param: Tensor) -> bool:
-    """Goes by a parameter's state or, before its first step, by the settings that will make that."""
+    """Tells whether a parameter's state has 8 bits or, before its first step, will have."""
     if saved := optimizer.state.get(param):
         return "qmap1" in saved
     config = dict(vars(optimizer.args)) if hasattr(optimizer, "args") else {}
@@ -88,6 +92,7 @@ def _steps_in_8_bits(optimizer: Any, param: Tensor) -> bool:
 
 
 def _overrides(optimizer: Any, params: list[Tensor]) -> list[Group]:
+    """Returns the settings that GlobalOptimManager has for any of these parameters."""
     if (manager := getattr(optimizer, "mng", None)) is None:
         return []
     registered = {id(getattr(module, name)): values for module, name, values in manager.module_weight_config_triple}
@@ -123,7 +128,7 @@ def entry(saved: Entry, group: Group, names: tuple[tuple[str, ...], ...]) -> Ent
 
 
 def rmsprop_or_adagrad_entry(saved: Entry, group: Group, names: tuple[tuple[str, ...], ...]) -> Entry:
-    """Takes a checkpoint to be from a GPU, as nearly all are. A live optimizer was checked with its settings."""
+    """Refuses saved 8-bit state with decay, as nearly all is from a GPU. A live optimizer has been checked."""
     if not _is_live(group) and is_nonzero(group["weight_decay"]) and "qmap1" in unwrapped(saved):
         raise ValueError(
             f"bitsandbytes' 8-bit RMSprop or Adagrad saved it, whose weight_decay={group['weight_decay']!r} is another "
@@ -138,7 +143,7 @@ def _is_live(group: Group) -> bool:
 
 
 def _as_written(state: Tensor, group: Group) -> Tensor:
-    """State gets the strides of a channels_last parameter, but the GPU's kernels fill it as if it were contiguous."""
+    """Returns the state in the order in which it was filled. A GPU's kernels ignore channels_last strides."""
     # A checkpoint does not say where it is from, but nearly all are from a GPU.
     is_from_a_gpu = not _is_live(group) or state.device.type in ("cuda", "xpu")
     if not is_from_a_gpu or state.is_contiguous() or torch_compat.is_dtensor(state):
@@ -159,16 +164,17 @@ def _block_size(key: str, codes: list[Tensor], table: object, scales: object) ->
 
 
 def _starts_early(slow: Tensor, of_squares: object) -> bool:
-    """After a short last block, a GPU starts AdEMAMix's slow scales one place early, and never writes the last.
+    """Tells whether AdEMAMix's slow scales start one place early, as a GPU writes them after a short last block.
 
-    From a CPU, only the blocks that have had no gradient have a scale of zero, as they have for the squares.
+    It then never writes the last. From a CPU, only the blocks that have had no gradient have a scale of zero, as they
+    have for the squares.
     """
     is_from_a_cpu = isinstance(of_squares, Tensor) and torch.equal(slow.cpu() == 0, of_squares.cpu() == 0)
     return bool(slow[-1] == 0) and not is_from_a_cpu
 
 
 def _without_the_shared_scale(fast: Tensor, slow: Tensor, codes: Tensor, size: int) -> list[Tensor]:
-    """Two blocks race to write that scale. The loser's values are far off, and nothing tells which it was."""
+    """Zeroes the scale that two blocks race to write. The loser's values are far off, and either may have lost."""
     warnings.warn(
         "fusestep: on a GPU, bitsandbytes' 8-bit AdEMAMix damages the state of a parameter whose size is no multiple "
         f"of {size}, such as this one of shape {tuple(codes.shape)}. The slow average of its first {size} elements "

@@ -65,7 +65,7 @@ def entry(saved: Entry, group: Group) -> Entry:
 
 
 def _decoded(codes: Tensor, scales: Tensor) -> Tensor:
-    """Its blocks run along the memory of the codes, which may be channels_last."""
+    """Returns the fp32 values. Its blocks run along the memory of the codes, which may be channels_last."""
     codes = torch_compat.local(codes)
     values = copied(codes.as_strided([codes.numel()], [1]))
     scales = torch_compat.local(scales).view(torch.float16)  # it saves their bits as bf16 beside bf16 weights
@@ -77,10 +77,14 @@ def _decoded(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def _error_bits(errors: Tensor, bits: int) -> Entry:
-    """It saves 8 bits as numbers in the weights' dtype, and 16 as the bits of that dtype."""
+    """Returns the weights' extra bits under our key. It saves 8 as numbers in their dtype, and 16 as its bits."""
     (key,) = buffers_by_key(Role.WEIGHT, ErrorBits(bits))
     if bits == 8:
         return {key: Deferred(errors, partial(copied, errors, torch.int8), torch.int8)}
     if errors.itemsize != 2:
         raise ValueError(f"flashoptim's 'error_bits' was cast to {errors.dtype}: load the original")
-    return {key: Deferred(errors, lambda: copied(errors, errors.dtype).view(-1).view(torch.uint8), torch.uint8, (2,))}
+
+    def as_bytes() -> Tensor:
+        return copied(errors, errors.dtype).view(-1).view(torch.uint8)
+
+    return {key: Deferred(errors, as_bytes, torch.uint8, more_dims=(2,))}

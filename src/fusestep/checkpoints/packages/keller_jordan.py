@@ -27,7 +27,7 @@ def adamw_group(saved: Group) -> Group:
 
 
 def muon_settings(optimizer: Any, group: Group) -> Group:
-    """It takes a parameter of four dimensions for a convolution kernel, and any other for a stack of matrices."""
+    """Sets `matrices`. It takes four dimensions for a convolution kernel, and others past two for a stack."""
     kernels = [param for param in group["params"] if param.dim() == 4]
     stacks = [param for param in group["params"] if param.dim() > 2 and param.dim() != 4]
     if kernels and stacks:

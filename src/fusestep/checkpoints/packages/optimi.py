@@ -20,8 +20,9 @@ _BETAS = ("beta1", "beta2", "beta3")
 
 def group(saved: Group) -> Group:
     plain = without(saved, *_BETAS, "setup", "triton", "kahan_sum", "gradient_release", "decouple_lr")
-    betas = tuple(saved[name] for name in _BETAS if name in saved)
-    return plain | ({"betas": betas} if betas else {})
+    if betas := tuple(saved[name] for name in _BETAS if name in saved):
+        plain["betas"] = betas
+    return plain
 
 
 def stable_adamw_group(saved: Group) -> Group:
@@ -61,6 +62,7 @@ def entry(saved: Entry, group: Group) -> Entry:
 
 
 def _with_bias(saved: Entry, group: Group, averages: tuple[str, ...]) -> Entry:
+    """Returns the entry with the bias correction of these averages undone. They go in the order of their betas."""
     plain = entry(saved, group)
     count = float(plain[STEP] if STEP in plain else group.get(STEP, 0))
     for name, beta in zip(averages, _BETAS, strict=False):

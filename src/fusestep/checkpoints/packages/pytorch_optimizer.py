@@ -31,7 +31,7 @@ def soap_values_in_state(group: Group, entries: Collection[Entry]) -> Group:
 
 
 def soap_entry(entry: Entry, group: Group) -> Entry:
-    """It has an empty list for a dimension with no basis, and has `GG` and `Q` even where it runs plain Adam."""
+    """Drops `GG` and `Q` where it runs plain Adam, and gives a dimension with no basis a tensor in the place of []."""
     if "shampoo_beta" not in entry:  # it is ours
         return entry
     entry = without(entry, *_COPIED)
