@@ -5,6 +5,7 @@ Unlike `ema_weights()`, this can last after `train()` has returned, and a callba
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -25,53 +26,70 @@ def _average_of(param: Tensor, optimizer: FusedOptimizer) -> Tensor:
     return torch_compat.local(optimizer._master_weight(param, averaged=True)).to(param.device, param.dtype)
 
 
-class OwnWeights:
-    """The weights that training goes on from. They wait on the host while the model holds their averages."""
+def _holds_its_average(param: Tensor, optimizer: FusedOptimizer) -> bool:
+    return torch.equal(torch_compat.local(param), _average_of(param, optimizer))
+
+
+def _reshard(params: Iterable[Tensor]) -> None:
+    """Frees FSDP2's gathered weights, which would not see a write to the shards."""
+    torch_compat.reshard(torch_compat.fsdp_modules_of(list(params)))
+
+
+class AverageSwap:
+    """Swaps the model's training weights for their averages, and keeps them on the host meanwhile."""
 
     def __init__(self) -> None:
-        self.waiting: dict[Tensor, Tensor] = {}
+        self._training_weights: dict[Tensor, Tensor] = {}  # by parameter
+
+    @property
+    def is_applied(self) -> bool:
+        return bool(self._training_weights)
 
     @torch.no_grad()
-    def swap_out(self, optimizer: FusedOptimizer) -> None:
+    def apply(self, optimizer: FusedOptimizer) -> None:
+        """Puts the averages in the model."""
         params = _averaged_params(optimizer)
-        torch_compat.reshard(torch_compat.fsdp_modules_of(params))
+        _reshard(params)
         # All are copied first, since parameters may share memory.
-        self.waiting = {param: torch_compat.local(param).to("cpu", copy=True) for param in params}
+        self._training_weights = {param: torch_compat.local(param).to("cpu", copy=True) for param in params}
         for param in params:
             torch_compat.local(param).copy_(_average_of(param, optimizer))
 
     @torch.no_grad()
-    def swap_in(self) -> None:
-        torch_compat.reshard(torch_compat.fsdp_modules_of(list(self.waiting)))
-        for param, own in self.waiting.items():
-            torch_compat.local(param).copy_(own)
-        self.waiting = {}
+    def undo(self) -> None:
+        """Puts the training weights back."""
+        _reshard(self._training_weights)
+        for param, weight in self._training_weights.items():
+            torch_compat.local(param).copy_(weight)
+        self._training_weights = {}
 
     @torch.no_grad()
-    def swap_in_unless_replaced(self, optimizer: FusedOptimizer | None) -> None:
-        """Leaves alone the parameters that no longer hold their averages, as when the user has loaded others."""
-        torch_compat.reshard(torch_compat.fsdp_modules_of(list(self.waiting)))
+    def undo_where_unchanged(self, optimizer: FusedOptimizer | None) -> None:
+        """Puts back those whose parameters still hold their averages. The user may have loaded other weights."""
+        _reshard(self._training_weights)
         unchanged = {}
-        if optimizer is not None and self.waiting:
+        if optimizer is not None and self.is_applied:
             for param in _averaged_params(optimizer):
-                if param in self.waiting and torch.equal(torch_compat.local(param), _average_of(param, optimizer)):
-                    unchanged[param] = self.waiting[param]
-        self.waiting = unchanged
-        self.swap_in()
+                if param in self._training_weights and _holds_its_average(param, optimizer):
+                    unchanged[param] = self._training_weights[param]
+        self._training_weights = unchanged
+        self.undo()
 
-
-def save_own_weights(optimizer: FusedOptimizer, own: OwnWeights, folder: Path) -> None:
-    """Writes them beside a model file that has the averages, by their indices in the optimizer's state dict."""
-    averaged = set(_averaged_params(optimizer))
-    weights = {index: own.waiting.get(p, p).detach() for index, p in enumerate(optimizer._params()) if p in averaged}
-    if weights:
-        torch.save(weights, folder / _FILE)
-    else:
-        (folder / _FILE).unlink(missing_ok=True)  # an earlier run's
+    def save_training_weights(self, optimizer: FusedOptimizer, folder: Path) -> None:
+        """Writes them beside a model file that has the averages, by their indices in the optimizer's state dict."""
+        averaged, weights = set(_averaged_params(optimizer)), {}
+        for index, param in enumerate(optimizer._params()):
+            if param in averaged:
+                weights[index] = self._training_weights.get(param, param).detach()
+        if weights:
+            torch.save(weights, folder / _FILE)
+        else:
+            (folder / _FILE).unlink(missing_ok=True)  # an earlier run's
 
 
 @torch.no_grad()
-def load_own_weights(optimizer: FusedOptimizer, folder: Path) -> None:
+def load_training_weights(optimizer: FusedOptimizer, folder: Path) -> None:
+    """Replaces the averages that the trainer has loaded from a checkpoint by the weights to go on from."""
     if (folder / _FILE).is_file() and optimizer.state:  # without the state, nothing has checked the indices
         params = optimizer._params()
         for index, weight in torch.load(folder / _FILE, "cpu", weights_only=True, mmap=True).items():

@@ -18,7 +18,7 @@ def callbacks_with(trainer: Any, event: str) -> list[Any]:
     return [each for each in callbacks if package_of(getattr(each, event)) not in _TOUCH_NO_GRADIENTS]
 
 
-class AtTheEnd:
+class OnTrainEnd:
     """A callback that calls a function when training ends, and ignores the other events."""
 
     def __init__(self, function: Callable[[], None]) -> None:

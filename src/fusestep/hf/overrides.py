@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusestep.hf.average import OwnWeights, load_own_weights, save_own_weights
-from fusestep.hf.callbacks import AtTheEnd, callbacks_with, package_of
+from fusestep.hf.average import AverageSwap, load_training_weights
+from fusestep.hf.callbacks import OnTrainEnd, callbacks_with, package_of
 from fusestep.hf.own_rate import OwnRate
-from fusestep.hf.settings import Settings, wanted_limit
+from fusestep.hf.settings import Settings, max_grad_norm_of
 from fusestep.optimizer import FusedOptimizer
 from fusestep.zero.optimizer import Zero
 
@@ -31,6 +31,7 @@ def is_the_trainers_own(method: object) -> bool:
 
 @cache
 def configured_class(own: type) -> type:
+    """Returns a subclass of the trainer's class, of the same name, with our methods in front."""
     members = {"__module__": own.__module__, "_fusestep_own_class": own}
     return type(own.__name__, (TrainerOverrides, own), members)
 
@@ -47,13 +48,13 @@ class TrainerOverrides(_Trainer):  # type: ignore[misc,valid-type]
     def _start_fusestep(self, settings: Settings) -> None:
         # Neither refers to the trainer, so deleting it frees the state at once.
         self._fusestep = settings
-        self._own_weights = OwnWeights()
+        self._average_swap = AverageSwap()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _new_trainer, (self._fusestep_own_class,), self.__getstate__()  # pickle cannot find a made class
 
     def _our_optimizer(self) -> FusedOptimizer | None:
-        """Returns None before training, and if other code has put an optimizer of its own in the trainer."""
+        """Returns the unwrapped optimizer, or None before training and if other code has put its own in the trainer."""
         optimizer = self.optimizer
         while hasattr(optimizer, "optimizer"):  # accelerate's wrapper
             optimizer = optimizer.optimizer
@@ -92,8 +93,10 @@ class TrainerOverrides(_Trainer):  # type: ignore[misc,valid-type]
     def _step_can_clip(self) -> bool:
         """Tells whether the clip and the norm can wait for the step, with the same result for all other code."""
         optimizer, settings = self._our_optimizer(), self._fusestep
-        if optimizer is None or settings.in_backward:
-            return optimizer is not None
+        if optimizer is None:
+            return False
+        if settings.in_backward:
+            return True
         if callbacks_with(self, "on_pre_optimizer_step") or callbacks_with(self, "on_optimizer_step"):
             return False
         if not (is_the_trainers_own(super()._clip_grad_norm) and is_the_trainers_own(super()._get_grad_norm)):
@@ -103,7 +106,7 @@ class TrainerOverrides(_Trainer):  # type: ignore[misc,valid-type]
         limit = optimizer.defaults.get("max_grad_norm")
         if isinstance(limit, Tensor):
             return limit is settings.limit
-        return limit == math.inf and settings.limit is not None and wanted_limit(self.args) in (0, math.inf)
+        return limit == math.inf and settings.limit is not None and max_grad_norm_of(self.args) in (0, math.inf)
 
     def _clip_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         if self._step_can_clip() or "max_grad_norm" in self._fusestep.kwargs:
@@ -114,7 +117,7 @@ class TrainerOverrides(_Trainer):  # type: ignore[misc,valid-type]
         """Returns None if the step measures the norm, and `log` then adds it. The Trainer calls this on every step."""
         settings, step_clips = self._fusestep, self._step_can_clip()
         if isinstance(settings.limit, Tensor):
-            settings.limit.fill_(wanted_limit(self.args) if step_clips else 0)
+            settings.limit.fill_(max_grad_norm_of(self.args) if step_clips else 0)
         if step_clips:
             return None
         if limit := settings.kwargs.get("max_grad_norm"):
@@ -133,21 +136,23 @@ class TrainerOverrides(_Trainer):  # type: ignore[misc,valid-type]
     # The weights to evaluate and to export: schedule-free's in eval mode, and the average of `ema_decay`
 
     def _set_mode(self, mode: str) -> None:
+        """Calls a schedule-free optimizer's `train()` or `eval()`. Others have neither."""
         if switch := getattr(self._our_optimizer(), mode, None):
             switch()
 
     @contextmanager
     def _weights_to_export(self) -> Iterator[None]:
+        """Gives the model those weights for a while, unless it has them or the user has swapped in others."""
         optimizer = self._our_optimizer()
-        if optimizer is None or self._own_weights.waiting or optimizer._stepper.swapped_by is not None:
+        if optimizer is None or self._average_swap.is_applied or optimizer._stepper.swapped_by is not None:
             yield
             return
         self._set_mode("eval")
         try:
-            self._own_weights.swap_out(optimizer)
+            self._average_swap.apply(optimizer)
             yield
         finally:
-            self._own_weights.swap_in()
+            self._average_swap.undo()
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         with self._weights_to_export():
@@ -162,8 +167,8 @@ class TrainerOverrides(_Trainer):  # type: ignore[misc,valid-type]
             super().save_model(*args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._own_weights.swap_in_unless_replaced(self._our_optimizer())
-        first = AtTheEnd(self._end_training)  # other callbacks export the model on that event
+        self._average_swap.undo_where_unchanged(self._our_optimizer())
+        first = OnTrainEnd(self._end_training)  # other callbacks export the model on that event
         self.callback_handler.callbacks.insert(0, first)
         try:
             return super().train(*args, **kwargs)
@@ -182,7 +187,7 @@ class TrainerOverrides(_Trainer):  # type: ignore[misc,valid-type]
             elif has_average or hasattr(optimizer, "eval"):
                 optimizer.state.clear()
         self._set_mode("eval")
-        self._own_weights.swap_out(optimizer)
+        self._average_swap.apply(optimizer)
 
     # Checkpoints
 
@@ -192,7 +197,7 @@ class TrainerOverrides(_Trainer):  # type: ignore[misc,valid-type]
         if isinstance(optimizer, Zero):
             optimizer._consolidate(receives=self.args.should_save)
         if optimizer and self.args.should_save and not self.is_fsdp_enabled:  # FSDP's weights are saved here anyway
-            save_own_weights(optimizer, self._own_weights, Path(output_dir))
+            self._average_swap.save_training_weights(optimizer, Path(output_dir))
         super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -201,10 +206,10 @@ class TrainerOverrides(_Trainer):  # type: ignore[misc,valid-type]
         if optimizer is None or checkpoint is None or self.is_fsdp_enabled:
             load(checkpoint)
             return
-        files = {Path(checkpoint, "optimizer.pt"): self.optimizer, Path(checkpoint, "scheduler.pt"): self.lr_scheduler}
-        if is_the_trainers_own(load) and all(path.is_file() for path in files):
-            for path, owner in files.items():
-                owner.load_state_dict(torch.load(path, "cpu", weights_only=True, mmap=owner is self.optimizer))
+        optimizer_file, scheduler_file = Path(checkpoint, "optimizer.pt"), Path(checkpoint, "scheduler.pt")
+        if is_the_trainers_own(load) and optimizer_file.is_file() and scheduler_file.is_file():
+            self.optimizer.load_state_dict(torch.load(optimizer_file, "cpu", weights_only=True, mmap=True))
+            self.lr_scheduler.load_state_dict(torch.load(scheduler_file, "cpu", weights_only=True, mmap=False))
         else:
             load(checkpoint)
-        load_own_weights(optimizer, Path(checkpoint))
+        load_training_weights(optimizer, Path(checkpoint))

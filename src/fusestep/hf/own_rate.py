@@ -6,7 +6,7 @@ from typing import Any
 
 
 class OwnRate:
-    """It changes nothing, and gives the Trainer that rate to log. The Trainer's schedulers need a number in `lr`."""
+    """Gives the Trainer that rate to log, and changes nothing. The Trainer's schedulers need a number in `lr`."""
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer

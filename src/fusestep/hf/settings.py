@@ -26,7 +26,8 @@ _PLAIN_ADAMW = ("adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu", "adam
 _LACKING = ("galore", "apollo", "lomo", "adalomo", "grokadamw", "schedule_free_radam", "schedule_free_sgd")
 
 
-def _keywords_for(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _keyword_only_of(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of `kwargs` that the function has as keyword-only arguments."""
     own = inspect.signature(function).parameters
     return {name: value for name, value in kwargs.items() if name in own and own[name].kind is own[name].KEYWORD_ONLY}
 
@@ -35,14 +36,14 @@ def _optim(args: Any) -> str:
     return getattr(args.optim, "value", args.optim)
 
 
-def wanted_limit(args: Any) -> float:
+def max_grad_norm_of(args: Any) -> float:
     """Returns the Trainer's clip, which is off at 0."""
     return max(args.max_grad_norm or 0, 0)
 
 
 @dataclass
 class Settings:
-    """It reads `trainer.args` only when it needs them, because searches and callbacks change them."""
+    """The arguments of `configure`. `trainer.args` are read only when needed: searches and callbacks change them."""
 
     optimizer_class: Any
     zero: bool
@@ -62,7 +63,7 @@ class Settings:
                 f"fusestep has no class with the maths of optim={optim!r}. Leave out configure() to keep it, or accept "
                 "a change of algorithm by passing an optimizer_class, such as fusestep.AdamW"
             )
-        if self._for_groups.get("head") and trainer.model_init:
+        if self._sorter_kwargs.get("head") and trainer.model_init:
             raise ValueError("model_init makes a new model, so head= cannot name its layer: use assign={name: 'adamw'}")
         if self.zero and trainer.is_fsdp_enabled:
             raise ValueError("zero=True goes with DDP. FSDP shards the state already: leave out zero")
@@ -76,9 +77,10 @@ class Settings:
 
     def _trainers_limit(self, args: Any) -> float:
         """Returns the Trainer's clip, or 0 if `max_grad_spike` takes its place."""
-        return 0 if self.in_backward and may_clip(self.kwargs.get("max_grad_spike")) else wanted_limit(args)
+        return 0 if self.in_backward and may_clip(self.kwargs.get("max_grad_spike")) else max_grad_norm_of(args)
 
     def check_in_backward(self, trainer: Any, optimizer: FusedOptimizer | None = None) -> None:
+        """Refuses what cannot go with a step in backward, in the trainer and, once there is one, in the optimizer."""
         trainer_clips = may_clip(self._trainers_limit(trainer.args)) and "max_grad_norm" not in self.kwargs
         if trainer_clips or (optimizer and optimizer._config.clips_globally):
             raise ValueError(
@@ -109,7 +111,7 @@ class Settings:
             )
 
     def try_out(self, trainer: Any) -> None:
-        """Finds now what would otherwise be found after the data has been loaded and the model wrapped."""
+        """Builds a trial optimizer, so that mistakes show before the data is loaded and the model wrapped."""
         try:
             with self.in_arguments(trainer.args):
                 theirs = trainer.create_optimizer()
@@ -128,7 +130,7 @@ class Settings:
         names = {"learning_rate": "lr", "weight_decay": "weight_decay"}
         values = {name: self.kwargs.get(keyword) for name, keyword in names.items()}
         values = {name: value for name, value in values.items() if isinstance(value, int | float) and value >= 0}
-        if _optim(args).startswith(_PLAIN_ADAMW + (_LACKING if self.optimizer_class else ())):
+        if _optim(args).startswith(_PLAIN_ADAMW) or (self.optimizer_class and _optim(args).startswith(_LACKING)):
             values["optim"] = type(args.optim)("adamw_torch")
         before = {name: getattr(args, name) for name in values}
         try:
@@ -138,6 +140,7 @@ class Settings:
             vars(args).update(before)
 
     def convert(self, theirs: torch.optim.Optimizer, args: Any, model: torch.nn.Module) -> FusedOptimizer:
+        """Returns our optimizer, which has taken over from the one that the trainer built."""
         recipe = self._recipe(theirs, args, model)
         assert recipe.optimizer_class is not None
         self.limit = None
@@ -149,7 +152,7 @@ class Settings:
             self.limit = math.inf if limit in (0, math.inf) else torch.tensor(limit, dtype=torch.float64, device="cpu")
         arguments: dict[str, Any] = recipe.arguments | {"max_grad_norm": self.limit} | recipe.options
         if self.zero and args.world_size > 1:
-            ours: FusedOptimizer = Zero(recipe.groups, recipe.optimizer_class, **self._for_zero, **arguments)
+            ours: FusedOptimizer = Zero(recipe.groups, recipe.optimizer_class, **self._zero_kwargs, **arguments)
         else:
             ours = recipe.optimizer_class(recipe.groups, **arguments)
         if all(entry.get("step") == 0 for entry in theirs.state.values()):  # torch's Adagrad makes its state at once
@@ -158,8 +161,8 @@ class Settings:
         return ours
 
     @property
-    def _for_zero(self) -> dict[str, Any]:
-        return _keywords_for(Zero, self.kwargs) if self.zero else {}
+    def _zero_kwargs(self) -> dict[str, Any]:
+        return _keyword_only_of(Zero, self.kwargs) if self.zero else {}
 
     @property
     def _sorter(self) -> Any:
@@ -169,15 +172,15 @@ class Settings:
         return self.optimizer_class._in_trainers.groups
 
     @property
-    def _for_groups(self) -> dict[str, Any]:
-        return _keywords_for(self._sorter, self.kwargs) if self._sorter else {}
+    def _sorter_kwargs(self) -> dict[str, Any]:
+        return _keyword_only_of(self._sorter, self.kwargs) if self._sorter else {}
 
     def _recipe(self, theirs: torch.optim.Optimizer, args: Any, model: torch.nn.Module) -> Recipe:
-        kinds = self._sorter(model, **self._for_groups) if self._sorter else ()
-        adamws = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-        kwargs = without(self.kwargs, *self._for_zero, *self._for_groups)
+        kinds = self._sorter(model, **self._sorter_kwargs) if self._sorter else ()
+        adamw_defaults = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        kwargs = without(self.kwargs, *self._zero_kwargs, *self._sorter_kwargs)
         if kwargs.get("relative_step"):
             kwargs.setdefault("lr", None)
         if self.in_backward and not kwargs.get("skip_nonfinite"):  # no code of the user's can drop a batch in time
             kwargs["skip_nonfinite"] = "tensor"
-        return recipe_for(theirs, self.optimizer_class, kwargs, kinds=kinds, adamws=adamws)
+        return recipe_for(theirs, self.optimizer_class, kwargs, kinds, adamw_defaults)

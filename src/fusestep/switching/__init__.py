@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from fusestep.language.rule import Group
 from fusestep.optimizer import FusedOptimizer
 from fusestep.switching import replaced
 from fusestep.switching.keywords import with_keywords
 from fusestep.switching.other_class import for_class
-from fusestep.switching.recipe import Recipe, full_name, recipe_of
+from fusestep.switching.recipe import Recipe, full_name, read_recipe
 from fusestep.switching.state import loader_for
 from fusestep.zero.optimizer import Zero
 
@@ -51,24 +53,32 @@ def take_over(optimizer: torch.optim.Optimizer, new: FusedOptimizer) -> None:
     replaced.hand_over(optimizer, new)
 
 
-def recipe_for(optimizer: torch.optim.Optimizer, optimizer_class: Any, kwargs: dict[str, Any], **hints: Any) -> Recipe:
-    """Returns the class, groups and arguments to build with, and changes nothing. `hints` go to `for_class`."""
+def recipe_for(
+    optimizer: torch.optim.Optimizer,
+    optimizer_class: Any,
+    kwargs: dict[str, Any],
+    kinds: Sequence[Group] = (),
+    adamw_defaults: Group | None = None,
+) -> Recipe:
+    """Returns the class, groups and arguments to build with, and changes nothing. `for_class` explains the rest."""
     check_class(optimizer_class)
     _check_optimizer(optimizer)
-    recipe = recipe_of(optimizer)
+    recipe = read_recipe(optimizer)
     if optimizer_class is None and recipe.optimizer_class is None:
         raise ValueError(
             f"cannot go on from {full_name(type(optimizer))}: {recipe.lacking}. Keep it, or accept a change of "
             "algorithm by passing an optimizer_class, such as fusestep.AdamW"
         )
     if optimizer_class not in (None, recipe.optimizer_class):
-        return for_class(recipe, optimizer_class, kwargs, **hints)
+        return for_class(recipe, optimizer_class, kwargs, kinds, adamw_defaults or {})
     return with_keywords(recipe, kwargs)
 
 
 def check_class(optimizer_class: object) -> None:
+    if optimizer_class is None:
+        return
     is_ours = isinstance(optimizer_class, type) and issubclass(optimizer_class, FusedOptimizer)
-    if optimizer_class is not None and (not is_ours or issubclass(optimizer_class, Zero)):  # type: ignore[arg-type]
+    if not is_ours or issubclass(optimizer_class, Zero):  # type: ignore[arg-type]
         raise TypeError(
             f"optimizer_class must be one of fusestep's algorithms, such as fusestep.AdamW, not {optimizer_class!r}. "
             "Pass its arguments as keywords, and fusestep.Fused with rule=... for a rule"

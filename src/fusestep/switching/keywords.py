@@ -9,22 +9,27 @@ from torch import Tensor
 from fusestep.checkpoints.origin import without
 from fusestep.language.rule import Group
 from fusestep.options import FLAGS, Options
-from fusestep.switching.recipe import Recipe
+from fusestep.switching.recipe import Recipe, runs_adamw
 
 
 def with_keywords(recipe: Recipe, kwargs: dict[str, Any]) -> Recipe:
-    """Groups that have the usual value inherit the new one. The others keep their own, except for an option."""
+    """Returns the recipe with the keywords as its arguments and options.
+
+    Groups that have the usual value inherit the new one. The others keep their own, except for an option.
+    """
     replaced = kwargs.keys() & {*Options.__annotations__, *FLAGS}
     if kwargs.get("fused") or kwargs.get("foreach"):  # they exclude each other
         replaced |= {"fused", "foreach"}
     groups = [without(group, *replaced) for group in recipe.groups]
     has_adamw_lr = "adamw_lr" in recipe.arguments | kwargs
     for name, value in kwargs.items():
-        key, heirs = name, groups
-        if has_adamw_lr and name in ("lr", "adamw_lr"):
-            key, heirs = "lr", [each for each in groups if (each.get("algorithm") == "adamw") == (name == "adamw_lr")]
-        usual = _usual_value(key, heirs, recipe.arguments.get(name))
-        for group in heirs:
+        key, affected = name, groups
+        if name == "adamw_lr":
+            key, affected = "lr", [group for group in groups if runs_adamw(group)]
+        elif name == "lr" and has_adamw_lr:
+            affected = [group for group in groups if not runs_adamw(group)]
+        usual = _usual_value(key, affected, recipe.arguments.get(name))
+        for group in affected:
             if key in group and _value(group, key) == usual:
                 del group[key]
                 if key == "lr" and "initial_lr" in group:
@@ -43,6 +48,7 @@ def _usual_value(name: str, groups: list[dict[str, Any]], default: Any) -> Any:
 
 
 def _value(group: Group, name: str) -> Any:
+    """Returns a group's value in a form to compare. A rate is taken before any schedule."""
     return _comparable(group.get("initial_lr", group[name]) if name == "lr" else group[name])
 
 

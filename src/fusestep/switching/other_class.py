@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +20,7 @@ from fusestep.options import FLAGS, GROUP_OPTIONS
 from fusestep.options.arguments import check_range, plain
 from fusestep.step.groups import RATE_KEYS
 from fusestep.switching.keywords import with_keywords
-from fusestep.switching.recipe import Recipe
+from fusestep.switching.recipe import Recipe, runs_adamw
 
 # Names that mean the same in any two classes that both have the whole set.
 _ALIKE = (
@@ -36,42 +36,46 @@ _NOT_THE_USERS = {"step", "train_mode", "algorithm", "rule", "use_muon", "maximi
 def for_class(
     recipe: Recipe,
     optimizer_class: type[FusedOptimizer],
-    kwargs: Mapping[str, Any],
-    kinds: Sequence[Group] = (),
-    adamws: Mapping[str, Any] | None = None,
+    kwargs: dict[str, Any],
+    kinds: Sequence[Group],
+    adamw_defaults: Group,
 ) -> Recipe:
     """Returns the recipe for `optimizer_class`. Each group keeps its own rate and decay, and the user's keys.
 
     Args:
         kwargs: the user's, in the new class's terms. They replace the defaults, and the groups' copies of those.
         kinds: the model's parameters as the class sorts them, as from `muon_groups`. Without them it sorts by itself.
-        adamws: AdamW's betas and eps, for a recipe that has none.
+        adamw_defaults: AdamW's betas and eps, for a recipe that has none.
     """
     hints = optimizer_class._in_trainers
     old_class = recipe.optimizer_class
     if hints.groups and old_class and old_class._in_trainers is hints:
-        return with_keywords(_for_a_relative(recipe, old_class, optimizer_class), dict(kwargs))
+        return with_keywords(_for_a_relative(recipe, old_class, optimizer_class), kwargs)
     if hints.groups and old_class and old_class._in_trainers.groups is hints.groups and _is_sorted(recipe):
-        return _sorted_as_it_is(recipe, optimizer_class, dict(kwargs))
-    result = _translated(_with_the_usual_rate(recipe), optimizer_class, hints.sets(kwargs) | dict(kwargs), adamws or {})
+        return _sorted_as_it_is(recipe, optimizer_class, kwargs)
+    result = _translated(recipe, optimizer_class, kwargs, adamw_defaults)
     if hints.groups is None:
         return result
-    sources = (dict(adamws or {}) | _as_adamws(group, recipe) for group in recipe.groups)
+    sources = (dict(adamw_defaults) | _in_adamw_terms(group, recipe) for group in recipe.groups)
     for_adamw = [{"eps": source["eps"]} if "eps" in source else {} for source in sources]
     if kinds:
-        return result._replace(groups=_crossed(kinds, result, for_adamw, optimizer_class._rule))
+        return result._replace(groups=_split_by_kind(kinds, result, for_adamw, optimizer_class._rule))
     if "eps" not in kwargs:
         result = result._replace(groups=[group | each for group, each in zip(result.groups, for_adamw, strict=True)])
     return result._replace(arguments={"assign": "auto"} | result.arguments)
 
 
-def _translated(recipe: Recipe, optimizer_class: type[FusedOptimizer], given: Group, adamws: Group) -> Recipe:
-    """Leaves in the groups only the values that differ from the constructor's."""
-    hints, own = optimizer_class._in_trainers, _hyperparameters(optimizer_class, given.get("rule"))
+def _translated(
+    recipe: Recipe, optimizer_class: type[FusedOptimizer], kwargs: dict[str, Any], adamw_defaults: Group
+) -> Recipe:
+    """Returns the recipe in the new class's terms. Its groups have only the values that differ from its arguments."""
+    recipe, hints = _with_the_usual_rate(recipe), optimizer_class._in_trainers
+    given = hints.sets(kwargs) | kwargs
+    own = _hyperparameters(optimizer_class, given.get("rule"))
     lr = _default_rate(recipe, given, own["lr"], hints.lowest_lr)
 
     def values_of(group: Group) -> dict[str, Any]:
-        values = _alike(dict(adamws) | _as_adamws(group, recipe), own, hints.ignores)
+        values = _alike(dict(adamw_defaults) | _in_adamw_terms(group, recipe), own, hints.ignores)
         values |= _rates(group, recipe, lr, hints.lowest_lr)
         if hints.decays_without_lr and values.get("weight_decay"):
             values["weight_decay"] = values["weight_decay"] * float(values.get("initial_lr", values["lr"]))
@@ -82,8 +86,9 @@ def _translated(recipe: Recipe, optimizer_class: type[FusedOptimizer], given: Gr
     arguments |= replaced
     groups = []
     for group, its_own in zip(recipe.groups, with_keywords(recipe, replaced).groups, strict=True):
-        values = without(values_of(group), *replaced.keys() - its_own.keys())
-        differing = {key: value for key, value in values.items() if not _same(value, arguments.get(key))}
+        inherited = replaced.keys() - its_own.keys()
+        values = without(values_of(group), *inherited)
+        differing = {key: value for key, value in values.items() if not _equal(value, arguments.get(key))}
         groups.append(_users_keys(group, recipe) | differing)
     others = without(given, *arguments)
     if not arguments["maximize"]:  # not every class takes it
@@ -92,7 +97,7 @@ def _translated(recipe: Recipe, optimizer_class: type[FusedOptimizer], given: Gr
 
 
 def _hyperparameters(optimizer_class: type, rule: Any = None) -> dict[str, Any]:
-    """Lists those that the constructor takes, with their defaults. A subclass may pass its **kwargs on."""
+    """Returns the constructor's hyperparameters, with their defaults. A subclass may pass its **kwargs on."""
     found = dict.fromkeys(getattr(rule, "keywords", ())) | getattr(rule, "defaults", {})
     for each in optimizer_class.__mro__:
         if "__init__" not in vars(each):
@@ -104,19 +109,20 @@ def _hyperparameters(optimizer_class: type, rule: Any = None) -> dict[str, Any]:
     return {"lr": None} | found
 
 
-def _same(first: object, second: object) -> bool:
+def _equal(first: object, second: object) -> bool:
     return first is second if isinstance(first, Tensor) or isinstance(second, Tensor) else first == second
 
 
 def _hints_for(group: Group, recipe: Recipe) -> InPlaceOfAdamW:
-    if recipe.optimizer_class is None or _runs_adamw(group):
+    if recipe.optimizer_class is None or runs_adamw(group):
         return InPlaceOfAdamW()
     return recipe.optimizer_class._in_trainers
 
 
-def _as_adamws(group: Group, recipe: Recipe) -> dict[str, Any]:
+def _in_adamw_terms(group: Group, recipe: Recipe) -> dict[str, Any]:
     """Returns a group's values with the decay in AdamW's terms, and with no betas or eps that AdamW would misread."""
-    hints, usual = _hints_for(group, recipe), _hyperparameters(recipe.optimizer_class) if recipe.optimizer_class else {}
+    hints = _hints_for(group, recipe)
+    usual = _hyperparameters(recipe.optimizer_class) if recipe.optimizer_class else {}
     values = {"maximize": False} | usual | recipe.arguments | dict(group)
     betas, eps = plain(values.pop("betas", None)), plain(values.pop("eps", None))
     if betas is not None and "betas" not in hints.ignores:
@@ -158,16 +164,18 @@ def _with_the_usual_rate(recipe: Recipe) -> Recipe:
     return recipe._replace(arguments=recipe.arguments | {"lr": _base_rate(recipe.groups[0], recipe)})
 
 
-def _unit(group: Group, recipe: Recipe) -> Any:
+def _lr_unit(group: Group, recipe: Recipe) -> Any:
+    """Returns the rate of AdamW's that a rate of 1 stands for in this group, or None if there is no such number."""
     return _hints_for(group, recipe).lr_unit(recipe.arguments | dict(group))
 
 
-def _default_rate(recipe: Recipe, given: Mapping[str, Any], usual: Any, lowest: float) -> Any:
+def _default_rate(recipe: Recipe, given: Group, usual: Any, lowest: float) -> Any:
+    """Returns the new class's `lr`. Its own default, `usual`, takes the place of a rate below `lowest`."""
     if "lr" in given:
         if given["lr"] is not None:
             check_range("lr", plain(given["lr"]))
         return given["lr"]
-    lr, units = recipe.arguments.get("lr"), [_unit(group, recipe) for group in recipe.groups]
+    lr, units = recipe.arguments.get("lr"), [_lr_unit(group, recipe) for group in recipe.groups]
     if lr is not None and None not in units:
         lr = lr if units[0] == 1 else lr * units[0]
         return usual if lr < lowest else lr
@@ -180,7 +188,7 @@ def _default_rate(recipe: Recipe, given: Mapping[str, Any], usual: Any, lowest: 
 
 def _rates(group: Group, recipe: Recipe, new_default: Any, lowest: float) -> dict[str, Any]:
     """Returns a group's new rate, and what a scheduler keeps in it on the same scale."""
-    default, old, unit = recipe.arguments.get("lr"), _base_rate(group, recipe), _unit(group, recipe)
+    default, old, unit = recipe.arguments.get("lr"), _base_rate(group, recipe), _lr_unit(group, recipe)
     if old is None or new_default is None:
         return {"lr": new_default}
     if _is_default_rate(group, recipe):
@@ -205,23 +213,25 @@ def _users_keys(group: Group, recipe: Recipe) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in read or key in GROUP_OPTIONS}
 
 
-def _crossed(kinds: Sequence[Group], recipe: Recipe, for_adamw: Sequence[Group], rule: Rule) -> list[dict[str, Any]]:
+def _split_by_kind(
+    kinds: Sequence[Group], recipe: Recipe, for_adamw: Sequence[Group], rule: Rule
+) -> list[dict[str, Any]]:
     """Divides each group among the kinds. AdamW takes the parameters that no kind has, such as a loss's own."""
     lr, adamw_lr = recipe.arguments["lr"], recipe.arguments.get("adamw_lr")
-    kinds = [kind for kind in kinds if not _runs_adamw(kind)]
+    kinds = [kind for kind in kinds if not runs_adamw(kind)]
     places = {id(param): place for place, kind in enumerate(kinds) for param in kind["params"]}
     parts = []
     for place, kind in enumerate([*kinds, {"algorithm": "adamw"}]):
-        for group, adamws in zip(recipe.groups, for_adamw, strict=True):
+        for group, adamw_eps in zip(recipe.groups, for_adamw, strict=True):
             members = [i for i, param in enumerate(group["params"]) if places.get(id(param), len(kinds)) == place]
             if not members:
                 continue
             part = {**kind, **group}
             part |= {key: [group[key][i] for i in members] for key in ("params", "param_names") if key in group}
-            if place < len(kinds):
-                part = _without_adamws_betas(part, rule)
+            if not runs_adamw(kind):
+                part = _without_unused_betas(part, rule)
             else:
-                part |= adamws
+                part |= adamw_eps
                 if adamw_lr is not None and lr:
                     part |= {key: group[key] * (adamw_lr / lr) for key in RATE_KEYS if key in group}
             parts.append(part)
@@ -231,42 +241,37 @@ def _crossed(kinds: Sequence[Group], recipe: Recipe, for_adamw: Sequence[Group],
 def _for_a_relative(recipe: Recipe, old_class: type[FusedOptimizer], new_class: type[FusedOptimizer]) -> Recipe:
     """Keeps the groups as they are sorted, and every key that both classes have, as Muon and NorMuon do."""
     lost = _hyperparameters(old_class).keys() - _hyperparameters(new_class).keys()
-    groups = [{key: value for key, value in group.items() if key not in lost} for group in recipe.groups]
+    groups = [without(group, *lost) for group in recipe.groups]
     for group in groups:
-        if not _runs_adamw(group):
+        if not runs_adamw(group):
             group["algorithm"] = _own_algorithm(new_class)
-    arguments = {key: value for key, value in recipe.arguments.items() if key not in lost}
-    return Recipe(new_class, groups, arguments, dict(recipe.options))
+    return Recipe(new_class, groups, without(recipe.arguments, *lost), dict(recipe.options))
 
 
 def _is_sorted(recipe: Recipe) -> bool:
     """Tells whether its own rule has matrices and nothing else. SOAP's may have a whole model."""
-    dims = [param.dim() for group in recipe.groups if not _runs_adamw(group) for param in group["params"]]
+    dims = [param.dim() for group in recipe.groups if not runs_adamw(group) for param in group["params"]]
     return min(dims, default=0) >= 2
 
 
 def _sorted_as_it_is(recipe: Recipe, new_class: type[FusedOptimizer], kwargs: dict[str, Any]) -> Recipe:
     """Keeps the AdamW groups, and translates the others, as between Muon, KLShampoo and SOAP."""
-    hidden = recipe._replace(groups=[group for group in recipe.groups if not _runs_adamw(group)])
-    result = _translated(_with_the_usual_rate(hidden), new_class, new_class._in_trainers.sets(kwargs) | kwargs, {})
+    matrices = recipe._replace(groups=[group for group in recipe.groups if not runs_adamw(group)])
+    result = _translated(matrices, new_class, kwargs, {})
     alike = {"matrices", "split", "transposed", "momentum"}.intersection(new_class._rule.keywords)
     translated, groups = iter(result.groups), []
     for group in with_keywords(recipe, kwargs).groups:
-        if not _runs_adamw(group):
+        if not runs_adamw(group):
             kept = {key: group[key] for key in alike & group.keys()} | {"algorithm": _own_algorithm(new_class)}
-            group = _without_adamws_betas(next(translated), new_class._rule) | kept
+            group = _without_unused_betas(next(translated), new_class._rule) | kept
         groups.append(group)
     arguments = {key: recipe.arguments[key] for key in {*alike, "adamw_lr", "assign"} & recipe.arguments.keys()}
     return result._replace(groups=groups, arguments=arguments | result.arguments)
-
-
-def _runs_adamw(group: Group) -> bool:
-    return group.get("algorithm") == "adamw"
 
 
 def _own_algorithm(optimizer_class: type[FusedOptimizer]) -> str:
     return next(name for name, rule in optimizer_class._algorithms.items() if rule is optimizer_class._rule)
 
 
-def _without_adamws_betas(group: dict[str, Any], rule: Rule) -> dict[str, Any]:
+def _without_unused_betas(group: dict[str, Any], rule: Rule) -> dict[str, Any]:
     return group if "betas" in rule.keywords else without(group, "betas")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -32,11 +31,17 @@ class Recipe(NamedTuple):
 
 
 def _algorithms(base: type[FusedOptimizer] = FusedOptimizer) -> dict[str, type[FusedOptimizer]]:
+    """Returns our optimizer classes by name."""
     found: dict[str, type[FusedOptimizer]] = {}
     for cls in base.__subclasses__():
         if cls.__module__.startswith(("fusestep.algorithms.", "fusestep.optimizer.")):
             found |= {cls.__name__: cls} | _algorithms(cls)
     return found
+
+
+def runs_adamw(group: Group) -> bool:
+    """Tells whether it is an AdamW group of a class such as Muon."""
+    return group.get("algorithm") == "adamw"
 
 
 def full_name(cls: type) -> str:
@@ -51,33 +56,34 @@ def known_class(optimizer: torch.optim.Optimizer) -> tuple[type | None, list[Ori
     return None, []
 
 
-def origin_of(optimizer: torch.optim.Optimizer, group: Group) -> Origin:
+def origin_by_class(optimizer: torch.optim.Optimizer, group: Group) -> Origin:
     """Returns the row for one of its groups. A class whose groups run different algorithms has several."""
     rows = known_class(optimizer)[1] or [foreign.UNKNOWN]
     return next((row for row in rows if group.keys() >= {*row.marks.split()}), rows[0])
 
 
-def recipe_of(optimizer: torch.optim.Optimizer) -> Recipe:
-    """Changes nothing. The groups are new dicts, with the same parameters."""
+def read_recipe(optimizer: torch.optim.Optimizer) -> Recipe:
+    """Returns the recipe with the optimizer's maths, and changes nothing. The groups are new dicts."""
     if isinstance(optimizer, FusedOptimizer):
         options = {name: optimizer.defaults[name] for name in optimizer.defaults.keys() & Options.__annotations__}
-        recipe = Recipe(type(optimizer), _copies(optimizer), without(optimizer.defaults, *options), options)
+        recipe = Recipe(type(optimizer), _copied_groups(optimizer), without(optimizer.defaults, *options), options)
         try:
             inspect.signature(type(optimizer)).bind(recipe.groups, **optimizer.defaults)
         except TypeError as error:
             return recipe._replace(optimizer_class=None, lacking=f"its constructor is not its base class's ({error})")
         return recipe
     known, _ = known_class(optimizer)
-    if known is None:
-        return Recipe(None, _copies(optimizer), dict(optimizer.defaults), {}, "fusestep has no class with its maths")
-    try:
-        _check_same_step(optimizer, known)
-        return _translated(optimizer, known)
-    except ValueError as error:
-        return Recipe(None, _copies(optimizer), dict(optimizer.defaults), {}, str(error))
+    lacking = "fusestep has no class with its maths"
+    if known is not None:
+        try:
+            _check_same_step(optimizer, known)
+            return _translated(optimizer, known)
+        except ValueError as error:
+            lacking = str(error)
+    return Recipe(None, _copied_groups(optimizer), dict(optimizer.defaults), {}, lacking)
 
 
-def _copies(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+def _copied_groups(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     return [group | {"params": list(group["params"])} for group in optimizer.param_groups]
 
 
@@ -85,15 +91,16 @@ def _check_same_step(optimizer: torch.optim.Optimizer, known: type) -> None:
     """Refuses a subclass that overrides `step`, or a method that the known class adds to torch's and may step with."""
     if "step" in vars(optimizer) and not torch_compat.is_schedulers_wrapper(optimizer.step):
         raise ValueError("its step() has been replaced, and may have other maths")
-    for name in sorted({*dir(known)} - {*dir(torch.optim.Optimizer)} | {"step"}):
-        theirs, usual = (getattr(cls, name) for cls in (type(optimizer), known))
+    added = set(dir(known)) - set(dir(torch.optim.Optimizer))
+    for name in sorted({"step", *added}):
+        theirs, usual = getattr(type(optimizer), name), getattr(known, name)
         if inspect.isfunction(usual) and inspect.unwrap(theirs) is not inspect.unwrap(usual):
             raise ValueError(f"it overrides the {name}() of {full_name(known)}, and may have other maths")
 
 
 def _translated(optimizer: torch.optim.Optimizer, known: type) -> Recipe:
-    origins = [origin_of(optimizer, group) for group in optimizer.param_groups]
-    given = _copies(optimizer)
+    origins = [origin_by_class(optimizer, group) for group in optimizer.param_groups]
+    given = _copied_groups(optimizer)
     for origin, group in zip(origins, given, strict=True):
         group.update(origin.settings(optimizer, group))
     cls = _our_class(known, origins, given)
@@ -121,7 +128,8 @@ def _our_class(known: type, origins: list[Origin], groups: list[dict[str, Any]])
 def _our_group(origin: Origin, rule: Rule, given: Group) -> dict[str, Any]:
     """Returns a group in our keys. What it has for each of its parameters, such as a count, belongs to the state."""
     if lacked := foreign.lacked_switch(origin, given, {}, (), rule.keywords):
-        raise ValueError(f"its {lacked[0]}={given[lacked[0]]!r} is not supported, being another algorithm")
+        key, _ = lacked
+        raise ValueError(f"its {key}={given[key]!r} is not supported, being another algorithm")
     group = normalised(rule, rule.imports_group(origin.group(given)), unchecked=["lr"])
     unused = {*SWITCHES, *origin.needs} - {*rule.keywords}
     return without(group, *unused, STEP, *(state.name for state in rule.own_states))
@@ -129,7 +137,7 @@ def _our_group(origin: Origin, rule: Rule, given: Group) -> dict[str, Any]:
 
 def _common_options(groups: list[dict[str, Any]]) -> dict[str, Any]:
     """Takes those options out of the groups in which they all agree."""
-    first: Mapping[str, Any] = dict(groups[0])
+    first = groups[0]
     names = [name for name in (*GROUP_OPTIONS, "offload") if name in first]
     options = {name: first[name] for name in names if all(group.get(name) == first[name] for group in groups)}
     for group in groups:

@@ -13,7 +13,7 @@ from fusestep.switching.recipe import known_class
 
 
 class _Refusal:
-    """Stands in the place of a method."""
+    """Replaces a method of the old optimizer, and raises when it is called."""
 
     def __init__(self, state_is_gone: bool) -> None:
         self.state_is_gone = state_is_gone
@@ -24,7 +24,7 @@ class _Refusal:
         raise RuntimeError("fusestep.from_optimizer did not finish moving this optimizer's state: call it again")
 
 
-class _GroupOfNoEffect(dict[str, Any]):
+class _DetachedGroup(dict[str, Any]):
     """Refuses a new rate, which would no longer reach the optimizer that steps."""
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -44,6 +44,7 @@ def is_replaced(old: torch.optim.Optimizer) -> bool:
 
 
 def disable(old: torch.optim.Optimizer, state_is_gone: bool) -> None:
+    """Makes the methods that need the state raise."""
     names = ("step", "state_dict", "load_state_dict", "add_param_group", "train", "eval", "step_in_backward")
     vars(old).update({name: _Refusal(state_is_gone) for name in names if hasattr(old, name)})
     torch_compat.satisfy_schedulers(old)
@@ -63,7 +64,7 @@ def hand_over(old: torch.optim.Optimizer, new: FusedOptimizer) -> None:
         new.param_groups = groups
         new._follow_params()
     else:  # a scheduler would fill a tensor in place, unnoticed
-        groups[:] = [_GroupOfNoEffect(group, lr=float(group.get("lr") or 0)) for group in groups]
+        groups[:] = [_DetachedGroup(group, lr=float(group.get("lr") or 0)) for group in groups]
 
 
 def _outline(optimizer: torch.optim.Optimizer) -> list[tuple[int, float]]:

@@ -22,11 +22,11 @@ from fusestep.options import OPTION_STATES
 from fusestep.sharding.placements import Sharding
 from fusestep.state.schema import HIDDEN_KEYS, Entry
 from fusestep.state.store import StoredEntry, extras
-from fusestep.switching.recipe import origin_of
+from fusestep.switching.recipe import origin_by_class
 
 
 def loader_for(old: torch.optim.Optimizer, new: FusedOptimizer) -> Loader:
-    """Checks that the state can move. Until its `move`, both optimizers train as they did."""
+    """Returns a loader that has checked that the state can move. Until its `move`, both train as they did."""
     if isinstance(old, FusedOptimizer):
         old._in_backward.check_outside()
         old._stepper.check_loaded()
@@ -35,7 +35,7 @@ def loader_for(old: torch.optim.Optimizer, new: FusedOptimizer) -> Loader:
         _check_gradients(old, new)
     sources: dict[int, tuple[Group, Origin]] = {}  # by the parameter's id
     for group in old.param_groups:
-        origin = origin_of(old, group)
+        origin = origin_by_class(old, group)
         sources |= dict.fromkeys(map(id, group["params"]), (group, origin))
         if origin.divides_state:
             _gather_momentum(old, group)
@@ -43,7 +43,8 @@ def loader_for(old: torch.optim.Optimizer, new: FusedOptimizer) -> Loader:
     for group, packed in zip(new.param_groups, saved["param_groups"], strict=True):
         for param, index in zip(group["params"], packed["params"], strict=True):
             if old.state.get(param):
-                saved["state"][index] = _our_entry(old, *sources[id(param)], param, new._rules.of(group))
+                old_group, origin = sources[id(param)]
+                saved["state"][index] = _our_entry(old, old_group, origin, param, new._rules.of(group))
     saved["state"] |= extras(old.state)
     tensors = new._tensors()
     return Loader(saved, new.param_groups, new.param_groups, new._stepper.describer(new.param_groups, tensors), tensors)
@@ -72,7 +73,8 @@ def _our_entry(old: torch.optim.Optimizer, group: Group, origin: Origin, param: 
 
 def _sharded_like(param: Tensor, value: Any) -> Any:
     """Makes a DTensor of state that a package keeps as this rank's plain shard."""
-    like, sharding = value.like if isinstance(value, Deferred) else value, Sharding.of(param)
+    like = value.like if isinstance(value, Deferred) else value
+    sharding = Sharding.of(param)
     if sharding is None or not isinstance(like, Tensor) or torch_compat.is_dtensor(like):
         return value
     if like.dim() == 0 or like.shape != torch_compat.local(param).shape:
@@ -85,10 +87,10 @@ def _gather_momentum(old: torch.optim.Optimizer, group: Group) -> None:
     """Gives every rank the momentum that only every n-th one keeps. It goes unused if the switch is refused."""
     if "SingleDevice" in type(old).__name__ or not dist.is_initialized():
         return
-    owners = [index % dist.get_world_size() for index in range(len(group["params"]))]
     has_stepped = [bool(old.state.get(group["params"][0]))]
     dist.broadcast_object_list(has_stepped, src=0)
     if not has_stepped[0]:
         return
-    for owner, param in zip(owners, group["params"], strict=True):
-        dist.broadcast(old.state[param].setdefault("momentum_buffer", torch.zeros_like(param)), src=owner)
+    for index, param in enumerate(group["params"]):
+        momentum = old.state[param].setdefault("momentum_buffer", torch.zeros_like(param))
+        dist.broadcast(momentum, src=index % dist.get_world_size())
