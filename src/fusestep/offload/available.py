@@ -30,6 +30,7 @@ def _control_groups(proc: Path) -> Iterator[Path]:
 
 
 def _room_in(group: Path) -> float:
+    """Returns the bytes left under a control group's limits. The file cache counts as free."""
     # Past memory.high the kernel stalls the process until it gives memory back, which it cannot if that is pinned.
     if not (limits := _values(group, "max", "high", "limit_in_bytes")):
         return math.inf
@@ -40,7 +41,7 @@ def _room_in(group: Path) -> float:
 
 
 def _values(group: Path, *names: str) -> list[int]:
-    """Leaves out the files that are missing or say "max"."""
+    """Returns the numbers in these `memory.*` files, except for those that are missing or say "max"."""
     texts = (_text(group / f"memory.{name}").strip() for name in names)
     return [int(text) for text in texts if text.isdecimal()]
 

@@ -1,7 +1,7 @@
-"""Autocast keeps its cast of each fp32 weight until the region ends, which for all blocks would be half the model.
+"""Frees and refills the memory of autocast's cached casts, as their weights leave the device and come back.
 
-Clearing that cache would change how the gradients of a repeated block add up. So a cast stays in it, and only its
-memory comes and goes with the weight.
+Autocast keeps its cast of each fp32 weight until the region ends, which for all blocks would be half the model.
+Clearing that cache would change how the gradients of a repeated block add up, so the casts stay in it.
 """
 
 from __future__ import annotations

@@ -16,7 +16,7 @@ def _bytes(modules: Iterable[nn.Module]) -> int:
 
 
 def called_members(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
-    """Gives each module or, for a list, what it has."""
+    """Yields each module or, for a list or dict of modules, its members."""
     for module in modules:
         if isinstance(module, _LISTS) and type(module).forward is nn.Module.forward:
             yield from called_members(module.children())
@@ -43,7 +43,8 @@ def _repeated(module: nn.Module) -> Iterator[list[nn.Module]]:
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     lists = list(_repeated(model))
     largest = max(map(_bytes, lists), default=0)
-    return [*dict.fromkeys(block for each in lists if _bytes(each) >= _SMALLEST_SHARE * largest for block in each)]
+    large = [blocks for blocks in lists if _bytes(blocks) >= _SMALLEST_SHARE * largest]
+    return list(dict.fromkeys(block for blocks in large for block in blocks))
 
 
 def parents_of(blocks: Iterable[nn.Module], model: nn.Module) -> list[nn.Module]:
@@ -54,7 +55,7 @@ def parents_of(blocks: Iterable[nn.Module], model: nn.Module) -> list[nn.Module]
 
 
 def parameters_outside(module: nn.Module, blocks: set[nn.Module]) -> set[Tensor]:
-    """Returns those that some module outside the blocks has, though a block may be tied to them."""
+    """Returns the parameters that some module outside the blocks has, though a block may be tied to them."""
     if module in blocks:
         return set()
     inner = (parameters_outside(child, blocks) for child in module.children())

@@ -32,7 +32,7 @@ def check_room(needed: int) -> None:
 
 
 class HostLink:
-    """One for each GPU. It has a stream for each direction, so that both run at once, beside the kernels."""
+    """A GPU's pinned memory and copy streams. Each direction has its own, so both run at once, beside the kernels."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -61,7 +61,7 @@ class HostLink:
         return [stream.__enter__, *copies, partial(stream.__exit__, None, None, None)]
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype, key: Hashable = None) -> Tensor:
-        """Tensors with one `key` are likely to be freed together."""
+        """Returns pinned zeros. Tensors with one `key` are likely to be freed together."""
         if not (size := math.prod(shape) * dtype.itemsize):
             return torch.zeros(shape, dtype=dtype, device="cpu")
         return self._pool.zeros(size, dtype, key).view(shape)

@@ -9,7 +9,7 @@ from torch import nn
 
 
 class WatchedLayers:
-    """Each has a `forward` of ours, but only while the model runs and its block does not. So a block never sees one."""
+    """Layers that have a `forward` of ours. That is only while the model runs and their block does not."""
 
     def __init__(self) -> None:
         self._forwards: dict[nn.Module, Any] = {}

@@ -1,4 +1,4 @@
-"""What stands in the place of some modules' methods once a model's weights are offloaded."""
+"""Replacements for the `forward` and `_apply` of some modules, once a model's weights are offloaded."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from fusestep import torch_compat
-from fusestep.offload.schedule import Call, Schedule
+from fusestep.offload.schedule import ForwardCall, Schedule
 from fusestep.offload.weights import StandIn, host_weight
 
 
 class Method:
-    """Is an attribute of one module. It does not keep that alive, and is copied and pickled with it."""
+    """Replaces a method on one module. It does not keep that alive, and is copied and pickled with it."""
 
     name: ClassVar[str]
 
@@ -31,9 +31,11 @@ class Method:
     @staticmethod
     def uninstall_all(module: nn.Module) -> None:
         for name, method in list(vars(module).items()):
-            if isinstance(method, Method) and method._earlier is None:
+            if not isinstance(method, Method):
+                continue
+            if method._earlier is None:
                 del vars(module)[name]
-            elif isinstance(method, Method):
+            else:
                 vars(module)[name] = method._earlier
 
     @property
@@ -46,18 +48,19 @@ class Method:
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Is where torch.compile starts again. It would not start in a forward of torch.nn's."""
+    """Gives torch.compile a frame in which to start again. It would not start in a forward of torch.nn's."""
     return function(*args, **kwargs)
 
 
 class Forward(Method):
-    """Of a block or, with no index, of a module that calls blocks."""
+    """The forward of a block or, with no index, of a module that calls blocks. It tells the schedule of each call."""
 
     name = "forward"
 
     @torch_compat.skipped_by_compile
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call, module = Call(self._index, LayerForward, isinstance(self, LayerForward)), self._module()
+        call = ForwardCall(self._index, layer_forward=LayerForward, is_a_layer=isinstance(self, LayerForward))
+        module = self._module()
         try:
             with self._schedule.begin(call):
                 if self._earlier is None:  # a bound method would be compiled once for each block
@@ -78,7 +81,7 @@ class Forward(Method):
 
 
 class LayerForward(Forward):
-    """Of a block's layer that is called from outside the block."""
+    """The forward of a block's layer that is called from outside the block."""
 
 
 @torch_compat.opaque_to_compile
@@ -100,7 +103,7 @@ def _watch_outputs(result: Any, inputs: Any, schedule: Schedule, index: int) -> 
 
 
 class BlocksApply(Method):
-    """`to()`, `cuda()` and the like go through this. They may cast a weight, but not move it."""
+    """A block's `_apply`, which `to()`, `cuda()` and the like go through. They may cast a weight, but not move it."""
 
     name = "_apply"
 
@@ -114,6 +117,7 @@ class BlocksApply(Method):
 
 
 def _without_moving(convert: Callable[[Tensor], Tensor], staying: set[int], tensor: Tensor) -> Tensor:
+    """Converts a tensor, but leaves it on the host if its id is in `staying`. A sample shows what `convert` does."""
     if id(tensor) not in staying:
         return convert(tensor)
     sample = convert(torch.empty((2,) * tensor.dim(), dtype=tensor.dtype, device="cpu"))

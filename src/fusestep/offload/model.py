@@ -1,4 +1,4 @@
-"""`offload_weights`."""
+"""`offload_weights`: checks its arguments, pins the blocks' weights, and replaces their methods."""
 
 from __future__ import annotations
 
@@ -117,7 +117,10 @@ def _check_weights(named: dict[str, nn.Parameter], link: host.HostLink) -> None:
     moving = [param for param in named.values() if not (param.is_cpu and link.is_pinned(param))]
     # A tensor with memory of its own frees that as it moves. One that is mapped from a file frees nothing.
     added = [param for param in moving if not (param.is_cpu and param.untyped_storage().resizable())]
-    host.check_room(sum(param.nbytes for param in added) or max((param.nbytes for param in moving), default=0))
+    if added:
+        host.check_room(sum(param.nbytes for param in added))
+    elif moving:
+        host.check_room(max(param.nbytes for param in moving))
 
 
 def _pinned(param: nn.Parameter, link: host.HostLink) -> HostWeight:
@@ -129,6 +132,6 @@ def _pinned(param: nn.Parameter, link: host.HostLink) -> HostWeight:
 
 
 def _return_free_memory() -> None:
-    """glibc would keep freed tensors of up to 32 MB, and so the host would hold the model twice."""
+    """Has glibc give freed memory back. It would keep tensors of up to 32 MB, and so hold the model twice."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -16,6 +16,7 @@ from fusestep.offload.available import available_bytes
 
 _HEADROOM = 2**29  # bytes under the driver's cap that are left for a step's tables and the user's DataLoader
 _HAS_A_CAP = sys.platform == "win32" or os.path.exists("/dev/dxg")  # WSL's GPU
+_FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
 class Block(mmap.mmap):
@@ -28,17 +29,20 @@ class Block(mmap.mmap):
 
 
 class Pinner:
-    """The driver does not tell its cap. Once it has refused, blocks past what it allowed stay pageable."""
+    """Maps and pins blocks. The driver does not tell its cap: once it has refused, blocks past that stay pageable."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pinned: dict[int, int] = {}  # sizes by address, the oldest first
-        self._most = math.inf
+        self._limit = math.inf
         self._proven = 0  # the driver has allowed this much at once
 
     def new_block(self, size: int) -> Block:
         block, address = self._map(size)
-        if self._total() + size <= self._most and not (self._pin(address, size) and self._has_headroom()):
+        if self._total() + size > self._limit:
+            return block
+        is_pinned = self._pin(address, size)
+        if not is_pinned or not self._has_headroom():
             self._back_off()
         return block
 
@@ -58,7 +62,7 @@ class Pinner:
 
     def _pin(self, address: int, size: int) -> bool:
         with torch.cuda.device(self._device):
-            if int(torch.cuda.cudart().cudaHostRegister(address, size, 1)):  # for every GPU
+            if int(torch.cuda.cudart().cudaHostRegister(address, size, _FOR_EVERY_GPU)):
                 with suppress(RuntimeError):  # the driver reports it once more, at the next launch
                     torch.ones(1, device=self._device)
                 return False
@@ -72,7 +76,7 @@ class Pinner:
                 torch.cuda.cudart().cudaHostUnregister(address)
 
     def _has_headroom(self) -> bool:
-        """Pins more for a moment: state that only just fits would otherwise leave the refusal to someone else."""
+        """Tries pinning more for a moment. State that only just fits would leave the refusal to someone else."""
         if not _HAS_A_CAP or self._total() + _HEADROOM <= self._proven:
             return True
         size = 2 * _HEADROOM  # so that the next blocks need no trial
@@ -88,7 +92,8 @@ class Pinner:
         return True
 
     def _back_off(self) -> None:
-        self._most = max(self._total() - _HEADROOM, 0)
+        """Lowers the limit to leave headroom, and unpins the newest blocks until they are under it."""
+        self._limit = max(self._total() - _HEADROOM, 0)
         for address in reversed(list(self._pinned)):
-            if self._total() > self._most:
+            if self._total() > self._limit:
                 self._unpin(address)

@@ -57,7 +57,7 @@ class _Cells:
         # Growing by a sixteenth bounds the share that may never be used.
         count = max(min(len(self._taken) // 16, _BLOCK_BYTES // self._size), 1)
         block = new_block(count * self._size)
-        first, *others = (_Cell(weakref.ref(block), index * self._size, False) for index in range(count))
+        first, *others = (_Cell(weakref.ref(block), index * self._size, was_used=False) for index in range(count))
         self._free += others
         return block, first
 

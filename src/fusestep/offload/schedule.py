@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -44,6 +44,8 @@ def _check_is_a_leaf(name: str, param: Tensor) -> None:
 
 
 class Block:
+    """An offloaded module, and the weights that it has on the host."""
+
     def __init__(self, module: nn.Module) -> None:
         self.module = weakref.ref(module)
         self.weights: list[HostWeight] = []
@@ -54,7 +56,7 @@ class Block:
         self.before: int | None = None
         self.after: int | None = None
 
-    def show(self) -> None:
+    def install_stand_ins(self) -> None:
         """Makes `module.weight` the stand-in. `parameters()` and `state_dict()` still give the parameter."""
         for module, name, weight in self.places:
             stand_in = weight.stand_in()
@@ -62,7 +64,7 @@ class Block:
                 if torch_compat.own_parameter(module, name) is weight.param:  # a forward may have replaced it
                     vars(module)[name] = stand_in
 
-    def hide(self) -> None:
+    def remove_stand_ins(self) -> None:
         for module, name, _ in self.places:
             with suppress(ReferenceError):
                 was_assigned = vars(module).pop(name, None) is None
@@ -72,7 +74,7 @@ class Block:
 
 
 @dataclass(eq=False)
-class Call:
+class ForwardCall:
     """One forward of a block, of one of its layers or, with no index, of a module that calls blocks."""
 
     index: int | None
@@ -83,8 +85,16 @@ class Call:
     has_returned: bool = False
 
 
+class _BackwardPass(NamedTuple):
+    id: int | None = None
+    token: object = None  # which the callback at its end holds too
+
+
 class Schedule:
-    """No copy outlasts a forward and its backward, because the user may then write to a parameter unseen."""
+    """Fetches and releases the blocks' weights as the model runs.
+
+    No copy outlasts a forward and its backward, because the user may then write to a parameter unseen.
+    """
 
     def __init__(self, device: torch.device, modules: Sequence[nn.Module], resident: Sequence[Tensor]) -> None:
         """The `resident` parameters stay on the device, though blocks may use them."""
@@ -96,10 +106,10 @@ class Schedule:
             self.blocks[first].after, self.blocks[second].before = second, first
         self._lock = threading.RLock()
         self._on_device: list[Block] = []  # the one that was wanted longest ago is first
-        self._calls: list[Call] = []  # that have not ended
+        self._calls: list[ForwardCall] = []  # that have not ended
         self._watched = WatchedLayers()
         self._in_backward: Block | None = None
-        self._backward: tuple[int | None, object] = None, None  # its id, and a token that its end holds
+        self._backward = _BackwardPass()
         self._last: int | None = None  # in this forward
         torch_compat.around_backward_with_inputs(with_stand_ins)
 
@@ -129,8 +139,15 @@ class Schedule:
     def _running(self) -> list[Block]:
         return [call.block for call in self._calls if call.block is not None]
 
+    @property
+    def _in_use(self) -> list[Block]:
+        blocks = self._running
+        if (in_backward := self._in_backward) is not None:
+            blocks.append(in_backward)
+        return blocks
+
     @torch_compat.opaque_to_compile
-    def begin(self, call: Call) -> AbstractContextManager[Any]:
+    def begin(self, call: ForwardCall) -> AbstractContextManager[Any]:
         """Begins a forward, which may be a recomputation in backward, and returns its context. `end` must follow."""
         in_backward = torch_compat.backward_id() is not None
         if not self._calls and not in_backward:
@@ -149,22 +166,22 @@ class Schedule:
         if in_backward:
             self._expect_the_end_of_backward()
             if block is not self._in_backward:
-                self._bring(call.index, "before")
+                self._fetch(call.index, "before")
         elif call.is_a_layer:  # which says nothing of the blocks' order
-            self._bring(call.index, None)
+            self._fetch(call.index, None)
         else:
             block.before = self._last
             if self._last is not None:
                 self.blocks[self._last].after = call.index
             self._last = call.index
             # The user may write to the next block before calling it, unless a parent's forward does the calling.
-            self._bring(call.index, None if call.is_outermost else "after")
-        self._show(block)
+            self._fetch(call.index, None if call.is_outermost else "after")
+        self._install_stand_ins(block)
         if not torch.is_grad_enabled():
             return nullcontext()
         return saving_by_reference(block.weights, partial(self.backward, call.index))
 
-    def _watch_layers(self, call: Call, index: int) -> None:
+    def _watch_layers(self, call: ForwardCall, index: int) -> None:
         self._watched.add(self.blocks[index].layers, partial(call.layer_forward, schedule=self, index=index))
 
     def _check_it_can_run(self) -> None:
@@ -173,7 +190,7 @@ class Schedule:
             raise RuntimeError("a model with offloaded weights cannot be captured in a CUDA graph")
 
     @torch_compat.opaque_to_compile
-    def end(self, call: Call) -> None:
+    def end(self, call: ForwardCall) -> None:
         """Ends a forward. If it raises or is interrupted, it must be called again."""
         if call in self._calls:
             self._calls.remove(call)
@@ -186,7 +203,7 @@ class Schedule:
                     if call.has_returned:
                         weight.note_cast()
             finally:
-                self._hide(call.block)
+                self._remove_stand_ins(call.block)
         if call.index is not None and call.block not in self._running and self._is_in_a_forward:
             self._watch_layers(call, call.index)
         if call.is_outermost and call.has_returned and torch.is_grad_enabled():
@@ -196,31 +213,32 @@ class Schedule:
 
     @torch_compat.opaque_to_compile
     def backward(self, index: int) -> None:
-        """Says that autograd is at this block. It is shown too, for a checkpoint inside it that recomputes."""
+        """Notes that autograd is at this block. It gets its stand-ins too, for a checkpoint in it that recomputes."""
         block, earlier = self.blocks[index], self._in_backward
         if block is earlier or torch_compat.backward_id() is None:
             return
         self._expect_the_end_of_backward()
         self._in_backward = block
         if earlier is not None:
-            self._hide(earlier)
-        self._bring(index, "before")
-        self._show(block)
+            self._remove_stand_ins(earlier)
+        self._fetch(index, "before")
+        self._install_stand_ins(block)
 
     def _expect_the_end_of_backward(self) -> None:
-        if self._is_in_a_forward or self._backward[0] == torch_compat.backward_id():  # a forward may differentiate too
+        if self._is_in_a_forward or self._backward.id == torch_compat.backward_id():  # a forward may differentiate too
             return
-        self._backward = torch_compat.backward_id(), (token := object())
+        token = object()
+        self._backward = _BackwardPass(torch_compat.backward_id(), token)
         end = partial(self._end_backward, token)
         torch_compat.after_backward(end)
         weakref.finalize(end, self._end_backward, token).atexit = False  # after an exception, autograd only drops it
 
     def _end_backward(self, token: object) -> None:
         with self._lock:
-            if token is self._backward[1] and not self._calls:
+            if token is self._backward.token and not self._calls:
                 self._release_all()
 
-    def _bring(self, index: int, direction: str | None) -> None:
+    def _fetch(self, index: int, direction: Literal["before", "after"] | None) -> None:
         """Fetches a block and those that are likely to follow it, in the place of those that were wanted first."""
         wanted = [self.blocks[index]]
         while direction and len(wanted) <= BLOCKS_AHEAD and (following := getattr(wanted[-1], direction)) is not None:
@@ -229,8 +247,8 @@ class Schedule:
             for block in wanted:
                 self.list_weights(block)
             earlier = [block for block in self._on_device if block not in wanted]
-            leaving = earlier[: max(len(earlier) + len(wanted) - BLOCKS_ON_DEVICE, 0)]
-            leaving = [block for block in leaving if block not in self._running and block is not self._in_backward]
+            excess = max(len(earlier) + len(wanted) - BLOCKS_ON_DEVICE, 0)
+            leaving = [block for block in earlier[:excess] if block not in self._in_use]
             self._on_device = [block for block in earlier if block not in leaving] + [*dict.fromkeys(wanted)]
             staying = {weight for block in self._on_device for weight in block.weights}
             for block in leaving:
@@ -241,25 +259,25 @@ class Schedule:
                 for weight in block.weights:
                     weight.fetch()
 
-    def _show(self, block: Block) -> None:
+    def _install_stand_ins(self, block: Block) -> None:
         self._watched.remove(block.layers)
         with torch_compat.without_modes():
-            block.show()
+            block.install_stand_ins()
 
-    def _hide(self, block: Block) -> None:
-        """Hides it, unless it is still in use. Those that are may share modules with it."""
-        in_use = [*self._running, *filter(None, [self._in_backward])]
+    def _remove_stand_ins(self, block: Block) -> None:
+        """Removes its stand-ins, unless it is still in use. Blocks that are in use may share modules with it."""
+        in_use = self._in_use
         if block not in in_use:
-            block.hide()
+            block.remove_stand_ins()
             for other in in_use:
                 if not {*other.weights}.isdisjoint(block.weights):
-                    self._show(other)
+                    self._install_stand_ins(other)
 
     def _release_all(self) -> None:
         with self._lock:
-            self._backward = None, None
+            self._backward = _BackwardPass()
             if self._in_backward is not None:
-                self._in_backward.hide()
+                self._in_backward.remove_stand_ins()
                 self._in_backward = None
             for block in self._on_device:
                 for weight in block.weights:

@@ -25,22 +25,26 @@ class Transfer(NamedTuple):
 
 class Slot(NamedTuple):
     memory: Tensor
-    filled: Any  # events
+    # Events: after the copies to it, after the kernels, and after the copies back.
+    filled: Any
     used: Any
     free: Any
 
 
 class Ring:
-    """Slots go out in turn, and events order each one's uses, so the work may come in any order.
+    """Hands out slots in turn, and events order each one's uses, so the work may come in any order.
 
     A copy inward waits for nothing but its slot. The host runs ahead of the GPU, so the copies start early.
     """
 
     def __init__(self, link: HostLink) -> None:
-        self.link, self._slots, self._turn = link, list[Slot](), 0
+        self.link = link
+        self._slots: list[Slot] = []
+        self._turn = 0
         self.writes_weights = False
 
     def reserve(self, size: int) -> None:
+        """Makes each slot at least `size` bytes long."""
         link = self.link
         if not self._slots or len(self._slots[0].memory) < size:
             link.join()
@@ -55,7 +59,8 @@ class Ring:
 
     def through(self, slot: Slot, transfers: Sequence[Transfer], work: Sequence[Call]) -> list[Call]:
         """Returns the calls that copy in, do the `work` in the current stream, and copy back."""
-        link, current, (memory, filled, used, free) = self.link, self.link.current(), slot
+        link, current = self.link, self.link.current()
+        memory, filled, used, free = slot
         staged = [each for each in transfers if each.on_device is None]
         parts = [memory[each.offset : each.offset + len(each.host)] for each in staged]
         calls: list[Call] = [

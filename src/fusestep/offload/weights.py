@@ -45,7 +45,7 @@ def device_of(param: Tensor) -> torch.device:
 
 
 class StandIn(Parameter):
-    """Its `.data` shares its version counter, so that a write through that is noticed."""
+    """What a block has as its weight. Its `.data` shares its version counter, so a write through that is noticed."""
 
     data: Any = property(Tensor.detach, Tensor.data.__set__)  # type: ignore[attr-defined]
 
@@ -60,8 +60,8 @@ class HostWeight:
         self.owner: Callable[[], Any] = lambda: None  # gives the `Gradients` that takes its gradient
         self.casts = CachedCasts()
         self.leaf: StandIn | None = None  # its stand-in
-        self._edits = 0  # the stand-in's version when the parameter last had its values
-        self._copy_of: object = None  # the version and the address of the parameter when it was copied
+        self._leaf_version = 0  # the stand-in's version when the parameter last had its values
+        self._copied_at: object = None  # the version and the address of the parameter when it was copied
         self._stream: Any = None  # whose allocation the copy is
         self._arrived, self._written = link.event(), link.event()
         self._pinned_as: object = None
@@ -82,7 +82,7 @@ class HostWeight:
 
     @property
     def _is_up_to_date(self) -> bool:
-        return self.copy is not None and self._copy_of == (torch_compat.version(self.param), self.param.data_ptr())
+        return self.copy is not None and self._copied_at == (torch_compat.version(self.param), self.param.data_ptr())
 
     def fetch(self) -> None:
         """Starts to copy it to the device, unless it is there or on its way."""
@@ -96,7 +96,7 @@ class HostWeight:
         self._stream = link.current()
         link.ahead.wait_stream(self._stream)  # whose kernels may have used this memory
         link.ahead.wait_event(self._written)
-        note = partial(vars(self).update, copy=copy, _copy_of=(torch_compat.version(param), param.data_ptr()))
+        note = partial(vars(self).update, copy=copy, _copied_at=(torch_compat.version(param), param.data_ptr()))
         run_calls([*link.copies(link.ahead, [(copy, param.detach())]), partial(self._arrived.record, link.ahead), note])
 
     def on_device(self) -> Tensor:
@@ -110,7 +110,7 @@ class HostWeight:
         return self.copy
 
     def stand_in(self) -> Parameter:
-        """Returns the same leaf every time, so that autograd adds up its gradients as it would the parameter's."""
+        """Returns the leaf, whose data is the copy. It is always the same, so that autograd adds up its gradients."""
         param, copy, stand_in = self.param, self.on_device(), self.leaf
         with torch.inference_mode(False):
             if stand_in is None or (stand_in.dtype, stand_in.shape) != (param.dtype, param.shape):
@@ -127,8 +127,8 @@ class HostWeight:
         if can_be_trained:
             stand_in.register_post_accumulate_grad_hook(_pass_gradient_on)
         # Code that has kept the stand-in past its block's turn gets NaNs.
-        self._nothing = copy.new_full((), math.nan if can_be_trained else 0).expand(copy.shape)
-        self._edits = torch_compat.version(stand_in)
+        self._nans = copy.new_full((), math.nan if can_be_trained else 0).expand(copy.shape)
+        self._leaf_version = torch_compat.version(stand_in)
         _by_id.pop(id(self.leaf), None)
         self.leaf, _by_id[id(stand_in)] = stand_in, self
         return stand_in
@@ -140,10 +140,10 @@ class HostWeight:
     def take_edits(self) -> None:
         """Gives the parameter what a forward has written to the stand-in, as an embedding's `max_norm` does."""
         leaf, copy = self.leaf, self.copy
-        if leaf is None or copy is None or leaf.data_ptr() == self._nothing.data_ptr():
+        if leaf is None or copy is None or leaf.data_ptr() == self._nans.data_ptr():
             return
         was_assigned = leaf.data_ptr() != copy.data_ptr()  # to its `.data`
-        if not was_assigned and torch_compat.version(leaf) == self._edits:
+        if not was_assigned and torch_compat.version(leaf) == self._leaf_version:
             return
         if (leaf.shape, leaf.dtype) != (copy.shape, copy.dtype):
             self.leaf = None
@@ -156,7 +156,7 @@ class HostWeight:
             self.param.data.copy_(leaf.detach())
             if was_assigned:
                 copy.data.copy_(leaf.detach())
-        self._edits = torch_compat.version(leaf)
+        self._leaf_version = torch_compat.version(leaf)
 
     def release(self) -> None:
         """Lets go of the copy. Its memory may be used again once the copies to it and from it have ended."""
@@ -165,7 +165,7 @@ class HostWeight:
         self._stream.wait_event(self._arrived)
         self._stream.wait_event(self._written)
         if self.leaf is not None:
-            self.leaf.data = self._nothing
+            self.leaf.data = self._nans
         self.casts.release()
         self.copy = None
 
