@@ -20,7 +20,7 @@ def _one(device: torch.device) -> Tensor:
 
 
 class HeldGradient(ABC):
-    """Its value is `scale` × `stored` + `arrived`.
+    """The gradient behind a placeholder. Its value is `scale` × `stored` + `arrived`.
 
     Only its placeholder keeps it alive, so setting `.grad` to None discards it. It must not refer to the parameter:
     the garbage collector cannot see a cycle that runs through `.grad`.
@@ -35,7 +35,7 @@ class HeldGradient(ABC):
         self.scale: Tensor | None = None  # a float64 scalar. Kernels apply it, so a clip touches no gradient
         self.arrived: Tensor | None = None  # whole, and on its way to being stored
         self._was_used = False  # by a step
-        self._spans_steps = False
+        self._spans_steps = False  # more was added after that
 
     def add(self, grad: Tensor) -> None:
         """Keeps `grad` itself, and never writes to it: autograd may have given it to other parameters too."""
@@ -53,7 +53,7 @@ class HeldGradient(ABC):
         run_calls([self.call_to_set(stored=None, scale=None, arrived=None, _was_used=False, _spans_steps=False)])
 
     def norm(self, order: float) -> Tensor:
-        """Returns a float64 scalar."""
+        """Returns the norm of its value, as a float64 scalar."""
         norm = self._stored_norm(order)
         return norm if self.scale is None else norm * self.scale.abs()
 

@@ -64,7 +64,7 @@ def remove_owner(params: Iterable[Tensor], owner: weakref.ref[Any]) -> None:
 
 
 def add_listener(param: Tensor, listener: Callable[[Tensor], None]) -> None:
-    """Has it called after the owner."""
+    """Has the listener called with the parameter whenever it gets a gradient, after its owner."""
     _hook_of(param).listeners.append(listener)
 
 

@@ -120,6 +120,7 @@ class HostGradient(HeldGradient):
     @torch.inference_mode(False)
     @torch.no_grad()
     def store(self) -> None:
+        """Adds what has arrived to what is stored, measures the sum, and starts its copy to the host."""
         self._check_memory_is_its_own()
         with self._mover.lock:
             if self.arrived is None:
@@ -133,6 +134,7 @@ class HostGradient(HeldGradient):
             self._mover.free_some()
 
     def _plus_stored(self, grad: Tensor) -> Tensor:
+        """Returns `scale` × `stored` + `grad` on the device. What is stored comes in a slot at a time."""
         total, link = torch.empty_like(grad), self._pinned.link
         ring, size = self._mover.resources.staging.ring(link), min(grad.nbytes, staging.SLOT_BYTES)
         ring.reserve(size)
@@ -142,7 +144,8 @@ class HostGradient(HeldGradient):
             slot = ring.next_slot()
             old = slot.memory[: len(stored)].view(grad.dtype)
             add: Call = partial(torch.add, old, new.view(grad.dtype), out=out.view(grad.dtype))
-            calls += ring.through(slot, [staging.Transfer(stored, 0, False)], [*self.calls_to_scale(old), add])
+            transfer = staging.Transfer(stored, offset=0, comes_back=False)
+            calls += ring.through(slot, [transfer], [*self.calls_to_scale(old), add])
         run_calls(calls)
         return total
 
@@ -151,7 +154,7 @@ class HostGradient(HeldGradient):
     def on_device(self) -> Tensor:
         """Returns its whole value, for a step in backward."""
         self._check_memory_is_its_own()
-        self.scale_for_a_step()
+        self.scale_for_a_step()  # only to note the use: `_plus_stored` applies the scale
         pinned, total = self._pinned, self.arrived
         if total is None:
             total = torch.zeros(pinned.shape, dtype=pinned.dtype, device=pinned.link.device)
@@ -180,7 +183,7 @@ class HostGradient(HeldGradient):
 
 
 class OnHost(Gradients):
-    """Small and sparse gradients take little memory, so they stay in `.grad`, unless their weights are offloaded."""
+    """Moves gradients to the host. Small and sparse ones stay in `.grad`, unless their weights are offloaded."""
 
     moves_gradients = True
 
@@ -212,12 +215,12 @@ class OnHost(Gradients):
 
     def on_gradient(self, param: Tensor) -> None:
         with self._mover.lock:
-            if (held := self._held(param)) is not None and not hooks.has_listener(param):
+            if (held := self._take_from_grad(param)) is not None and not hooks.has_listener(param):
                 self._check_room_once()
                 held.store()
 
-    def _held(self, param: Tensor) -> HostGradient | None:
-        """Leaves a placeholder in `.grad`, if the gradient is one that moves."""
+    def _take_from_grad(self, param: Tensor) -> HostGradient | None:
+        """Returns the parameter's gradient if it is one that moves, and leaves a placeholder in `.grad`."""
         grad = param.grad
         if grad is None or not self.takes(param) or host.link_to(device_of(param)) is None:
             return None
@@ -254,9 +257,8 @@ class OnHost(Gradients):
 
     def _check_room_once(self) -> None:
         if not self._has_room:
-            moving = (
-                param for param in self._trained() if Layout(param, offload=self._config.offload).gradient_on_host
-            )
+            offload = self._config.offload
+            moving = (param for param in self._trained() if Layout(param, offload=offload).gradient_on_host)
             host.check_room(sum(param.nbytes for param in moving))
             self._has_room = True
 
@@ -265,15 +267,17 @@ class OnHost(Gradients):
         for index in range(len(tensors.keys)) if members is None else members:
             param = tensors.keys[index]
             with self._mover.lock:
-                held = self._held(param)  # it may have been assigned, or have come before the hook
+                held = self._take_from_grad(param)  # it may have been assigned, or have come before the hook
             tensors.grads[index] = param.grad
-            if held is not None and members is not None:
+            if held is None:
+                continue
+            if members is not None:  # a step in backward
                 tensors.grads[index] = held.on_device()
-            elif held is not None:
+            else:
                 self._check_room_once()
                 tensors.grads[index], squares[index] = held.for_a_step()
                 scales[index] = held.scale_for_a_step()
-            if held is not None and (weight := host_weight(param)):
+            if weight := host_weight(param):
                 self._in_a_step.append(weight)
                 weight.lend()
         transforms.send(transforms.SCALE, scales, len(tensors.keys), self._mover.resources)

@@ -32,7 +32,7 @@ class _ReportSquares(Transform):
 
 
 class Measurer:
-    """For contiguous gradients of one shape, dtype and device."""
+    """Sums the squares of contiguous gradients of one shape, dtype and device."""
 
     def __init__(self, like: Tensor, resources: Resources) -> None:
         self._planner = Planner(resources, ())

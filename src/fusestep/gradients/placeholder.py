@@ -97,9 +97,8 @@ def _add(grad: Placeholder, other: Any, *, alpha: Any = 1) -> Tensor:
     is_like = isinstance(other, Tensor) and (other.shape, other.dtype) == (grad.shape, grad.dtype)
     is_autograds = torch_compat.backward_id() is not None
     if not (is_like and alpha == 1 and is_autograds):  # a user may change their tensor later
-        other = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device).add_(
-            dense(other) if is_like else other, alpha=alpha
-        )
+        zeros = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+        other = zeros.add_(dense(other) if is_like else other, alpha=alpha)
     grad.held.add(other)
     return grad
 
@@ -158,7 +157,7 @@ def _norms(grads: Sequence[Tensor], order: float = 2, dtype: Any = None) -> list
 
 
 def _check_and_unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    """Does what GradScaler asks."""
+    """Sets `found_inf` if a gradient is not finite, and unscales them all, for GradScaler."""
     for grad in grads:
         held = held_by(grad)
         is_finite = (grad if held is None else held.norm(2.0)).isfinite().all()

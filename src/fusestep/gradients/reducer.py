@@ -24,7 +24,8 @@ from fusestep.sharding.parameters import ParamShard
 
 _BUCKET_ELEMENTS = 2**23
 _FEWEST_BUCKETS = 8
-_NO_VOTE = -(2**30)
+_DIGESTS = 2**30  # how many values a history's digest can have
+_NO_VOTE = -_DIGESTS  # less than any vote
 
 
 class Progress(IntEnum):
@@ -42,7 +43,7 @@ class _History(NamedTuple):
 
 
 class ReducedGradient(HeldGradient):
-    """`stored` is this rank's shard of the average."""
+    """A gradient at stage 2. `stored` is this rank's shard of the average."""
 
     whereabouts = "Zero at stage 2 averages the gradient and keeps only this rank's shard"
     alternative = "such as DistributedDataParallel, use stage 1"
@@ -86,7 +87,7 @@ class _InFlight(NamedTuple):
 
 
 class Reducer:
-    """Works in rounds. A rank starts one when it has a bucket's worth of gradients.
+    """Reduces gradients in rounds. A rank starts one when it has a bucket's worth of gradients.
 
     The ranks first agree, on the host, which parameters any of them has waiting, then reduce those, with zeros for
     what a rank lacks. So no order of gradients is assumed, and a parameter that a rank never uses holds nothing up.
@@ -106,10 +107,11 @@ class Reducer:
         self._backward_id: int | None = None  # of the pass at whose end it will finish
 
     def register(self, param: Tensor, shard: Callable[[], ParamShard], dtype: torch.dtype) -> int:
-        self._members[self._registered] = _Member(param, shard, dtype)
+        slot = self._registered
+        self._members[slot] = _Member(param, shard, dtype)
         self._registered += 1
         self._elements += param.numel()
-        return self._registered - 1
+        return slot
 
     def unregister(self, slots: Iterable[int]) -> None:
         for slot in slots:
@@ -181,6 +183,8 @@ class Reducer:
 
     def _vote(self, progress: Progress) -> tuple[list[int], Progress]:
         """Finds the members that any rank has waiting, and the slowest rank's progress."""
+        # One all-reduce of maxima does it all, so whatever needs a minimum is negated. Each member has three votes:
+        # whether it waits, and its history's digest with either sign. The last vote is the progress.
         votes = torch.full((3 * self._registered + 1,), _NO_VOTE, dtype=torch.int32, device="cpu")
         waiting, highest, negated_lowest = votes[:-1].view(3, -1)
         waiting[[slot for slot in self._waiting if (held := self.held(slot)) and held.arrived is not None]] = 1
@@ -188,7 +192,7 @@ class Reducer:
         if progress is not Progress.IN_BACKWARD:
             slots = list(self._members)
             histories = [held.history if (held := self.held(slot)) else _History() for slot in slots]
-            digests = torch.tensor([hash(each) % -_NO_VOTE for each in histories], dtype=torch.int32, device="cpu")
+            digests = torch.tensor([hash(each) % _DIGESTS for each in histories], dtype=torch.int32, device="cpu")
             highest[slots], negated_lowest[slots] = digests, -digests
         self._host_group.allreduce(votes, dist.ReduceOp.MAX).wait()
         if (highest > -negated_lowest).any():
@@ -202,6 +206,7 @@ class Reducer:
     def _start(
         self, gradients: list[tuple[ReducedGradient, ParamShard]], device: torch.device, dtype: torch.dtype
     ) -> _InFlight:
+        """Starts one reduce-scatter of what has arrived, in a table with a row for each rank."""
         widths, ranks = [shard.width for _, shard in gradients], self._group.size()
         table = torch.zeros(ranks, sum(widths), dtype=dtype, device=device)
         for (held, shard), columns in zip(gradients, table.split(widths, dim=1), strict=True):
@@ -210,8 +215,8 @@ class Reducer:
                     target.copy_(source)
         table.div_(ranks)  # before the sum, which could overflow a narrow dtype
         received = torch.empty_like(table[0])
-        flat = [torch.view_as_real(t).view(-1) if t.is_complex() else t.view(-1) for t in (received, table)]
-        handle = torch_compat.reduce_scatter_flat(flat[0], flat[1], self._group) if table.numel() else None
+        output, source = (torch.view_as_real(t).view(-1) if t.is_complex() else t.view(-1) for t in (received, table))
+        handle = torch_compat.reduce_scatter_flat(output, source, self._group) if table.numel() else None
         return _InFlight(handle, table, received, gradients)
 
     @torch.no_grad()

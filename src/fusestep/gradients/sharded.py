@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -62,7 +63,7 @@ class Averaged(_Sharded):
         own = torch.zeros(len(grads), 1 + _SAMPLES, dtype=torch.float64, device=device)
         for row, grad in zip(own, grads, strict=True):
             if grad is not None and grad.numel():
-                samples = grad.flatten()[:: -(-grad.numel() // _SAMPLES)].real
+                samples = grad.flatten()[:: math.ceil(grad.numel() / _SAMPLES)].real
                 row[0], row[1 : 1 + len(samples)] = torch_compat.norm_of_each([grad])[0], samples
         extremes = torch.stack([own, -own]).nan_to_num(torch.inf, torch.inf, torch.inf)
         all_reduce(self._group, extremes, Op.AMAX)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -54,7 +54,7 @@ def chunked(params: list[Tensor]) -> tuple[list[list[int]], int]:
     lists: list[list[int]] = []
     room = 0
     for index, size in sizes.items():
-        if not lists or size > max(room, 0):
+        if not lists or size > max(room, 0):  # a frozen parameter always fits
             lists.append([])
             room = limit
         lists[-1].append(index)
@@ -206,31 +206,34 @@ class _Arrivals:
             self._streams.add(stream)
             if came_on not in (None, stream):
                 stream.wait_stream(came_on)
-                grad = held.arrived if (held := held_by(grad)) else grad
+                if held := held_by(grad):
+                    grad = held.arrived
                 if grad is not None and torch_compat.has_memory(torch_compat.local(grad)):
                     torch_compat.local(grad).record_stream(stream)
         self._stepped.update(waiting)
         self._step.run(list(waiting), chunk.planner)
-        self._drop(list(waiting))
+        self._drop_gradients(waiting)
 
-    def _drop(self, indices: list[int]) -> None:
+    def _drop_gradients(self, indices: Iterable[int]) -> None:
         for index in indices:
             self._step.tensors.grads[index] = self._params[index].grad = None
 
     def _join(self) -> None:
+        """Makes the current streams wait for the updates and the copies."""
         for stream in self._streams - {None}:
             if stream != (current := torch.cuda.current_stream(stream.device)):
                 current.wait_stream(stream)
         self._stepper.staging.join()
 
     def finish(self) -> None:
+        """Updates whatever still has a gradient, and ends the step."""
         self._stop_listening()
         self._join()
         present = {index for index, param in enumerate(self._params) if param.grad is not None}
         if again := present & self._stepped:
             raise self._second_gradient(min(again))
-        are_cleared = not all(present.issuperset(chunk.waiting) for chunk in self._chunks)
-        if are_cleared and not self._step.has_skipped():  # a loop may drop the rest of a bad batch
+        were_cleared = any(index not in present for chunk in self._chunks for index in chunk.waiting)
+        if were_cleared and not self._step.has_skipped():  # a loop may drop the rest of a bad batch
             raise RuntimeError(
                 "gradients were cleared inside step_in_backward() before their update: it frees them itself"
             )
@@ -242,12 +245,13 @@ class _Arrivals:
         self._step.end()
 
     def abandon(self, error: BaseException) -> None:
+        """Cleans up after an exception, and notes on it how far the step came."""
         with self._lock:
             self._stop_listening()
             self._join()
             self._stepper.staging.wait()
             if self.has_begun or self._stepped:
-                self._drop(list(range(len(self._params))))
+                self._drop_gradients(range(len(self._params)))
                 outlook = "Training can go on"
                 if not torch_compat.reset_fsdp(torch_compat.fsdp_modules_of(self._params)):
                     outlook = "This torch's FSDP2 cannot go on: resume from a checkpoint"

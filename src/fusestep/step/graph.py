@@ -24,21 +24,28 @@ def _parameter_of(node: Any) -> object:
     return weight.param if (weight := host_weight(leaf)) else leaf
 
 
-def check_graph(losses: Sequence[Any], params: Sequence[Tensor], knows_scale: bool) -> None:
-    roots = [loss.grad_fn for loss in losses if getattr(loss, "grad_fn", None) is not None]
-    sizes = {id(param): param.numel() for param in params if param.requires_grad}
+def _all_nodes(roots: list[Any]) -> set[Any]:
     seen, stack = set(roots), list(roots)
     while stack:
         new = set(_inputs(stack.pop())) - seen
         seen |= new
         stack += new
+    return seen
+
+
+def check_graph(losses: Sequence[Any], params: Sequence[Tensor], knows_scale: bool) -> None:
+    """Refuses a loss that a GradScaler has scaled, and warns if most gradients come from one compiled graph."""
+    roots = [loss.grad_fn for loss in losses if getattr(loss, "grad_fn", None) is not None]
+    nodes = _all_nodes(roots)
+    sizes = {id(param): param.numel() for param in params if param.requires_grad}
     # Other models may be training in other threads.
-    is_ours = any(id(_parameter_of(node)) in sizes for node in seen)
+    is_ours = any(id(_parameter_of(node)) in sizes for node in nodes)
     if not knows_scale and (is_ours or any(map(torch_compat.is_dtensor, params))):
         _check_no_scaler(roots)
-    for node in filter(torch_compat.is_compiled_node, seen):
+    for node in filter(torch_compat.is_compiled_node, nodes):
         inside = {id(_parameter_of(each)) for each in _inputs(node)} & sizes.keys()
-        if 2 * len(inside) > len(sizes) > 1 and 2 * sum(sizes[key] for key in inside) > sum(sizes.values()):
+        has_most_tensors = len(sizes) > 1 and len(inside) > len(sizes) / 2
+        if has_most_tensors and sum(sizes[key] for key in inside) > sum(sizes.values()) / 2:
             warnings.warn(
                 "fusestep: this model is compiled whole, so all its gradients exist at once, and step_in_backward() "
                 "saves no memory. Compile each block instead, as with `for block in model.layers: block.compile()`",
@@ -47,7 +54,7 @@ def check_graph(losses: Sequence[Any], params: Sequence[Tensor], knows_scale: bo
 
 
 def _is_like_a_loss_scale(factor: Tensor) -> bool:
-    """Goes by a GradScaler's form and usual values. Any other factor is more likely a weight or a temperature."""
+    """Tells whether it has a GradScaler's form and a usual value. Any other is more likely a weight or temperature."""
     if factor.dtype is not torch.float32 or factor.numel() != 1:
         return False
     return factor.item() in (2, 4, 8, 16, 32, 64, 128) or factor.item() >= 256

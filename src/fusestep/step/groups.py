@@ -16,7 +16,7 @@ RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")  # all but the fi
 
 
 class GroupRules(NamedTuple):
-    """A group may have a `rule`, or name one of its class's `algorithms`."""
+    """Finds a group's rule. A group may have a `rule`, or name one of its class's `algorithms`."""
 
     default: Rule
     algorithms: Mapping[str, Rule]
@@ -32,6 +32,7 @@ class GroupRules(NamedTuple):
         return self.default
 
     def of(self, group: Group) -> Rule:
+        """Returns the rule that the group names, in the variant that its values choose."""
         rule = self.named_by(group)
         return rule.variant(group) or rule
 
@@ -50,13 +51,17 @@ class UnsavedValues:
         self._known: dict[int, tuple[Group, dict[str, Any]]] = {}  # by place: the group, and its values
 
     def restore(self, groups: Sequence[Any], first: int = 0) -> None:
-        """Knows a group by its identity, as groups may be reordered, and a new dict by its place."""
+        """Puts back the values that a saved group has overwritten, and records the groups from index `first` on.
+
+        It knows a group by its identity, as groups may be reordered, and a new dict by its place.
+        """
         earlier = {}
         if first == 0:  # otherwise a group is being added
             earlier, self._known = self._known, {}
         by_identity = {id(group): values for group, values in earlier.values()}
         for index, group in enumerate(groups, first):
-            values = by_identity.get(id(group), earlier[index][1] if index in earlier else {})
+            _, at_its_place = earlier.get(index, (None, {}))
+            values = by_identity.get(id(group), at_its_place)
             for key in self._KEYS.intersection(group):
                 if is_left_out(group[key]) and key in values:
                     group[key] = values[key]
@@ -73,6 +78,7 @@ def params_of(groups: Sequence[Group]) -> list[Tensor]:
 
 
 def trained(params: Sequence[Tensor]) -> list[int]:
+    """Returns the indices of the parameters that may get a gradient, or have one. A repeat is left out."""
     repeats = find_repeats(params)
     return [i for i, param in enumerate(params) if i not in repeats and (param.requires_grad or param.grad is not None)]
 
@@ -100,7 +106,9 @@ def normalised(rule: Rule, group: Group, unchecked: Collection[str] = ()) -> dic
         if group.get(name, harmless) != harmless:
             raise ValueError(f"{name}={group[name]!r} is not supported: fusestep's {rule.name} has no such option")
     check_flags({name: group.get(name) for name in FLAGS if name not in rule.keywords})
-    for name in filter(group.__contains__, rule.keywords):
+    for name in rule.keywords:
+        if name not in group:
+            continue
         if name in rule.ranges:
             check_range(name, group[name], rule.ranges[name], strict=name not in unchecked)
         elif name in rule.constants:

@@ -25,7 +25,7 @@ class Strategy:
         self.gradients = OnHost(config, resources) if config.offload == "all" else Gradients()
 
     def set_params(self, groups: Sequence[Group], params: list[Tensor]) -> None:
-        """Follows the parameters, which may have changed."""
+        """Tells the source of gradients which parameters there are now. Offloaded weights need the one on the host."""
         if not self.gradients.moves_gradients and any(map(host_weight, params)):
             self.gradients = OnHost(self._config, self._resources)
         self.gradients.set_params(params)
