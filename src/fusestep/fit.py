@@ -47,15 +47,21 @@ RESIDENT = (
     SetUp("AdamW, as it comes"),
     SetUp("AdamW, master24, int8", _master24),
     SetUp("AdamW, master24, int8, in backward", _master24, in_backward=True),
-    SetUp('AdamW, master24, int8, offload="state"', _master24, "state"),
-    SetUp('AdamW, master24, int8, offload="state", in backward', _master24, "state", in_backward=True),
-    SetUp('AdamW, master24, int8, offload="all"', _master24, "all"),
+    SetUp('AdamW, master24, int8, offload="state"', _master24, offload="state"),
+    SetUp('AdamW, master24, int8, offload="state", in backward', _master24, offload="state", in_backward=True),
+    SetUp('AdamW, master24, int8, offload="all"', _master24, offload="all"),
     SetUp("AdafactorHF, stochastic, in backward", _adafactor, in_backward=True),
 )
 OFFLOADED = (
-    SetUp('AdamW, stochastic, int8, offload="state", in backward', _stochastic, "state", True, offloads_weights=True),
+    SetUp(
+        'AdamW, stochastic, int8, offload="state", in backward',
+        _stochastic,
+        offload="state",
+        in_backward=True,
+        offloads_weights=True,
+    ),
     SetUp("AdafactorHF, stochastic, in backward", _adafactor, in_backward=True, offloads_weights=True),
-    SetUp('AdamW, stochastic, int8, offload="all"', _stochastic, "all", offloads_weights=True),
+    SetUp('AdamW, stochastic, int8, offload="all"', _stochastic, offload="all", offloads_weights=True),
 )
 LORA_RANK = 16
 LORA = SetUp(f"frozen, with AdamW on LoRA of rank {LORA_RANK}", offloads_weights=True)
@@ -70,15 +76,20 @@ def estimate(model: nn.Module, set_up: SetUp) -> Bytes:
     weights += sum(block_sizes[-schedule.BLOCKS_ON_DEVICE :])
 
     trained: list[Tensor] = [param for param in model.parameters() if param.requires_grad]
-    state, state_on_host, moving, streamed = 0, 0, [], []
+    state = state_on_host = 0
+    moving = []  # the parameters whose gradients wait on the host
+    streamed = []  # for each parameter, the bytes that a step passes through staging memory
     for param, schema in zip(trained, schemas_of(set_up.make(trained)), strict=True):
         layout = _layout(param, set_up, param in on_host)
         buffers = schema.buffers.values()
         offloaded = sum(layout.bytes_of(buffer) for buffer in buffers if layout.is_on_host(buffer))
         state += sum(layout.bytes_of(buffer) for buffer in buffers) - offloaded
         state_on_host += offloaded
-        streamed.append(offloaded + param.nbytes * (layout.weights_on_host + layout.gradient_on_host))
+        streamed.append(offloaded)
+        if layout.weights_on_host:
+            streamed[-1] += param.nbytes
         if layout.gradient_on_host:
+            streamed[-1] += param.nbytes
             moving.append(param)
 
     if set_up.in_backward:
@@ -89,7 +100,8 @@ def estimate(model: nn.Module, set_up: SetUp) -> Bytes:
         gradients = _bytes(trained) - _bytes(moving) + _bytes_leaving(moving)
     gradients += _bytes_of_tied_parts(model)
     slot = min(max(sum(streamed[index] for index in run) for run in runs), staging.SLOT_BYTES)
-    return Bytes(weights, state, gradients, staging.SLOTS * slot, _bytes(on_host) + state_on_host + _bytes(moving))
+    host_bytes = _bytes(on_host) + state_on_host + _bytes(moving)
+    return Bytes(weights, state, gradients, staging=staging.SLOTS * slot, host=host_bytes)
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
@@ -113,7 +125,7 @@ def _bytes_leaving(moving: Sequence[Tensor]) -> int:
 
 
 def _bytes_of_tied_parts(model: nn.Module) -> int:
-    """Autograd holds two parts of a tied weight's gradient while it makes their sum."""
+    """Counts the two parts of a tied weight's gradient, which autograd holds while it makes their sum."""
     uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False) if param.requires_grad)
     return 2 * max((param.nbytes for param, count in uses.items() if count > 1), default=0)
 

@@ -17,7 +17,7 @@ _WIDTH = 2 + max(len(set_up.name) for set_up in (*fit.RESIDENT, *fit.OFFLOADED, 
 
 
 def print_fit(name: str) -> int:
-    """Returns the exit status."""
+    """Prints the table for a model's name or folder, and returns the exit status."""
     try:
         import transformers
     except ImportError:
@@ -26,7 +26,8 @@ def print_fit(name: str) -> int:
     try:
         model = _meta_model(transformers, name)
     except Exception as error:  # a config may fail anywhere in its model's code
-        cause = " ".join(str(error).strip().split("\n\n")[0].split()) or type(error).__name__
+        first_paragraph = str(error).strip().split("\n\n")[0]
+        cause = " ".join(first_paragraph.split()) or type(error).__name__
         print(f"cannot make a model from {name!r}: {cause}", file=sys.stderr)
         return 1
     head, kinds = model.get_output_embeddings(), (nn.Linear, transformers.pytorch_utils.Conv1D)
