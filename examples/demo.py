@@ -7,15 +7,23 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 import fusestep
 from examples.gpt import GPT, batch, read_text
 
+MARKS = {(False, False): " ", (True, False): "f", (False, True): "t", (True, True): "*"}
 
-def train(name: str, text: torch.Tensor, steps: int, device: torch.device) -> tuple[list[float], float, int]:
-    """Returns the losses, the milliseconds that clipping and stepping take, and the bytes of state."""
+
+class Run(NamedTuple):
+    losses: list[float]
+    milliseconds: float  # that clipping and stepping take
+    state_bytes: int
+
+
+def train(name: str, text: torch.Tensor, steps: int, device: torch.device) -> Run:
     torch.manual_seed(0)
     model = GPT().to(device)
     if name == "fusestep":
@@ -44,7 +52,7 @@ def train(name: str, text: torch.Tensor, steps: int, device: torch.device) -> tu
             end = "\r" if sys.stdout.isatty() and step < steps else "\n"
             print(f"{name:9} step {step:4}/{steps}  loss {losses[-1]:.3f}", end=end, flush=True)
     state = sum(tensor.nbytes for entry in optimizer.state.values() for tensor in entry.values())
-    return losses, 1e3 * statistics.median(times), state
+    return Run(losses, 1e3 * statistics.median(times), state)
 
 
 def draw(ours: list[float], theirs: list[float], width: int = 64, height: int = 14) -> None:
@@ -53,7 +61,7 @@ def draw(ours: list[float], theirs: list[float], width: int = 64, height: int = 
     rows = [[round((high - loss) / (high - low or 1) * (height - 1)) for loss in curve] for curve in curves]
     print("\nloss: f fusestep, t torch, * both")
     for row in range(height):
-        marks = "".join(" ft*"[(a == row) + 2 * (b == row)] for a, b in zip(*rows, strict=True))
+        marks = "".join(MARKS[a == row, b == row] for a, b in zip(*rows, strict=True))
         print(f"{high - row * (high - low) / (height - 1):5.2f} |{marks}")
     print(f"      +{'-' * len(curves[0])} step {len(ours)}\n")
 
@@ -72,11 +80,11 @@ def main() -> None:
         parser.error(str(error))
 
     runs = {name: train(name, text, args.steps, torch.device(args.device)) for name in ("fusestep", "torch")}
-    ours, theirs = (losses for losses, _, _ in runs.values())
+    ours, theirs = runs["fusestep"].losses, runs["torch"].losses
     draw(ours, theirs)
     print(f"{'':9} {'last loss':>10} {'clip and step':>14} {'optimizer state':>16}")
-    for name, (losses, milliseconds, state) in runs.items():
-        print(f"{name:9} {losses[-1]:10.4f} {milliseconds:11.3f} ms {state / 1e6:13.1f} MB")
+    for name, run in runs.items():
+        print(f"{name:9} {run.losses[-1]:10.4f} {run.milliseconds:11.3f} ms {run.state_bytes / 1e6:13.1f} MB")
     gap = max(abs(a - b) / b for a, b in zip(ours, theirs, strict=True))
     print(f"\nThe losses differ by at most {gap:.4%}.")
     if not gap < 0.02:

@@ -90,7 +90,7 @@ def main() -> None:
         parser.error(f"{args.text} has too little text to train on")
 
     take_loss = loss_in_chunks
-    if not has_a_plain_head(model, text[None, :length][:, :16].to(device)):
+    if not has_a_plain_head(model, text[None, : min(length, 16)].to(device)):
         print("this model's loss is not that of its head alone, so it is taken whole, in more memory")
         take_loss = own_loss
     model.gradient_checkpointing_enable({"use_reentrant": False})

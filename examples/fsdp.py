@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, get_state_dict, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import fusestep
@@ -46,14 +46,13 @@ def main() -> None:
     # After fully_shard, which replaces the parameters.
     optimizer = fusestep.AdamW(model.parameters(), lr=3e-3, max_grad_norm=1.0, state_format="int8")
 
-    def state() -> dict:
-        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-
     # The metadata is written last, so a checkpoint that has it is whole.
     done = max((int(path.parent.name) for path in args.folder.glob("*/.metadata")), default=0)
     if done:
-        dcp.load(saved := state(), checkpoint_id=args.folder / str(done))
-        set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
+        checkpoint, weights = args.folder / str(done), get_model_state_dict(model)
+        dcp.load({"model": weights}, checkpoint_id=checkpoint)
+        set_model_state_dict(model, weights)
+        optimizer.load_dcp(model, checkpoint, key="optimizer")
 
     text = read_text()
     for step in range(done + 1, args.steps + 1):
@@ -66,7 +65,8 @@ def main() -> None:
         if rank == 0:
             print(f"step {step} on {ranks} rank(s): loss {total:.4f}, norm {optimizer.grad_norm:.3f}", flush=True)
         if step % args.save_every == 0:
-            dcp.save(state(), checkpoint_id=args.folder / str(step))
+            weights, state = get_state_dict(model, optimizer)
+            dcp.save({"model": weights, "optimizer": state}, checkpoint_id=args.folder / str(step))
         if step == args.die_after:
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)

@@ -18,6 +18,7 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
+        # Each is (batch, heads, positions, 32).
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (3, -1, 32)).permute(2, 0, 3, 1, 4)
         x = x + self.mix(functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
         return x + self.down(functional.gelu(self.up(self.mlp_norm(x))))
@@ -33,14 +34,14 @@ class GPT(nn.Module):
             nn.init.normal_(table.weight, std=0.05)
 
     def forward(self, text: Tensor) -> Tensor:
-        """The loss of predicting each byte from those before it."""
+        """Returns the loss of predicting each byte from those before it."""
         x = self.tokens(text[:, :-1]) + self.positions.weight[: text.shape[1] - 1]
         logits = self.head(self.norm(self.blocks(x)))
         return functional.cross_entropy(logits.flatten(0, 1).float(), text[:, 1:].flatten())
 
 
 def read_text(path: Path | None = None) -> Tensor:
-    """The file's bytes, or the language reference that ships with Python."""
+    """Returns the file's bytes, or the language reference that ships with Python."""
     content = path.read_bytes() if path else "\n".join(topics.values()).encode()
     if len(content) < 1000:
         raise ValueError(f"{path} has only {len(content)} bytes: name a text of at least 1,000")

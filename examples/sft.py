@@ -20,7 +20,8 @@ def main() -> None:
     args = parser.parse_args()
 
     data = Dataset.from_text(args.text, sample_by="paragraph")
-    rate, on_gpu = 2e-4 if args.lora else 2e-5, torch.cuda.is_available()
+    rate = 2e-4 if args.lora else 2e-5
+    on_gpu = torch.cuda.is_available()
     config = SFTConfig(args.out, max_steps=args.steps, learning_rate=rate, max_length=256, use_cpu=not on_gpu)
     config.model_init_kwargs = {"dtype": torch.bfloat16}
     adapters = LoraConfig(r=16, target_modules="all-linear") if args.lora else None

@@ -33,9 +33,8 @@ def train(folder: Path, fsdp: bool = False, steps: int = 20, resume: Path | None
         accelerator.load_state(str(resume))
     text = read_text()
     for step in range(int(resume.name) + 1 if resume else 1, steps + 1):
-        loss = model(
-            batch(text, step, 8, 32).chunk(accelerator.num_processes)[accelerator.process_index].to(accelerator.device)
-        )
+        mine = batch(text, step, size=8, context=32).chunk(accelerator.num_processes)[accelerator.process_index]
+        loss = model(mine.to(accelerator.device))
         accelerator.backward(loss)
         optimizer.step()
         optimizer.zero_grad()

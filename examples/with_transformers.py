@@ -35,7 +35,7 @@ def train(folder: Path, lora: bool = False, steps: int = 20, resume: Path | None
     data = [{"input_ids": row, "labels": row} for row in batch(read_text(), 0, size=256, context=32)]
     trainer = Trainer(model, arguments, train_dataset=data)
     fusestep.hf.configure(trainer, **OPTIONS)
-    trainer.train(resume_from_checkpoint=resume and str(resume))
+    trainer.train(resume_from_checkpoint=str(resume) if resume else None)
     return model
 
 
