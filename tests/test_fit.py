@@ -7,6 +7,7 @@ import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -151,14 +152,14 @@ def test_kinds_of_model(kind, options, transformers, tmp_path, capsys):
 
 
 @pytest.mark.xdist_group("trainers")
-def test_the_adapters_are_as_large_as_pefts(transformers, tmp_path, capsys, monkeypatch):
+def test_the_adapters_are_as_large_as_pefts(transformers, tmp_path, capsys):
     peft = pytest.importorskip("peft")
-    models, estimate = [], fit.estimate
-    monkeypatch.setattr(fit, "estimate", lambda model, set_up: models.append(model) or estimate(model, set_up))
-    printed(config := transformers.LlamaConfig(**SMALL), tmp_path, capsys)
+    with mock.patch.object(fit, "estimate", wraps=fit.estimate) as estimate:
+        printed(config := transformers.LlamaConfig(**SMALL), tmp_path, capsys)
+    ours, _ = estimate.call_args.args
     theirs = transformers.LlamaForCausalLM(config)
     peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="all-linear"), theirs)
-    assert models[-1].num_parameters(only_trainable=True) == theirs.num_parameters(only_trainable=True)
+    assert ours.num_parameters(only_trainable=True) == theirs.num_parameters(only_trainable=True)
 
 
 @pytest.mark.xdist_group("trainers")

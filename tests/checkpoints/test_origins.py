@@ -87,8 +87,9 @@ def build_theirs(path, params, **options):
 def run(optimizer, steps):
     for step in steps:
         give_gradients(step, params_of(optimizer))
-        for param in params_of(optimizer) if isinstance(optimizer, fusestep.SparseAdam) else []:
-            param.grad = param.grad.to_sparse()
+        if isinstance(optimizer, fusestep.SparseAdam):
+            for param in params_of(optimizer):
+                param.grad = param.grad.to_sparse()
         optimizer.step()
 
 

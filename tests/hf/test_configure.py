@@ -51,7 +51,8 @@ def test_training_and_its_logs_match_the_trainers_own(options, arguments, tmp_pa
 @pytest.mark.parametrize("options", [{"offload": "all"}, {"offload": "state", "step_in_backward": True}], ids=str)
 def test_offloaded_state_resumes_exactly(options, tmp_path, monkeypatch):
     monkeypatch.setattr("fusestep.offload.host.FEWEST_ELEMENTS", 1)
-    trainer = resumes_exactly(tmp_path, fusestep.AdamW, options, max_grad_norm=0.5 * (len(options) == 1))
+    max_grad_norm = 0.0 if "step_in_backward" in options else 0.5
+    trainer = resumes_exactly(tmp_path, fusestep.AdamW, options, max_grad_norm=max_grad_norm)
     assert trainer.optimizer.state[trainer.model.lm_head.weight]["exp_avg_int8_v1"].is_cpu
 
 
@@ -59,7 +60,8 @@ def test_offloaded_state_resumes_exactly(options, tmp_path, monkeypatch):
 def test_fp16_is_unscaled_before_the_clip(tmp_path):
     theirs, ours = (make_trainer(tmp_path, fp16=True, max_steps=3) for _ in range(2))
     fusestep.hf.configure(ours)
-    theirs.train(), ours.train()
+    theirs.train()
+    ours.train()
     assert logged(ours, "grad_norm") == pytest.approx(logged(theirs, "grad_norm"), rel=0.01)
 
 
@@ -94,7 +96,7 @@ def test_each_class_gets_the_arguments_that_it_has(optimizer_class, tmp_path):
 )
 def test_resuming_is_exact(optimizer_class, tmp_path):
     trainer = resumes_exactly(tmp_path, optimizer_class, {})
-    assert len(logged(trainer, "d")) == 6 * (optimizer_class is fusestep.Prodigy)
+    assert len(logged(trainer, "d")) == (6 if optimizer_class is fusestep.Prodigy else 0)
 
 
 def test_keywords_win_and_reach_muon_groups_and_a_rule(tmp_path):
@@ -241,7 +243,8 @@ def test_in_backward_the_spike_clip_takes_the_place_of_the_trainers(tmp_path):
     guards = Guards(list(theirs.model.parameters()), max_grad_spike=1)
     theirs.add_callback(callback(on_pre_optimizer_step=lambda **_: guards()))
     fusestep.hf.configure(ours, step_in_backward=True, max_grad_spike=1)
-    theirs.train(), ours.train()
+    theirs.train()
+    ours.train()
     assert guards.spikes > 5
     assert_close(weights(ours), weights(theirs), 2e-5)
     guards.assert_agrees_with(ours.optimizer.optimizer, list(ours.model.parameters()), 1e-4)

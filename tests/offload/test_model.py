@@ -150,8 +150,9 @@ class LanguageModel(nn.Module):
 def test_transformers_models_train_generate_and_save(kind, options, checkpoints, link, tmp_path):
     models = pair(LanguageModel(kind, **options).bfloat16())
     assert len({name.split(".")[3] for name in on_host(models[0])}) == 5
-    for each in models if checkpoints else ():
-        each.model.gradient_checkpointing_enable({"use_reentrant": False})
+    if checkpoints:
+        for each in models:
+            each.model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_trains_alike(models)
     for each in models:
         each.model.config.output_router_logits = False

@@ -177,7 +177,9 @@ def test_a_slow_stream_changes_no_bit(slow, cap, monkeypatch):
     def with_a_sleep(stream, pairs):
         enter, *rest = copies(stream, pairs)
         sleep = [lambda: torch.cuda._sleep(300_000)]
-        return [*sleep * (slow == "kernels"), enter, *sleep * (stream is getattr(link, slow, None)), *rest]
+        on_the_kernels_stream = sleep if slow == "kernels" else []
+        on_this_stream = sleep if stream is getattr(link, slow, None) else []
+        return [*on_the_kernels_stream, enter, *on_this_stream, *rest]
 
     monkeypatch.setattr(link, "copies", with_a_sleep)
     for name, formats, offload in (("adamw", FORMATS[2], "all"), ("lamb", FORMATS[0], "state")):

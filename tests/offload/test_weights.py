@@ -367,6 +367,7 @@ def test_with_one_stream_slowed(slow, in_backward, link, monkeypatch):
     monkeypatch.setattr(link, "copies", slowed)
     model = Model(count=8).bfloat16()
     model.reentrant = False
-    for block in model.blocks if slow == "kernels" else ():
-        block.norm.register_forward_hook(lambda *_: torch.cuda._sleep(10_000_000))
+    if slow == "kernels":
+        for block in model.blocks:
+            block.norm.register_forward_hook(lambda *_: torch.cuda._sleep(10_000_000))
     assert_trains_alike(pair(model), in_backward=in_backward, micro_batches=2)

@@ -42,7 +42,7 @@ def test_in_backward_a_weight_comes_twice_and_goes_back_once(name, reentrant, co
     wanted = {
         "ahead": (2 * COUNT - BLOCKS_ON_DEVICE) * block,
         "inward": 0,
-        "outward": COUNT * block * (name != "frozen"),
+        "outward": 0 if name == "frozen" else COUNT * block,
     }
     assert copied == wanted
 

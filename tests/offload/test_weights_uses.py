@@ -192,9 +192,10 @@ def test_an_interruption_at_any_line_of_a_forward():
     def is_interrupted(lines):
         def trace(frame, event, _):
             nonlocal lines
-            lines -= event == "line"
-            if event == "line" and lines == 0:
-                raise KeyboardInterrupt
+            if event == "line":
+                lines -= 1
+                if lines == 0:
+                    raise KeyboardInterrupt
             return trace if frame.f_code.co_filename in files else None
 
         earlier = sys.gettrace()
