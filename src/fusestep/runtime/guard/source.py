@@ -102,7 +102,7 @@ class _Generator:
 
     def _define_facts(self, compares: bool) -> Function:
         """Writes a tensor's facts at an address, or compares them. Returns their end, or 0 if that fails."""
-        code = Function(self.module, "compare" if compares else "write", 3, "noinline")
+        code = Function(self.module, "compare" if compares else "write", 3, "alwaysinline")
         at = self._at
         types, item, cells = code.args
         tensor = self._local(code, types, item)
@@ -172,7 +172,7 @@ class _Generator:
 
     def _define_gradient(self) -> Function:
         """Defines `gradient_address`, for a parameter that has just been found unchanged."""
-        code = Function(self.module, "gradient", 4, "noinline")
+        code = Function(self.module, "gradient", 4, "alwaysinline")
         at = self._at
         types, weight, grad, head = code.args
         sharded = weight[TYPE_WORD] == types[Types.DTENSOR]
