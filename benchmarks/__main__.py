@@ -6,7 +6,6 @@ import argparse
 import collections
 import gc
 import itertools
-import json
 import math
 import re
 import traceback
@@ -133,13 +132,13 @@ def main() -> None:
     torch.compiler.reset()  # imports the compiler now: the first optimizer would be charged its memory
     workloads = args.workloads or [name for name in WORKLOADS if device.type == "cuda" or name != "llama1b"]
 
-    report = {"machine": measure.machine(device), "bytes_per_second": measure.bandwidth(device), "results": []}
+    report = {"machine": measure.machine(device), "bytes_per_second": measure.bandwidth(device)}
     if device.type == "cuda":
         report["bf16_operations_per_second"] = measure.matmul_rate(device)
     print(report["machine"], f"{report['bytes_per_second'] / 1e9:.0f} GB/s", sep="\n")
     print(f"{'':52}{'wall ms':>9}{'spread':>8}{'alone':>9}{'host':>9}", end="")
     print(f"{'ceiling':>8}{'vs ours':>8}{'peak MB':>9}{'step MB':>8}{'state B':>9}")
-    args.json.parent.mkdir(parents=True, exist_ok=True)
+    results = []
 
     for race, workload in [(each, name) for each in races() for name in each.workloads]:
         if workload not in workloads or (args.races and race.name not in args.races):
@@ -168,8 +167,8 @@ def main() -> None:
                     row["share"] = race.operations(shapes) / report["bf16_operations_per_second"] / seconds
             print(f"{labels[contender.name]:52}{row.get('error') or columns(row, first)}", flush=True)
             row = {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in row.items()}
-            report["results"].append({"race": race.name, "workload": workload, "contender": contender.name, **row})
-        args.json.write_text(json.dumps(report).replace('{"race"', '\n{"race"') + "\n")
+            results.append({"race": race.name, "workload": workload, "contender": contender.name, **row})
+        measure.save(args.json, report, results)
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib.metadata
+import json
 import platform
 import re
 import statistics
@@ -49,6 +50,13 @@ def machine(device: torch.device) -> dict[str, object]:
         with suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
     return facts
+
+
+def save(path: Path, report: Mapping[str, object], rows: list[dict]) -> None:
+    """Writes the report as JSON, with its rows under "results", one to a line."""
+    head = json.dumps(report).removesuffix("}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(head + ', "results": [\n' + ",\n".join(map(json.dumps, rows)) + "]}\n")
 
 
 def time_steps(
@@ -113,15 +121,6 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> int | None:
     if any(type(tensor) is not torch.Tensor for tensor in tensors):
         return None
     return sum(size for _, size in {(tensor.data_ptr(), tensor.nbytes) for tensor in tensors})
-
-
-def kernel_time(step: Callable[[], object], steps: int = 5) -> float:
-    """Milliseconds for which a step keeps the GPU busy."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(steps):
-            step()
-        torch.cuda.synchronize()
-    return sum(event.self_device_time_total for event in profile.key_averages()) / (1e3 * steps)
 
 
 def bandwidth(device: torch.device) -> float:

@@ -1,4 +1,4 @@
-"""The first step with empty caches, and how host time grows with the number of tensors and with what changes."""
+"""Times what the host pays for: the first step, first gradients, a user's keys in the state, and many groups."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import argparse
 import itertools
 import os
 import random
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -82,23 +84,12 @@ def many_groups(make: Callable, device: torch.device) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-def one_bucket(count: int, device: torch.device) -> Callable[[], None]:
-    """Steps a bucket of one bf16 tensor, in an optimizer that has `count` in all. It uses internal names."""
-    optimizer = optimizer_for([(64,)] * (count - 1), device)
-    alone = torch.nn.Parameter(torch.randn(64, device=device, dtype=torch.bfloat16))
-    alone.grad = torch.randn_like(alone)
-    optimizer.add_param_group({"params": [alone]})
-    optimizer.step()
-    bucket, tensors = optimizer._stepper.plan.buckets[-1], optimizer._tensors()
-    tensors.grads[-1] = alone.grad
-    _, hyperparameters = optimizer._stepper.reader.read(optimizer.param_groups)
-    return lambda: bucket.check(tensors) or bucket.run(0, tensors, hyperparameters, capturing=False)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--first-step-of", choices=list(WORKLOADS), help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, default=Path("out/overheads.json"))
     args = parser.parse_args()
     device = torch.device(args.device)
     if args.first_step_of:
@@ -107,33 +98,24 @@ def main() -> None:
         start = time.perf_counter()
         optimizer.step()
         measure.synchronize(device)
-        print(f"{time.perf_counter() - start:.2f} s")
+        print(round(1e3 * (time.perf_counter() - start)))
         return
 
-    print(measure.machine(device))
+    results = []
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"FUSESTEP_CACHE_DIR": f"{folder}/ours", "TRITON_CACHE_DIR": f"{folder}/triton"}
+        command = [sys.executable, "-m", __spec__.name, "--device", args.device, "--first-step-of", "resnet50"]
         for caches in ("empty", "filled"):
-            print(f"first step on resnet50, caches {caches}: ", end="", flush=True)
-            command = [sys.executable, "-m", __spec__.name, "--device", args.device, "--first-step-of", "resnet50"]
-            subprocess.run(command, env=environment, check=True)
-    for count in (200, 2000, 20000):
-        optimizer = optimizer_for([(64,)] * count, device)
-        optimizer.step()
-        print(f"host time for {count} tensors: {measure.time_steps(optimizer.step, device)['host_ms']:.3f} ms")
-    if device.type == "cuda":
-        muon = fusestep.Muon(params_for([shape for shape in WORKLOADS["gpt2"][2:] if len(shape) == 2], device))
-        muon.step()
-        times = measure.time_steps(muon.step, device) | {"kernels_ms": measure.kernel_time(muon.step)}
-        print("Muon on gpt2:", {name: round(value, 3) for name, value in times.items()})
-    for count in (20, 2000):
-        times = measure.time_steps(one_bucket(count, device), device)
-        print(f"host time for one bucket among {count} tensors: {times['host_ms']:.4f} ms")
-    cases = {f"experts of {size} × {size}": partial(experts, size=size) for size in (64, 256)}
+            milliseconds = float(subprocess.check_output(command, env=environment))
+            results.append({"case": f"first step on resnet50, caches {caches}", "ms": {"fusestep": milliseconds}})
+            print(results[-1], flush=True)
+    cases = {f"experts of {size} x {size}": partial(experts, size=size) for size in (64, 256)}
     for title, case in (cases | {each.__name__: each for each in (counters, checked_in_python, many_groups)}).items():
-        rounds = [{name: case(make, device) for name, make in CONTENDERS.items()} for _ in range(3)]
-        medians = (f"{name} {sorted(each[name] for each in rounds)[1]:.2f} ms" for name in CONTENDERS)
-        print(f"{title}: {', '.join(medians)}")
+        rounds = [{name: case(make, device) for name, make in CONTENDERS.items()} for _ in range(args.rounds)]
+        medians = {name: round(statistics.median(each[name] for each in rounds), 2) for name in CONTENDERS}
+        results.append({"case": title, "ms": medians})
+        print(results[-1], flush=True)
+    measure.save(args.json, {"machine": measure.machine(device)}, results)
 
 
 if __name__ == "__main__":

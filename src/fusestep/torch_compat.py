@@ -46,6 +46,11 @@ def opaque_to_compile(function: _Function) -> _Function:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
+def is_inside_compile() -> bool:
+    """Tells whether torch.compile is tracing the caller, or would trace what it calls."""
+    return torch.compiler.is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
 def skipped_by_compile(function: _Function) -> _Function:
     """torch.compile leaves it to Python, but still compiles what it calls."""
     return torch._disable_dynamo(function, recursive=False)  # type: ignore[return-value]

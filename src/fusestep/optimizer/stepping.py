@@ -42,7 +42,8 @@ class Stepping(BaseOptimizer):
         Gradients count as divided by `grad_scale`, a number or a device scalar. They are never written to.
         """
         loss = None if closure is None else self._run_closure(closure)
-        self._take_step(grad_scale, getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+        take_step = self._take_opaque_step if torch_compat.is_inside_compile() else self._take_step
+        take_step(grad_scale, getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
         return loss
 
     @torch.enable_grad()
@@ -53,12 +54,13 @@ class Stepping(BaseOptimizer):
         finally:
             self._in_backward.is_in_a_closure = False
 
-    @torch_compat.opaque_to_compile
     def _take_step(self, *scales: object) -> None:
         self._in_backward.check_outside()
         if not self._is_done():
             self._step_strategy.run_update(partial(self._stepper.step, self.param_groups, self._tensors(), *scales))
         self._in_backward.has_stepped = False
+
+    _take_opaque_step = torch_compat.opaque_to_compile(_take_step)  # which adds a tenth to a small step
 
     @torch_compat.opaque_context
     def step_in_backward(self, *, grad_scale: float | Tensor | None = None) -> Iterator[None]:

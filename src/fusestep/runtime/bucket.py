@@ -148,7 +148,9 @@ class Bucket:
         self._kernel: Any = kernels[-1][1]
         self._per_run = getattr(self._kernel, "tensors_per_launch", len(params))
         self._functions: list[FunctionLaunch] = []
+        self._note_run = [partial(self.written.append, self._per_run)]
         self._parts = self._split_at_barriers(resources)
+        self._has_scratch = any(part.uses_scratch for part in self._parts)
 
         indices, schema = [param.index for param in params], first.schema
         self._guard = guard.make_guard(indices, list(schema.buffers), schema.other_format_keys, self._table.gradients)
@@ -264,20 +266,15 @@ class Bucket:
         if writing:
             self._guard.mark_written(*tensors)
             for run, calls_of_stages in enumerate(zip(*[stage.calls(tensors) for stage in writing], strict=True)):
-                also: list[Call] = [
-                    *self._matrix_state_writes(run),
-                    *self._with_writes,
-                    partial(self.written.append, self._per_run),
-                ]
-                run_calls(chain(*calls_of_stages, also))
+                matrix_state = self._matrix_state_writes(run) if self._functions else ()
+                run_calls(chain(*calls_of_stages, matrix_state, self._with_writes, self._note_run))
                 self._with_writes = []
-            self.release_scratch(is_written=True)
+            if self._has_scratch:
+                self.release_scratch(is_written=True)
         return None
 
     def _matrix_state_writes(self, run: int) -> list[Call]:
         """Returns the calls that store the matrix ops' new state, for the parameters that this run of calls updates."""
-        if not self._functions:
-            return []
         rows = set(rows_in_order(self._table, self.params)[run * self._per_run :][: self._per_run])
         return [call for function in self._functions for call in function.state_writes(rows)]
 
@@ -287,9 +284,7 @@ class Bucket:
 
     def stepped_indices(self) -> list[int]:
         """Lists the parameters that it has updated since the last check."""
-        rows = (
-            self._table.present() if self.is_stepped else rows_in_order(self._table, self.params)[: sum(self.written)]
-        )
+        rows = rows_in_order(self._table, self.params)[: sum(self.written)]
         return [self.params[row].index for row in rows]
 
     def release_scratch(self, is_written: bool = False) -> None:
