@@ -1,8 +1,10 @@
-"""Triton's kernels compile for GPUs that need not be present."""
+"""Compiling and launching Triton's kernels, for GPUs that need not be present."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -20,3 +22,25 @@ def test_triton_kernels_compile_with_wide_accesses_no_spills_and_little_float64(
     if b"ROCm linker" in result.stderr:
         pytest.skip("Triton 3.4 brings no linker for AMD's GPUs, and ROCm is not installed")
     assert result.returncode == 0, result.stderr.decode()[-3000:]
+
+
+def test_a_launcher_keeps_its_kernel_loaded(monkeypatch):
+    compiler = pytest.importorskip("fusestep.backends.triton.compiler")
+    loaded = weakref.WeakSet()
+
+    class Kernel:
+        """Is unloaded once it is collected, as in Triton 3.9. Its `run` and its handles do not refer to it."""
+
+        function, packed_metadata = 1234, ()
+
+        def __init__(self, *_):
+            self.run = lambda *_: launches.append(len(loaded))
+            loaded.add(self)
+
+    monkeypatch.setattr(compiler, "interpreting", lambda: False)
+    monkeypatch.setattr(compiler, "compile_and_load", Kernel)
+    monkeypatch.setattr(compiler.torch_compat, "raw_stream", lambda _: 0)
+    launches, launch = [], compiler.launcher(None, 32, torch.device("cuda:0"))
+    gc.collect()
+    launch(1)
+    assert launches == [1]

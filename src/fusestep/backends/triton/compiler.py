@@ -111,18 +111,24 @@ def compile_and_load(function: Any, threads: int, registers: int | None, device:
 
 
 def launcher(function: Any, threads: int, device: torch.device) -> Callable[..., None]:
-    """Returns a function that launches such a kernel on the device's current stream: so many programs, on arguments."""
+    """Compiles a kernel. Returns `launch(programs, *arguments)`, which runs it on the device's current stream."""
     if interpreting():
         return lambda programs, *arguments: function[programs,](*arguments)
     kernel, index = compile_and_load(function, threads, None, device), device.index
-    run, handles = kernel.run, (kernel.function, kernel.packed_metadata, None, None, None)
-    return lambda programs, *arguments: run(programs, 1, 1, torch_compat.raw_stream(index), *handles, *arguments)
+    run = kernel.run
+
+    def launch(programs: int, *arguments: int) -> None:
+        # This must refer to the kernel, and not just to its handle: Triton unloads a kernel that has been collected.
+        stream = torch_compat.raw_stream(index)
+        run(programs, 1, 1, stream, kernel.function, kernel.packed_metadata, None, None, None, *arguments)
+
+    return launch
 
 
 def native_launch(kernel: Any, grid: tuple[int, int, int], arguments: Sequence[Any], stream: int) -> Call:
-    """Binds the one native function inside Triton's Python launcher to its arguments."""
-    launcher = copy.copy(kernel.run)
+    """Binds the one native function inside Triton's Python launcher to its arguments. Keep the kernel alive."""
+    recorder = copy.copy(kernel.run)
     calls: list[Call] = []
-    launcher.launch = lambda *bound: calls.append(functools.partial(kernel.run.launch, *bound))
-    launcher(*grid, stream, kernel.function, kernel.packed_metadata, None, None, None, *arguments)
+    recorder.launch = lambda *bound: calls.append(functools.partial(kernel.run.launch, *bound))
+    recorder(*grid, stream, kernel.function, kernel.packed_metadata, None, None, None, *arguments)
     return calls[0]
