@@ -97,6 +97,15 @@ def test_values_that_are_expanded_or_at_an_odd_address(target):
         assert torch.equal(table, torch.zeros_like(table).index_add(0, rows[0], -values))
 
 
+@listed_rows_only
+def test_a_table_with_no_columns_has_a_norm_of_zero(target):
+    params = make_params([(1, 0)], target.device)
+    give_rows(0, params, 3)
+    fusestep.SGD(params, backend=target.backend).step()
+    (ours := fusestep.SGD(params, max_grad_norm=1, backend=target.backend)).step()
+    assert ours.grad_norm == 0
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("formats", FORMATS[1:4], ids=str)
 def test_narrow_tables_have_the_values_of_a_dense_step(name, formats, native):

@@ -143,7 +143,7 @@ class RowMerger:
     def merge_rows(self, indices: Tensor, values: Tensor, all_rows: int) -> Merged:
         count, columns = values.shape
         item_size = values.itemsize
-        if not 0 < count <= _MOST_LISTED or all_rows > _MOST_ROWS:
+        if not count or not columns or count > _MOST_LISTED or all_rows > _MOST_ROWS:
             return merging.merge_rows(indices, values, all_rows)
         # One allocation has four arrays of an int64 for each row, and then the sums, of which few are written.
         memory = values.new_empty(count * (32 // item_size + columns))
@@ -155,7 +155,7 @@ class RowMerger:
         while run < count:
             self._merge_runs(-(-count // _MERGED_KEYS.value), keys, spare, count, run, run * _MOST_RUNS)
             keys, spare, run = spare, keys, run * _MOST_RUNS
-        programs = -(-count // _ADDED_KEYS.value) * max(-(-columns // _ADDED_COLUMNS.value), 1)
+        programs = -(-count // _ADDED_KEYS.value) * -(-columns // _ADDED_COLUMNS.value)
         self._add_repeats(programs, keys, values.data_ptr(), targets, sources, sums, count, columns, item_size)
         return Merged(values, targets, sources, memory)
 
