@@ -79,6 +79,11 @@ def raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def raw_stream_of(tensor: Tensor) -> int:
+    """Returns the current stream of its GPU, or 0 if it is on none."""
+    return torch._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else 0
+
+
 def current_gpu() -> int:
     """Does `torch.cuda.current_device`, for a process that has already used a GPU."""
     return torch._C._cuda_getDevice()

@@ -14,6 +14,7 @@ from fusestep.algorithms.adamw_groups import WithAdamWGroups
 from fusestep.algorithms.muon import adamw_beside_muon, check_hidden_matrices, checked_matrices, decayed, muon
 from fusestep.algorithms.muon_groups import muon_groups
 from fusestep.algorithms.parts import checked_split
+from fusestep.backends.uploads import upload
 from fusestep.language import ops
 from fusestep.language.expr import Expr
 from fusestep.language.inputs import Constant
@@ -24,8 +25,7 @@ from fusestep.linalg.blocks import Blocks, Split, near_equal
 from fusestep.linalg.roots import LEAST_DAMPING, inverse_roots
 from fusestep.optimizer.trainers import InPlaceOfAdamW
 from fusestep.options import OptionsAndFlags
-from fusestep.options.arguments import as_flag, checked_count, checked_number
-from fusestep.runtime.table import upload
+from fusestep.options.arguments import checked_count, checked_number, flags_that_are_on
 
 _FIRST_ROOTS = 30  # steps on which a root is always taken
 # After so many zero gradients in a row, a block's covariances stop decaying. Otherwise they would fall as fast as its
@@ -331,6 +331,5 @@ class KLShampoo(WithAdamWGroups):
     ) -> None:
         defaults: dict[str, Any] = dict(lr=lr, weight_decay=weight_decay, momentum=momentum, beta2=beta2)
         defaults |= dict(block_size=block_size, root_every=root_every, damping=damping)
-        if as_flag("cautious_weight_decay", cautious_weight_decay):
-            defaults["cautious_weight_decay"] = True
+        defaults |= flags_that_are_on(cautious_weight_decay=cautious_weight_decay)
         self._init_with(params, defaults, options, betas=betas, adamw_lr=adamw_lr, assign=assign)

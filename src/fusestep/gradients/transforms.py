@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusestep.backends.uploads import upload
 from fusestep.language.expr import Expr, Op, Per
 from fusestep.language.inputs import Number, Scope
 from fusestep.language.reductions import total
 from fusestep.language.update import GRADIENT, Update
 from fusestep.options.transform import Transform
 from fusestep.runtime.resources import Resources
-from fusestep.runtime.table import upload
 
 SCALE = Number(Scope.KEPT, "gradient's scale")
 SQUARES = Number(Scope.KEPT, "gradient's squares")

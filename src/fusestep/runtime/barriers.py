@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusestep import torch_compat
+from fusestep.backends.uploads import upload
 from fusestep.language.expr import VECTORS, Op, Per
 from fusestep.language.inputs import Buffer, Number, Scope
 from fusestep.language.reductions import REDUCTIONS
 from fusestep.language.schedule import Barrier, Term
 from fusestep.runtime.params import ParamInfo
-from fusestep.runtime.table import upload
 from fusestep.sharding.groups import all_reduce, covering_groups
 
 Barriers = tuple[Barrier, ...]  # of one schedule

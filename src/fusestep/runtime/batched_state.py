@@ -17,6 +17,11 @@ from fusestep.runtime.params import ParamInfo, Tensors
 from fusestep.sharding.placements import Shape, contiguous_strides
 
 
+def where_by_matrix(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """Chooses between two batches, by a mask with one element for each matrix."""
+    return torch.where(mask.view(-1, *[1] * (new.dim() - 1)), new, old)
+
+
 def _as_one(pieces: Sequence[Tensor], shape: Shape) -> Tensor | None:
     """Returns a view of contiguous tensors that follow one another in one storage, if they do."""
     first, storage = pieces[0], pieces[0].untyped_storage()
@@ -102,7 +107,7 @@ class BatchedState:
             new = new.to(given.device, given.dtype)
             if applies is not None:
                 old = given if self._is_trusted else self._copied(index)  # a user's op may have written to its copy
-                new = torch.where(applies.view(-1, *[1] * (new.dim() - 1)), new, old)
+                new = where_by_matrix(applies, new, old)
             elif not self._is_trusted:
                 new = new.clone(memory_format=torch.contiguous_format)  # which the user's next call cannot reach
             self._new.append(new.contiguous())

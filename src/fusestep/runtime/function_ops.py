@@ -12,18 +12,19 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.backends.interface import Call
+from fusestep.backends.uploads import pinned
 from fusestep.language.inputs import STEP
 from fusestep.language.matrix_ops import FunctionOp, Operand
 from fusestep.language.schedule import MatrixStage
 from fusestep.linalg.algebra import algebra_for
-from fusestep.runtime.batched_state import BatchedState
+from fusestep.runtime.batched_state import BatchedState, where_by_matrix
 from fusestep.runtime.batches import batches_for
 from fusestep.runtime.conditions import holds
 from fusestep.runtime.hyperparameters import Hyperparameters
 from fusestep.runtime.params import ParamInfo, Tensors
 from fusestep.runtime.resources import Resources
 from fusestep.runtime.scratch import Integers, Scratch
-from fusestep.runtime.table import Table, pinned
+from fusestep.runtime.table import Table
 from fusestep.sharding.matrices import Exchange
 
 Outcomes = dict[int, bool | None]  # of a comparison, by row. None if the host cannot tell
@@ -50,7 +51,7 @@ def _choose(op: FunctionOp, outcomes: set[bool | None], values: Tensor, work: An
     if outcomes == {True}:
         return results
     mask = values != 0
-    chosen = (torch.where(mask.view(-1, *[1] * (a.dim() - 1)), a, b) for a, b in zip(new, old, strict=True))
+    chosen = (where_by_matrix(mask, a, b) for a, b in zip(new, old, strict=True))
     return torch_compat.mapped(lambda _: next(chosen), results)
 
 

@@ -29,7 +29,7 @@ class InPlaceLaunch:
     def calls(self, tensors: Tensors) -> Iterable[Sequence[Call]]:
         if not isinstance(self._batches, LocalBatches):
             return [[self._run_with_other_ranks]]
-        stream = torch_compat.raw_stream(self._memory.get_device()) if self._memory.is_cuda else 0
+        stream = torch_compat.raw_stream_of(self._memory)
         if stream not in self._calls:
             each = (
                 self._op.calls(batch, self._workspace, self._use_triton) for batch in self._batches.gather(self._memory)

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusestep import torch_compat
+from fusestep.backends.uploads import upload
 from fusestep.options.tracking import TRACKED_NORMS
-from fusestep.runtime.table import upload
 from fusestep.sharding.groups import all_reduce, covering_groups
 from fusestep.sharding.placements import Sharding
 from fusestep.state.layout import PLAIN_FORMATS, home_device

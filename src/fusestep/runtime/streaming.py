@@ -16,6 +16,7 @@ import torch
 from fusestep import torch_compat
 from fusestep.backends import interface
 from fusestep.backends.interface import Call, Row, TableKernel, Tiled
+from fusestep.backends.uploads import pinned
 from fusestep.language.expr import Per
 from fusestep.language.inputs import BLOCK, Role
 from fusestep.offload import staging
@@ -23,7 +24,6 @@ from fusestep.offload.staging import Ring, Transfer
 from fusestep.offload.weights import host_weight
 from fusestep.runtime.launches import TableLaunch
 from fusestep.runtime.params import Tensors
-from fusestep.runtime.table import pinned
 from fusestep.state.strides import flat
 
 _ALIGNMENT = 256

@@ -87,18 +87,18 @@ class HalfAlgebra(Algebra):
         self._launch_product(a, b, matrices, scale, None, None, None, False, places)
 
     def run_in_workspace(self, function: Callable[..., None], settings: Hashable, workspace: list[Tensor]) -> None:
-        """The allocator keeps giving the same addresses, so the launches are kept, and repeated without the Python."""
+        """Records the function's launches, and repeats them whenever the allocator gives the same address again."""
         first = workspace[0]
-        stream = torch_compat.raw_stream(first.get_device()) if first.is_cuda else 0
-        calls, backwards = _recorded(function, settings, first.shape, first.data_ptr(), stream), self._backwards
+        calls = _recorded(function, settings, first.shape, first.data_ptr(), torch_compat.raw_stream_of(first))
         if calls:
             run_calls(calls)
+            if len(calls) % 2:  # each launch changes the direction
+                self._backwards = not self._backwards
         else:
             self._recording = []
             function(self, settings, *workspace)
             calls += self._recording
             self._recording = None
-        self._backwards = backwards ^ bool(len(calls) % 2)
 
     def _scaled(self, batch: Tensor) -> Scaled:
         if not batch.is_contiguous() and batch.mT.is_contiguous():

@@ -3,11 +3,13 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusestep.backends.uploads import upload
 from fusestep.linalg.algebra import SMALLEST_NORM
 from fusestep.linalg.blocks import ALIGNMENT, Blocks
 from fusestep.linalg.kernels.launching import Launch, program_id
@@ -28,12 +30,11 @@ class Places(NamedTuple):
 @torch.inference_mode(False)
 def places(blocks: Blocks, matrices: int, device: torch.device) -> Places:
     rows, columns = sum(blocks.heights), sum(blocks.widths)
-    one = [(block.top * columns + block.left, block.rows, block.columns) for block in blocks.each()]
-    table = torch.tensor(one, device="cpu").repeat(matrices, 1, 1)
-    table[:, :, 0] += rows * columns * torch.arange(matrices, device="cpu")[:, None]
-    table = table.flatten(0, 1).pin_memory() if device.type == "cuda" else table.flatten(0, 1)
+    in_one_matrix = [(block.top * columns + block.left, block.rows, block.columns) for block in blocks.each()]
+    table = np.tile(np.array(in_one_matrix, np.int64), (matrices, 1, 1))
+    table[:, :, 0] += rows * columns * np.arange(matrices, dtype=np.int64)[:, None]
     is_aligned = all(width % ALIGNMENT == 0 for width in blocks.widths)
-    return Places(table.to(device, non_blocking=True), ALIGNMENT if is_aligned else 1)
+    return Places(upload(table.reshape(-1, 3), device), ALIGNMENT if is_aligned else 1)
 
 
 @triton.jit

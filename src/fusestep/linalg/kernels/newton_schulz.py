@@ -26,7 +26,7 @@ def _launch(kernel: Any, grid: tuple[int, int], *arguments: Any) -> Call:
         return partial(kernel[grid], *arguments)
     with usable_cache():
         compiled = without_spills(partial(kernel.warmup, *arguments, grid=grid, num_stages=3))
-    return native_launch(compiled, (*grid, 1), arguments, torch_compat.raw_stream(arguments[0].get_device()))
+    return native_launch(compiled, (*grid, 1), arguments, torch_compat.raw_stream_of(arguments[0]))
 
 
 @triton.jit
