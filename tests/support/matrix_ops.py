@@ -8,7 +8,7 @@ import torch
 
 import fusestep
 from fusestep import State, ops
-from fusestep.runtime import conditions, function_ops
+from fusestep.runtime import function_ops, known_counts
 from tests.support.muon import DEVICE
 from tests.support.shampoo import root
 
@@ -57,4 +57,4 @@ def hide_numbers_from_the_host(monkeypatch, polls=0):
     """Makes the host go by what it can know of a GPU's counts and skips."""
     monkeypatch.setattr(function_ops, "is_on_the_host", lambda numbers: False)
     if DEVICE == "cpu" or polls:
-        monkeypatch.setattr(conditions, "copy_to_host", LateCopies(polls))
+        monkeypatch.setattr(known_counts, "copy_to_host", LateCopies(polls))

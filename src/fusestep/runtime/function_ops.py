@@ -183,7 +183,7 @@ class FunctionLaunch:
         is_counted = self._op.due_operands and STEP in self._params[0].schema.formats
         steps = [tensors.stored(param.index, STEP) for param in params] if is_counted else []
         known = known_counts.of(steps)
-        cases = [(param.group, known[place].counts if steps else None) for place, param in enumerate(params)]
+        cases = [(param.group, known[place].bounds if steps else None) for place, param in enumerate(params)]
         outcomes = {}
         for index, condition in self._conditions.items():
             by_case = {case: holds(condition, *case, self._hyperparameters) for case in set(cases)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusestep.backends import Selector
 from fusestep.offload.staging import Staging
-from fusestep.runtime.conditions import KnownCounts
+from fusestep.runtime.known_counts import KnownCounts
 from fusestep.runtime.norms import KeptNumbers
 
 
