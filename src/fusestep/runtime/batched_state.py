@@ -22,7 +22,7 @@ def where_by_matrix(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
     return torch.where(mask.view(-1, *[1] * (new.dim() - 1)), new, old)
 
 
-def _as_one(pieces: Sequence[Tensor], shape: Shape) -> Tensor | None:
+def _view_of_all(pieces: Sequence[Tensor], shape: Shape) -> Tensor | None:
     """Returns a view of contiguous tensors that follow one another in one storage, if they do."""
     first, storage = pieces[0], pieces[0].untyped_storage()
     starts = list(itertools.accumulate((piece.nbytes for piece in pieces), initial=first.data_ptr()))
@@ -32,10 +32,10 @@ def _as_one(pieces: Sequence[Tensor], shape: Shape) -> Tensor | None:
 
 
 class BatchedState:
-    """A user's op gets a copy, and its new state is copied back.
+    """Gives an op its state as batches, and keeps the new state until the weights are written.
 
-    A built-in op's new state stays where the op made it, and the parameters' tensors become views of it. They then lie
-    one after another, so that the next step copies nothing either.
+    A user's op gets a copy, and its new state is copied back. A built-in op's new state stays where the op made it, and
+    the parameters' tensors become views of it. They then lie one after another, so the next step copies nothing either.
     """
 
     def __init__(self, op: FunctionOp, params: Mapping[int, ParamInfo], tensors: Tensors, like: Tensor, is_whole: bool):
@@ -54,21 +54,23 @@ class BatchedState:
             self._shapes += [(len(like), *shape) for shape in state.shapes]
         if first.layout.sharding is not None:
             self._stored = [list(map(torch_compat.local, tensors)) for tensors in self._stored]
-        self._is_trusted = op.declared.built_in
-        some = self._stored[0] if self._stored else []
-        is_elsewhere = self._link is not None or any(
-            t.device != like.device or (t.is_cpu and t.is_shared()) for t in some
+        self._is_built_in = op.declared.built_in
+        first_state = self._stored[0] if self._stored else []
+        must_be_copied = self._link is not None or any(
+            t.device != like.device or (t.is_cpu and t.is_shared()) for t in first_state
         )
-        self._is_viewed = self._is_trusted and not is_elsewhere
+        self._is_viewed = self._is_built_in and not must_be_copied
         # A view of a partial batch could keep all of it alive for long.
         self._may_move = self._is_viewed and is_whole
 
     def _pieces(self, index: int, batch: Tensor) -> list[Tensor]:
+        """Returns each parameter's part of the batch, in the shape of its stored tensor."""
         stored = self._stored[index]
         pieces = batch.view(-1).split([tensor.numel() for tensor in stored])
         return [piece.view(tensor.shape) for piece, tensor in zip(pieces, stored, strict=True)]
 
     def _copied(self, index: int) -> Tensor:
+        """Copies the parameters' tensors into a new batch."""
         stored = self._stored[index]
         batch = torch.empty(self._shapes[index], dtype=stored[0].dtype, device=self._device)
         if (link := self._link) is None:
@@ -82,7 +84,9 @@ class BatchedState:
 
     def values(self) -> list[Any]:
         """Returns each state as the op takes it."""
-        views = [_as_one(*pair) if self._is_viewed else None for pair in zip(self._stored, self._shapes, strict=True)]
+        views = [
+            _view_of_all(*pair) if self._is_viewed else None for pair in zip(self._stored, self._shapes, strict=True)
+        ]
         self._is_copy = [view is None for view in views]
         self._given = [self._copied(index) if view is None else view for index, view in enumerate(views)]
         if self._may_move and self._device.type == "cuda":
@@ -101,14 +105,14 @@ class BatchedState:
         """Takes the op's new state. `applies` says for which matrices it counts, unless that is all."""
         listed = [tensor for state, value in zip(self._states, values, strict=True) for tensor in state.listed(value)]
         for index, (new, given) in enumerate(zip(listed, self._given, strict=True)):
-            if self._is_trusted and new is given:
+            if self._is_built_in and new is given:
                 self._new.append(given if self._may_move and self._is_copy[index] else None)
                 continue
             new = new.to(given.device, given.dtype)
             if applies is not None:
-                old = given if self._is_trusted else self._copied(index)  # a user's op may have written to its copy
+                old = given if self._is_built_in else self._copied(index)  # a user's op may have written to its copy
                 new = where_by_matrix(applies, new, old)
-            elif not self._is_trusted:
+            elif not self._is_built_in:
                 new = new.clone(memory_format=torch.contiguous_format)  # which the user's next call cannot reach
             self._new.append(new.contiguous())
         del self._given

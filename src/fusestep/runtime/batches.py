@@ -36,7 +36,8 @@ def split_by_size(params: Sequence[ParamInfo]) -> Iterator[list[ParamInfo]]:
     room: float = limit
     for alike in _by_shape(sorted(params, key=lambda param: param.batch_key)):
         for param in alike:
-            if bucket and room < (sum(map(size, alike)) if param is alike[0] else size(param)):
+            wanted = sum(map(size, alike)) if param is alike[0] else size(param)
+            if bucket and room < wanted:
                 yield bucket
                 bucket, room = [], limit
             bucket.append(param)
@@ -76,7 +77,7 @@ class LocalBatches:
 
 
 def batches_for(op: MatrixOp, params: Sequence[ParamInfo], offsets: Integers) -> Batches:
-    """Matrices stay where they are if they are whole. Without state, they may go wherever the work is even."""
+    """Chooses how to batch them. Sharded matrices go to their state's owner, or else wherever the work is even."""
     layout = params[0].layout
     if layout.sharding is None or (op.states and layout.keeps_matrices_whole):
         return LocalBatches(params, offsets)

@@ -34,8 +34,11 @@ def is_on_the_host(numbers: Tensor) -> bool:
     return numbers.is_cpu
 
 
-def _choose(op: FunctionOp, outcomes: set[bool | None], values: Tensor, work: Any, otherwise: Any) -> Any:
-    """Is what an `ops.due` arrives as, once its first three arguments are bound."""
+def _when_due(op: FunctionOp, outcomes: set[bool | None], values: Tensor, work: Any, otherwise: Any) -> Any:
+    """Returns `work()` for the matrices that are due, and `otherwise` for the rest.
+
+    A keyword from `ops.due` arrives as this function, with the first three arguments bound.
+    """
     if not callable(work):
         raise op.declared.error(
             "the first argument of a keyword from ops.due is a function, as in due(lambda: new, old)"
@@ -94,6 +97,8 @@ def _check_results(op: FunctionOp, results: list[Any], batch: _Batch) -> None:
 
 
 class FunctionLaunch:
+    """Calls one op on a bucket's batches. The last of the op's numbers says whether the step applies to a row."""
+
     def __init__(
         self,
         stage: MatrixStage,
@@ -106,10 +111,11 @@ class FunctionLaunch:
         """`places` are where the table has each of the op's numbers for the first row."""
         assert isinstance(stage.op, FunctionOp)
         self._op, self._conditions, self._params, self._table = stage.op, dict(stage.conditions), params, table
-        self._places, self._resources = np.array(places), resources
+        self._number_places, self._resources = np.array(places), resources
+        self._applies_index = len(places) - 1
         self._memories = [scratch.areas[buffer].tensor for buffer in stage.scratch]
         self._batches = batches_for(stage.op, params, scratch.areas[stage.scratch[0]].offsets)
-        self._indices: dict[tuple[int, ...], Tensor] = {}  # of the numbers of each whole batch
+        self._number_indices: dict[tuple[int, ...], Tensor] = {}  # in the table, for each whole batch
         self._captured: list[Tensor] = []
         self._waiting: list[BatchedState] = []
         self._note_counts: Call | None = None
@@ -145,6 +151,7 @@ class FunctionLaunch:
                 self._run_together([batch])
 
     def _run_together(self, batches: list[_Batch]) -> None:
+        """Calls the function once. There is one batch, unless it takes all."""
         if not batches:
             return
         declared, first = self._op.declared, batches[0].matrices[0]
@@ -165,9 +172,8 @@ class FunctionLaunch:
         results = list(returned) if isinstance(returned, tuple | list) else [returned]
         if not declared.built_in:
             _check_results(self._op, results, batches[0])
-        for batch, own in zip(
-            batches, zip(*results, strict=True) if declared.takes_all_batches else [results], strict=True
-        ):
+        by_batch = zip(*results, strict=True) if declared.takes_all_batches else [results]
+        for batch, own in zip(batches, by_batch, strict=True):
             batch.take(own, self._op.results)
             self._waiting.append(batch.state)
 
@@ -175,7 +181,7 @@ class FunctionLaunch:
         """Finds out what it can about the comparisons that decide what to run, by their place among the numbers."""
         numbers = self._table.numbers
         if is_on_the_host(numbers):
-            found = {index: numbers[self._places[index] :][present].tolist() for index in self._conditions}
+            found = {index: numbers[self._number_places[index] :][present].tolist() for index in self._conditions}
             return {index: dict(zip(present, map(bool, values), strict=True)) for index, values in found.items()}
         if self._capturing:  # a replay may have other numbers
             return {index: dict.fromkeys(present) for index in self._conditions}
@@ -189,7 +195,7 @@ class FunctionLaunch:
             by_case = {case: holds(condition, *case, self._hyperparameters) for case in set(cases)}
             outcomes[index] = dict(zip(present, map(by_case.get, cases), strict=True))
         if steps:
-            applies = list(outcomes[len(self._places) - 1].values())
+            applies = list(outcomes[self._applies_index].values())
             self._note_counts = partial(known_counts.note_step, steps, known, applies)
         return outcomes
 
@@ -201,19 +207,19 @@ class FunctionLaunch:
 
     def _numbers(self, rows: list[int], is_whole: bool, like: Tensor) -> Sequence[Tensor]:
         """Returns each of the op's numbers for these matrices, in shape (batch, 1, 1)."""
-        if (indices := self._indices.get(tuple(rows))) is None:
+        if (indices := self._number_indices.get(tuple(rows))) is None:
             with torch.inference_mode(False):
-                places = self._places[:, None, None, None] + np.array(rows)[:, None, None]
+                places = self._number_places[:, None, None, None] + np.array(rows)[:, None, None]
                 indices = self._upload(places, self._table.device)
             if is_whole and not self._capturing:  # a captured copy has not run
-                self._indices[tuple(rows)] = indices
+                self._number_indices[tuple(rows)] = indices
         return self._table.numbers.take(indices).to(like.dtype).to(like.device).unbind()
 
     def _batch(
         self, tensors: Tensors, rows: list[int], matrices: list[Tensor], outcomes: dict[int, Outcomes]
     ) -> _Batch | None:
         """Prepares a call for those of the matrices that this step may update, if there are any."""
-        op, applies = self._op, outcomes[len(self._places) - 1]
+        op, applies = self._op, outcomes[self._applies_index]
         places = [place for place, row in enumerate(rows) if applies.get(row, False) is not False]
         if not places:
             return None
@@ -226,7 +232,7 @@ class FunctionLaunch:
             index = operand.index_in_numbers
             if not operand.is_due:
                 return numbers[index] != 0 if operand.is_comparison else numbers[index]
-            return partial(_choose, op, {outcomes[index][row] for row in params}, numbers[index])
+            return partial(_when_due, op, {outcomes[index][row] for row in params}, numbers[index])
 
         keywords = op.keyword_values(value_of)
         if op.declared.built_in:

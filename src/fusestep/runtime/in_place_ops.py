@@ -31,10 +31,10 @@ class InPlaceLaunch:
             return [[self._run_with_other_ranks]]
         stream = torch_compat.raw_stream_of(self._memory)
         if stream not in self._calls:
-            each = (
-                self._op.calls(batch, self._workspace, self._use_triton) for batch in self._batches.gather(self._memory)
-            )
-            self._calls[stream] = [call for calls in each for call in calls]
+            calls = []
+            for batch in self._batches.gather(self._memory):
+                calls += self._op.calls(batch, self._workspace, self._use_triton)
+            self._calls[stream] = calls
         return [self._calls[stream]]
 
     def _run_with_other_ranks(self) -> None:

@@ -38,9 +38,9 @@ class Scratch:
 
     def __init__(self, params: Sequence[ParamInfo], schedule: Schedule, sums: BarrierSums) -> None:
         self._params, self._device = params, params[0].layout.device
-        self._sizes: list[tuple[torch.UntypedStorage, int]] = []
+        self._storages: list[tuple[torch.UntypedStorage, int]] = []  # with their sizes in bytes
         self._held = False
-        self._places: list[int] = []
+        self._addresses: list[int] = []
         self.moves = 0  # how often its memory has come back at other addresses
         self.areas: dict[Buffer, Area] = {}
         self._at_barriers: dict[Buffer, list[Tensor]] = {}  # these belong to the plan
@@ -67,8 +67,9 @@ class Scratch:
         return Area(self.allocate(int(padded.sum()), dtype), np.cumsum(padded) - padded)
 
     def allocate(self, numel: int, dtype: str) -> Tensor:
+        """Returns a tensor that has memory only between `acquire` and `release`."""
         tensor = torch.empty(numel, dtype=getattr(torch, dtype), device=self._device)
-        self._sizes.append((tensor.untyped_storage(), tensor.nbytes))
+        self._storages.append((tensor.untyped_storage(), tensor.nbytes))
         tensor.untyped_storage().resize_(0)
         return tensor
 
@@ -77,11 +78,11 @@ class Scratch:
         if self._held:
             return
         self._held = True
-        for storage, size in self._sizes:
+        for storage, size in self._storages:
             storage.resize_(size)
-        if (places := [storage.data_ptr() for storage, _ in self._sizes]) != self._places:
+        if (addresses := [storage.data_ptr() for storage, _ in self._storages]) != self._addresses:
             self.moves += 1
-            self._places = places
+            self._addresses = addresses
         if zeroed:
             for buffer, area in self.areas.items():
                 if buffer.per is Per.ELEMENT:
@@ -89,13 +90,15 @@ class Scratch:
 
     def release(self) -> None:
         self._held = False
-        for storage, _ in self._sizes:
+        for storage, _ in self._storages:
             storage.resize_(0)
 
     def addresses_of(self, buffer: Buffer) -> Callable[[], Integers]:
+        """Returns a function that gives each row's address at the time."""
         if buffer in self.areas:
             return self.areas[buffer].addresses
-        return np.array([tensor.data_ptr() for tensor in self._at_barriers[buffer]]).copy
+        fixed = np.array([tensor.data_ptr() for tensor in self._at_barriers[buffer]])
+        return lambda: fixed
 
     def of(self, buffer: Buffer, row: int) -> Tensor:
         if buffer not in self.areas:

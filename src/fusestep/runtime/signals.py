@@ -13,8 +13,10 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 def with_signals_deferred(work: Callable[[], None]) -> None:
     """Runs `work`, and only then the Python handlers of Ctrl-C and other signals that stop jobs."""
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers = {number: handler for number in _SIGNALS if is_main and callable(handler := signal.getsignal(number))}
+    if threading.current_thread() is not threading.main_thread():  # handlers run only there
+        work()
+        return
+    handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
     arrived: dict[int, Any] = {}
 
     def restore_and_deliver() -> None:

@@ -53,55 +53,56 @@ class StreamedLaunch(TableLaunch):
         self._ring, self._written, self._kernel = ring, written, kernel
         self._on_host = [which for which in program.used if layout.is_on_host(program.buffers[which])]
         ring.writes_weights |= layout.weights_on_host
-        self._windows = list(self._cut())
+        self._windows = list(self._cut_into_windows())
         ring.reserve(max(span.offset + span.end - span.start for window in self._windows for span in window.spans))
 
         # A copy of each window's rows, and then of their gradients' addresses.
-        self._copied = np.concatenate([window.rows for window in self._windows])
-        self._firsts = np.cumsum([0, *(len(window.rows) for window in self._windows)])
+        self._copied_rows = np.concatenate([window.rows for window in self._windows])
+        self._first_copies = np.cumsum([0, *(len(window.rows) for window in self._windows)])
         width = self._rows.shape[1]
-        self._words = torch.zeros(len(self._copied) * (width + 1), dtype=torch.int64, device=self._table.device)
+        self._words = torch.zeros(len(self._copied_rows) * (width + 1), dtype=torch.int64, device=self._table.device)
         address = self._table.keep(self._words)
 
         def bound(window: _Window, first: int) -> Callable[[], Sequence[Call]]:
             shift = int(first) - window.rows.start
             own = tables._replace(
                 rows=address + 8 * width * shift,
-                gradients=address + 8 * (width * len(self._copied) + shift),
+                gradients=address + 8 * (width * len(self._copied_rows) + shift),
                 item_rows=tables.item_rows + 4 * window.items.start,
                 partials=tables.partials + 8 * len(program.sums) * window.items.start,
                 item_count=len(window.items),
             )
             return kernel.bind(own, sum(span.end - span.start for span in window.spans), ["elements"])
 
-        self._of_windows = list(map(bound, self._windows, self._firsts))
-        self._before, self._after = (kernel.bind(tables, 0, names) for names in (["scalars"], ["sums", "vector_sums"]))
+        self._window_launches = list(map(bound, self._windows, self._first_copies))
+        self._scalars = kernel.bind(tables, 0, ["scalars"])
+        self._sums = kernel.bind(tables, 0, ["sums", "vector_sums"])
         return self
 
     def _granule(self, row: int) -> tuple[int, int]:
         """Returns the fewest work items that cover one run of memory, and about how many elements that is."""
         if not self.program.tiled:
             return 1, self._kernel.blocks_per_item * BLOCK
-        _, rows, columns, _, matrices, band, strip = self._tiled(row)
+        _, rows, columns, _, matrices, band, strip = self._tile_words(row)
         across, down = max(-(-columns // strip), 1), max(-(-rows // band), 1)
         return (across, min(band, rows) * columns) if matrices == 1 else (across * down, matrices * rows * columns)
 
-    def _tiled(self, row: int) -> list[int]:
+    def _tile_words(self, row: int) -> list[int]:
         return self._rows[row, interface.tile_word(self.program, 0) :][: Tiled.TARGETS].tolist()
 
     def _start_of(self, row: int, item: int) -> dict[Per, int]:
-        """Returns the first element and block of a granule's first work item, or else the numbers of them."""
+        """Returns the element and the block at which a granule's first work item starts, or the tensor's end."""
         numel, segment = self._rows[row, [Row.NUMEL, Row.SEGMENT]].tolist()
         per_segment = -(-segment // BLOCK)
         if self.program.tiled:
-            _, rows, columns, _, matrices, band, strip = self._tiled(row)
+            _, rows, columns, _, matrices, band, strip = self._tile_words(row)
             stack, down = divmod(item // max(-(-columns // strip), 1), max(-(-rows // band), 1))
             element = min((stack * matrices * rows + down * band) * columns, numel)
             return {Per.ELEMENT: element, Per.BLOCK: element // segment * per_segment}
         block = min(item * self._kernel.blocks_per_item, numel // segment * per_segment)
         return {Per.ELEMENT: block // per_segment * segment + block % per_segment * BLOCK, Per.BLOCK: block}
 
-    def _cut(self) -> Iterator[_Window]:
+    def _cut_into_windows(self) -> Iterator[_Window]:
         buffers = {which: self.program.buffers[which] for which in self._on_host}
         bytes_per_element = sum(buffer.bytes_per_element for buffer in buffers.values())
         padding = 2 * _ALIGNMENT * len(buffers)
@@ -137,10 +138,11 @@ class StreamedLaunch(TableLaunch):
 
     def _launches_now(self, tensors: Tensors) -> list[Call]:
         link, present = self._ring.link, self._table.gradients
-        words = np.concatenate([self._rows[self._copied].ravel(), present[self._copied]])
-        rows, gradients = words[: -len(self._copied)].reshape(len(self._copied), -1), words[-len(self._copied) :]
+        words = np.concatenate([self._rows[self._copied_rows].ravel(), present[self._copied_rows]])
+        count = len(self._copied_rows)
+        rows, gradients = words[:-count].reshape(count, -1), words[-count:]
         calls: list[Call] = [partial(link.inward.wait_event, self._written)]
-        for window, first, launch in zip(self._windows, self._firsts, self._of_windows, strict=False):
+        for window, first, launch in zip(self._windows, self._first_copies, self._window_launches, strict=False):
             rows[first : first + len(window.rows), Row.FIRST_ITEM] -= window.items.start
             if not (spans := [span for span in window.spans if present[span.row]]):
                 continue
@@ -161,4 +163,4 @@ class StreamedLaunch(TableLaunch):
         if self.program.changes_state:
             calls.append(partial(self._written.record, link.outward))
         send = partial(self._words.copy_, pinned(words, self._table.device), non_blocking=True)
-        return [send, *self._before(), *calls, *self._after()]
+        return [send, *self._scalars(), *calls, *self._sums()]
