@@ -74,9 +74,12 @@ class Selector:
             tile = tiles[program.domain] if program.tiled and name == "triton" else None
             return obstacle or _build(name, program, tile, device)
 
-        # Triton's compiler is slow, and mostly runs without the interpreter lock.
-        with ThreadPoolExecutor() as pool:
-            results = list(pool.map(build, passes) if device.type == "cuda" and len(passes) > 1 else map(build, passes))
+        if device.type == "cuda" and len(passes) > 1:
+            # Triton's compiler is slow, and mostly runs without the interpreter lock.
+            with ThreadPoolExecutor() as pool:
+                results = list(pool.map(build, passes))
+        else:
+            results = list(map(build, passes))
         problems = [each for each in results if isinstance(each, str)]
         if not problems:
             return [(name, kernel) for kernel in results if not isinstance(kernel, str)]

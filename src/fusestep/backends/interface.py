@@ -138,9 +138,9 @@ class TableKernel(ABC):
 
     @abstractmethod
     def merge_rows(self, indices: Tensor, values: Tensor, all_rows: int) -> Merged:
-        """Prepares a gradient for a gathered pass. It has an index for each row of `values`, and both are contiguous.
+        """Adds up a sparse gradient's repeated rows, and leaves out those whose index is not in `range(all_rows)`.
 
-        Rows whose index is not from 0 to `all_rows` are left out.
+        `values` is (count, columns), in fp32 or fp64, and `indices` has `count` elements. Both are contiguous.
         """
 
 

@@ -112,7 +112,8 @@ class Lanes:
         for node in graph.nodes:
             args = [values[arg] for arg in node.args]
             lanes = Lanes(self.code, max((arg.type.count for arg in args), default=self.count), self.types[Kind.REAL])
-            values.append(lanes._operation(node, list(map(lanes.spread, args))) or read(node, *args))
+            value = lanes._operation(node, list(map(lanes.spread, args)))
+            values.append(read(node, *args) if value is None else value)
         return [values[output.node] for output in graph.outputs]
 
     def _operation(self, node: Node, args: list[ir.Value]) -> ir.Value | None:

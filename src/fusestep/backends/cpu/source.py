@@ -109,6 +109,7 @@ def _vector_sums(module: ir.Module, program: Program) -> None:
 def generate(program: Program) -> str:
     """Defines the functions that `program.kernels` names."""
     module = ir.Module("fusestep")
+    writers = {"scalars": _scalars, "elements": _elements, "sums": _sums, "vector_sums": _vector_sums}
     for name in program.kernels:
-        {"scalars": _scalars, "elements": _elements, "sums": _sums, "vector_sums": _vector_sums}[name](module, program)
+        writers[name](module, program)
     return str(module)

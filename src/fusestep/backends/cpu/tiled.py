@@ -25,8 +25,8 @@ from fusestep.language.reductions import REDUCTIONS
 _ITEM_ELEMENTS = 2**16
 # A lane adds this few terms one after another, so that rows and columns can be summed in the working precision.
 _MOST_COLUMNS, _MOST_ROWS = 4096, 256
-_ROWS_AHEAD = 4  # of a sparse gradient's, that are fetched early
 _FEWEST_ROWS = 32  # so that a column's partial sums add little traffic
+_ROWS_AHEAD = 4  # how early the rows that a sparse gradient lists are fetched
 
 
 def item_shape(view: View) -> tuple[int, int, int]:
@@ -121,6 +121,7 @@ class ItemWriter:
         return self._partials[output] + place * self._program.work.size
 
     def _listed_row(self, matrix: Word, row: Word, first: Word, end: Word) -> None:
+        """Does `_row` for the parameter's row that this row of a sparse gradient belongs to, if any."""
         code, size = self._code, self._size
         targets = size[Tiled.TARGETS]
         line = targets[row]

@@ -16,12 +16,12 @@ from fusestep.backends.triton.statements import (
     fold,
     if_it_applies,
     indent,
+    is_scaled,
     loads,
     neutral,
     no_squares,
     packs_partials,
     pointer,
-    scales,
     store_partials,
     stores,
     summand,
@@ -51,12 +51,12 @@ class Tiling(NamedTuple):
 
 
 def _sums_in_one_order(program: Program) -> bool:
-    """Tells whether it must add its terms in one order wherever its tensors lie, so that a step's bits do not vary.
+    """Tells whether the pass adds its terms in one order at any alignment, so that a step's bits do not vary.
 
-    Sums that are only reported need not. A pass with blocks makes use of that, because it is short of registers.
+    A pass with blocks is short of registers, so it gives that up if its only sums are tracked norms.
     """
-    only_reported = all(program.numbers[output.target].scope is Scope.KEPT for output in program.sums)
-    return bool(program.sums) and not (only_reported and program.blocked and packs_partials(program))
+    only_tracked = all(program.numbers[output.target].scope is Scope.KEPT for output in program.sums)
+    return bool(program.sums) and not (only_tracked and program.blocked and packs_partials(program))
 
 
 def tiling(program: Program) -> Tiling:
@@ -182,7 +182,7 @@ def _terms(program: Program, prefix: str, access: Access, elements: int) -> list
 
 
 def _with_a_loop_for_each_alignment(program: Program, is_nvidia: bool) -> list[str]:
-    """Writes the faster kind of pass. Its masked loop takes one element for each thread, to need few registers."""
+    """Writes a wide loop, and a masked one that takes one element for each thread, to need few registers."""
     shape = tiling(program)
     sums = range(len(program.sums))
 
@@ -194,8 +194,10 @@ def _with_a_loop_for_each_alignment(program: Program, is_nvidia: bool) -> list[s
         return [*lines, *stores(program, prefix, access)]
 
     aligned, masked = _aligned_access(program, shape.tile), _masked_access(program, shape.threads)
-    before, ahead = _prefetch(program) if is_nvidia and shape.tiles > 1 else ([], [])
-    if before:
+    before: list[str] = []
+    ahead: list[str] = []
+    if is_nvidia and shape.tiles > 1:
+        before, ahead = _prefetch(program)
         before.append(_PREFETCH.format("first_line"))
     fast = [
         *before,
@@ -234,9 +236,9 @@ def _with_one_loop(program: Program, is_nvidia: bool) -> list[str]:
     start: list[str] = []
     if is_nvidia and program.blocked:
         start, ahead = _prefetch(program)
-        tile[:0] = branch("full_and_aligned", [f"tile = (at - start).to(tl.int32) // {shape.tile}", *ahead])
+        tile = branch("full_and_aligned", [f"tile = (at - start).to(tl.int32) // {shape.tile}", *ahead]) + tile
     for k, (op, *_) in enumerate(program.sums):
-        if scales(program, op):
+        if is_scaled(program, op):
             run = min(widest_load(program), shape.per_thread)
             start.append(no_squares(k, shape.threads))
             tile.append(add_squares(program, k, f"eterm{k}", run, shape.per_thread * shape.tiles))

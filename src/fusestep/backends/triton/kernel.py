@@ -81,5 +81,7 @@ class TritonKernel(TableKernel):
         def calls(stream: int) -> list[Call]:
             return [native_launch(function, grid, tables, stream) for function, grid in launches]
 
+        if interpreting():
+            return lambda: [interpret]
         index = self._device.index
-        return (lambda: [interpret]) if interpreting() else lambda: calls(torch_compat.raw_stream(index))
+        return lambda: calls(torch_compat.raw_stream(index))

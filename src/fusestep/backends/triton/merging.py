@@ -23,7 +23,9 @@ _MOST_RUNS = 8  # that one launch merges into one
 _MOST_LISTED, _MOST_ROWS = 2**26, 2**31 - 3  # so that the lengths of runs, and indices, fit int32
 _SHORTEST_RUN = tl.constexpr(256)
 # What one program takes.
-_SORTED_KEYS, _MERGED_KEYS, _ADDED_KEYS, _ADDED_COLUMNS = map(tl.constexpr, (8, 128, 64, 128))
+_SORTED_KEYS = tl.constexpr(8)
+_MERGED_KEYS = tl.constexpr(128)
+_ADDED_KEYS, _ADDED_COLUMNS = tl.constexpr(64), tl.constexpr(128)
 
 
 @triton.jit
@@ -138,7 +140,9 @@ class RowMerger:
     """The kernels, compiled for one device."""
 
     def __init__(self, device: torch.device) -> None:
-        self._sort_runs, self._merge_runs, self._add_repeats = (launcher(*each, device) for each in THREADS.items())
+        self._sort_runs = launcher(_sort_runs, THREADS[_sort_runs], device)
+        self._merge_runs = launcher(_merge_runs, THREADS[_merge_runs], device)
+        self._add_repeats = launcher(_add_repeats, THREADS[_add_repeats], device)
 
     def merge_rows(self, indices: Tensor, values: Tensor, all_rows: int) -> Merged:
         count, columns = values.shape
@@ -146,9 +150,10 @@ class RowMerger:
         if not count or not columns or count > _MOST_LISTED or all_rows > _MOST_ROWS:
             return merging.merge_rows(indices, values, all_rows)
         # One allocation has four arrays of an int64 for each row, and then the sums, of which few are written.
+        # The pass counts on those being aligned to 16 bytes.
         memory = values.new_empty(count * (32 // item_size + columns))
         keys = memory.data_ptr()
-        spare, targets, sources, sums = range(keys + 8 * count, keys + 40 * count, 8 * count)
+        spare, targets, sources, sums = keys + 8 * count, keys + 16 * count, keys + 24 * count, keys + 32 * count
 
         run = max(_MOST_COMPARISONS >> (count - 1).bit_length(), _SHORTEST_RUN.value)
         self._sort_runs(-(-count // _SORTED_KEYS.value), indices.data_ptr(), keys, count, run, all_rows)

@@ -139,6 +139,7 @@ def arithmetic(program: Program, prefix: str, access: Access) -> list[str]:
 
 
 def _is_uniform(graph: Graph, node: Node) -> bool:
+    """Tells whether the node has one value for the whole tensor."""
     is_read = node.op in (Op.LOAD, Op.INDEX, Op.BLOCK_MAX)
     return not is_read and all(_is_uniform(graph, graph.nodes[arg]) for arg in node.args)
 
@@ -195,8 +196,8 @@ def packs_partials(program: Program) -> bool:
     return program.work is not Storage.FLOAT64
 
 
-def scales(program: Program, op: Op) -> bool:
-    """Tells whether a tensor sum's terms would leave the range of the working precision."""
+def is_scaled(program: Program, op: Op) -> bool:
+    """Tells whether a tensor sum's terms are scaled, because they would leave the working precision's range."""
     return op is Op.SUM_SQUARES and packs_partials(program)
 
 
@@ -212,7 +213,7 @@ def no_squares(k: int, threads: int) -> str:
 
 
 def add_squares(program: Program, k: int, terms: str, run: int, most: int) -> str:
-    """Returns the statement that adds to it. A thread has `run` neighbouring terms, and `most` in the whole sum."""
+    """Returns the statement that adds to a scaled sum. A thread has `run` neighbouring terms, and `most` in all."""
     # A gradient's norm must not depend on how it is cut up, or shards and copies would be clipped differently.
     # Passes with blocks, rows or columns are short of instructions, and have rounded more than this already.
     precise = not program.blocked and not any(per in VECTORS for per in program.pers)
@@ -229,7 +230,7 @@ def store_partials(program: Program) -> list[str]:
     """Stores the work item's sums. The terms of those that are not scaled are in `lanes0` and so on."""
 
     def partial(k: int, op: Op) -> str:
-        if scales(program, op):
+        if is_scaled(program, op):
             return f"summing.partial_of_squares(scale{k}, high{k}, low{k})"
         if packs_partials(program):
             return f"summing.partial_of_{'max' if op is Op.AMAX else 'sum'}(lanes{k})"

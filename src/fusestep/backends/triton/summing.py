@@ -18,7 +18,7 @@ def _exponent(x):
 
 @triton.jit
 def _power_of_two(exponent):
-    """Is 0 below float32's normal range."""
+    """Returns 2 ** exponent, or 0 below float32's normal range."""
     return (tl.maximum(exponent + 127, 0) << 23).to(tl.float32, bitcast=True)
 
 

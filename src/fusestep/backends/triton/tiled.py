@@ -22,11 +22,11 @@ from fusestep.backends.triton.statements import (
     fold,
     if_it_applies,
     indent,
+    is_scaled,
     loads,
     neutral,
     no_squares,
     pointer,
-    scales,
     store_partials,
     stores,
     summand,
@@ -187,7 +187,7 @@ class Writer:
             *self._by_alignment(lambda access: stores(program, "e", access)),
         ]
         for k, output in enumerate(program.sums):
-            if scales(program, output.op):
+            if is_scaled(program, output.op):
                 run = widest_load(program) if self._can_be_wide else 1
                 first = no_squares(k, THREADS)
                 add = add_squares(program, k, f"term{k}", run, math.prod(self._tiling.item_shape) // THREADS)
