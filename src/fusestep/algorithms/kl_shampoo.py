@@ -58,7 +58,7 @@ def _blocks(blocking: Blocking, rows: int, columns: int) -> Blocks:
 
 
 class _Sizes(NamedTuple):
-    """Of the blocks of all batches, one after another. Of two rows, the first is for L, and the second for R."""
+    """Describes the blocks of all batches, one after another. Where there are two rows, they are for L and R."""
 
     counts: list[int]  # of each batch's blocks
     matrices: Tensor  # (blocks,): which one each is in
@@ -88,27 +88,32 @@ def _new_covariances(
     algebra: Algebra,
     sizes: _Sizes,
     gradients: list[Tensor],
-    size: Tensor,
+    magnitude: Tensor,
     old: list[Tensor],
     roots: list[Tensor],
     scales: Tensor,
     beta2: Tensor,
 ) -> tuple[list[Tensor], Tensor]:
-    """Returns the new covariances, in the order of `old` and `roots`, and the scales once new blocks have one.
+    """Returns the new covariances, in the order of `old` and `roots`, and the scales, set for blocks that start now.
 
-    A block's gradient is its `size` times its part of `gradients`.
+    A block's gradient is its `magnitude` times its part of `gradients`.
     """
-    rms = size * sizes.rms_factor
+    rms = magnitude * sizes.rms_factor
     starts = rms > _LARGEST_JUMP * scales.sqrt().prod(0)
     scales = torch.where(starts, rms * sizes.first_scale, scales)
     at_start = starts * beta2  # the weight of rms·I, in the place of the old covariance
     kept, added = sizes.by_batch(beta2 - at_start), sizes.by_batch(at_start * rms)
-    weights = sizes.by_batch(size / (scales.clamp_min(SMALLEST_NORM) * sizes.sides).flip(0) * (size * (1 - beta2)))
+    weights = sizes.by_batch(
+        magnitude / (scales.clamp_min(SMALLEST_NORM) * sizes.sides).flip(0) * (magnitude * (1 - beta2))
+    )
 
     batches, new = len(gradients), list(map(torch.empty_like, old))
     for index, sides in enumerate(sizes.by_batch(sizes.sides)):
-        batch, g = index % batches, gradients[index % batches]
-        x = algebra.multiply(g, roots[batches + batch].mT) if index < batches else algebra.multiply(roots[batch], g).mT
+        batch = index % batches
+        if index < batches:  # L takes G·B
+            x = algebra.multiply(gradients[batch], roots[batches + batch].mT)
+        else:  # R takes (A·G)ᵀ
+            x = algebra.multiply(roots[batch], gradients[batch]).mT
         terms: Any = dict(scale=weights[index], addend=(kept[batch], old[index]), diagonal=added[batch], sides=sides)
         algebra.multiply(x, x.mT, **terms, symmetric=True, out=new[index])
     return new, scales
@@ -132,8 +137,8 @@ def _chosen_roots(
         return inverse_roots(algebra, covariances, damping, sizes.by_batch(means)), sizes.by_batch(new_scales)
 
     def new_root(index: int) -> tuple[Tensor, Tensor]:
-        root, scale = (each[index] for each in new_roots())
-        return root.view_as(roots[index]).to(roots[index].dtype), scale.view(roots[index].shape[:2])
+        (all_roots, all_scales), old = new_roots(), roots[index]
+        return all_roots[index].view_as(old).to(old.dtype), all_scales[index].view(old.shape[:2])
 
     grown = sizes.by_batch(torch.maximum(scales, means / _MOST_GROWTH))
     chosen = [
@@ -182,17 +187,17 @@ def whiten_blocks(
     batches, blocks = len(g), list(map(blocking[0].of, shape))
     sizes = _sizes(tuple(zip(blocks, map(len, g), strict=True)), damping[0], g[0].device, g[0].dtype)
     gradients = [algebra.cut(*pair, _NORM) for pair in zip(g, blocks, strict=True)]
-    size = torch.cat([each.scale for each in gradients])
-    zeros = (_joined(zero_steps) + 1).masked_fill(size != 0, 0)
+    magnitude = torch.cat([each.scale for each in gradients])
+    new_zero_steps = (_joined(zero_steps) + 1).masked_fill(magnitude != 0, 0)
     covariances, scales = _new_covariances(
         algebra,
         sizes,
         [each.values for each in gradients],
-        size,
+        magnitude,
         _as_batches(left + right),
         _as_batches(left_root + right_root),
         _joined(left_scale + right_scale).view(2, -1),
-        torch.cat(beta2).take(sizes.matrices).masked_fill(zeros > _MOST_ZEROS, 1),
+        torch.cat(beta2).take(sizes.matrices).masked_fill(new_zero_steps > _MOST_ZEROS, 1),
     )
     del gradients  # frees their memory for the roots
     roots, new_scales = _chosen_roots(algebra, sizes, covariances, left_root + right_root, scales, refresh, damping[0])
@@ -212,16 +217,16 @@ def whiten_blocks(
         b,
         new_scales[:batches],
         new_scales[batches:],
-        _shaped_like(sizes.by_batch(zeros), zero_steps),
+        _shaped_like(sizes.by_batch(new_zero_steps), zero_steps),
     ]
 
 
-def _squares(side: int, shape: tuple[int, ...], *, blocking: Blocking, **_: Any) -> tuple[int, ...]:
+def _shape_of_squares(side: int, shape: tuple[int, ...], *, blocking: Blocking, **_: Any) -> tuple[int, ...]:
     blocks = blocking.of(shape)
     return blocks.number, blocks.padded[side], blocks.padded[side]
 
 
-def _numbers(shape: tuple[int, ...], *, blocking: Blocking, **_: Any) -> tuple[int, ...]:
+def _shape_of_numbers(shape: tuple[int, ...], *, blocking: Blocking, **_: Any) -> tuple[int, ...]:
     return (blocking.of(shape).number,)
 
 
@@ -232,13 +237,13 @@ def _identity(blocks: int, rows: int, columns: int) -> Tensor:
 whitened = MatrixFunction(
     whiten_blocks,
     [
-        State("left", shape=partial(_squares, 0)),
-        State("right", shape=partial(_squares, 1)),
-        State("left_root", _identity, shape=partial(_squares, 0)),
-        State("right_root", _identity, shape=partial(_squares, 1)),
-        State("left_scale", shape=_numbers),
-        State("right_scale", shape=_numbers),
-        State("zero_steps", shape=_numbers),
+        State("left", shape=partial(_shape_of_squares, 0)),
+        State("right", shape=partial(_shape_of_squares, 1)),
+        State("left_root", _identity, shape=partial(_shape_of_squares, 0)),
+        State("right_root", _identity, shape=partial(_shape_of_squares, 1)),
+        State("left_scale", shape=_shape_of_numbers),
+        State("right_scale", shape=_shape_of_numbers),
+        State("zero_steps", shape=_shape_of_numbers),
     ],
     built_in=True,
     takes_all_batches=True,

@@ -89,9 +89,8 @@ class Algebra:
             result += _each(addend[0]) * addend[1]
         if diagonal is not None:
             ones = 1 if sides is None else torch.arange(result.shape[1], device=a.device) < sides[:, None]
-            result.diagonal(dim1=1, dim2=2).add_(
-                ones * (diagonal[:, None] if isinstance(diagonal, Tensor) else diagonal)
-            )
+            factor = diagonal[:, None] if isinstance(diagonal, Tensor) else diagonal
+            result.diagonal(dim1=1, dim2=2).add_(ones * factor)
         return result
 
     def multiply_into(self, matrices: Tensor, blocks: Blocks, a: Tensor, b: Tensor, scale: Tensor) -> None:

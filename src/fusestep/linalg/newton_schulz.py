@@ -39,7 +39,7 @@ class NewtonSchulz(InPlaceOp):
     parts: Split = _WHOLE  # which are matrices of their own
 
     def dtypes(self, device_type: str, work: str) -> tuple[str, str]:
-        """Its argument can have any size. It works in the result's dtype."""
+        """Returns the dtypes of its argument, which can have any magnitude, and of its result, in which it works."""
         if device_type == "cpu":
             return ("bfloat16", "bfloat16") if torch_compat.cpu_has_fast_bf16() else ("float32", "float32")
         # fp16 is as fast as bf16, and has the bits that the Gram form needs.
@@ -79,9 +79,8 @@ def orthogonalize(
     `coefficients` is one triple, or one for each step, of which the last repeats. Both are fixed in the kernel, so they
     are written in the rule, and are not its keywords.
     """
-    return NewtonSchulz(
-        each_iteration(checked_coefficients("coefficients", coefficients), checked_steps("steps", steps))
-    )(real(x))
+    triples = each_iteration(checked_coefficients("coefficients", coefficients), checked_steps("steps", steps))
+    return NewtonSchulz(triples)(real(x))
 
 
 def checked_coefficients(name: str, given: Any) -> tuple[Coefficients, ...]:
@@ -154,6 +153,7 @@ def _views(batch: Tensor, parts: Split) -> Iterator[Tensor]:
 
 
 def _iterate(batch: Tensor, iteration: NewtonSchulz, workspace: Tensor, use_triton: bool) -> list[Call]:
+    """Returns the calls that normalise a contiguous batch and then run all the iterations on it."""
     if not batch.numel():
         return []
     work = workspace.dtype

@@ -65,16 +65,18 @@ def iterations(damping: float) -> tuple[Iteration, ...]:
 def _iterate(
     algebra: Algebra, damping: float, w: Tensor, half_way: Tensor, t: Tensor, z: Tensor, spare: Tensor
 ) -> None:
-    """Leaves the last T in `t`, and the product of the others in `z`."""
+    """Runs the iterations on `w`. It leaves the last T in `t`, and the product of the others in `z`."""
     planned, rounded = iterations(damping), algebra.rounded(w)
     if len(planned) % 2:  # Z moves between two batches
         z, spare = spare, z
     for index, ((a, b, c), is_precise) in enumerate(planned):
-        scale, addend, out = c / _GAIN**2, (b / _GAIN, rounded), t if index else z
-        factor = algebra.multiply(rounded, rounded.mT, scale=scale, addend=addend, diagonal=a, symmetric=True, out=out)
+        out = z if index == 0 else t  # the first T is the first Z
+        factor = algebra.multiply(
+            rounded, rounded.mT, scale=c / _GAIN**2, addend=(b / _GAIN, rounded), diagonal=a, symmetric=True, out=out
+        )
         if index + 1 == len(planned):
             return
-        if index:
+        if index > 0:
             z, spare = algebra.multiply(factor, z, out=spare), z
         x, new_w = (half_way, w) if planned[index + 1].is_precise else (algebra.rounded(half_way), rounded)
         # A rounded T commutes with W only roughly, so a precise W·T is not symmetric.
@@ -88,13 +90,13 @@ def inverse_roots(algebra: Algebra, batches: Sequence[Tensor], damping: float, u
     Rounding leaves it not quite symmetric. It is most exact on the left of a matrix, and transposed on the right.
     """
     roots: dict[int, Tensor] = {}
-    for together in _of_one_side(batches):
+    for together in _grouped_by_side(batches):
         covariances, their_units = [batches[index] for index in together], torch.cat([units[i] for i in together])
         roots |= dict(zip(together, _roots_of_one_side(algebra, covariances, damping, their_units), strict=True))
     return [roots[index] for index in range(len(batches))]
 
 
-def _of_one_side(batches: Sequence[Tensor]) -> list[list[int]]:
+def _grouped_by_side(batches: Sequence[Tensor]) -> list[list[int]]:
     """Returns the indices of the batches that iterate together."""
     found: list[list[int]] = []
     side, room = None, 0
@@ -108,7 +110,8 @@ def _of_one_side(batches: Sequence[Tensor]) -> list[list[int]]:
 
 
 def _roots_of_one_side(algebra: Algebra, batches: list[Tensor], damping: float, units: Tensor) -> Sequence[Tensor]:
-    counts, side, norm = [batch.shape[0] for batch in batches], batches[0].shape[1], _GAIN / (1 + damping)
+    counts, side = [batch.shape[0] for batch in batches], batches[0].shape[1]
+    norm = _GAIN / (1 + damping)
     w, _, t, z, _ = workspace = algebra.workspace((sum(counts), side, side), units.device, precise=2, rounded=3)
     whole, parts = Blocks((side,), (side,)), zip(batches, w.split_with_sizes(counts, -3), strict=True)
     scales = torch.cat([algebra.cut(batch, whole, norm, damping * norm, out=part).scale for batch, part in parts])

@@ -33,7 +33,8 @@ class Launch:
 
     def bind(self, operands: tuple[Any, ...], backwards: bool) -> Call:
         """Returns its launch on the current stream of the first operand's device, which must be the current device."""
-        arguments = self._programs - 1 if backwards else 0, *self._sizes
+        start = self._programs - 1 if backwards else 0
+        arguments = start, *self._sizes
         if interpreting():
             return partial(self._kernel[self._programs,], *operands, *arguments)
         values = [each.data_ptr() if type(each) is Tensor else each for each in operands]

@@ -145,6 +145,7 @@ class _Form(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _launch(forms: tuple[Any, ...], kinds: tuple[Any, ...], symmetric: bool, alignment: int | None) -> Launch:
+    """Chooses the tiles. All of `kinds` must be in the cache's key: a `Launch` takes one kind of each operand."""
     a, b, out = (_Form(*each) for each in forms)
     addend_dtype, for_each, *_ = kinds
     (count, height, inner), width = a.shape[-3:], b.shape[2]
@@ -180,7 +181,8 @@ def product(
     `a` and `b` are contiguous batches or their transposes, and the other tensors are contiguous. `a` and `out` may be
     precise, as `HalfAlgebra` keeps that.
     """
-    (weight, matrix), (table, alignment) = addend or (None, None), places or (None, None)
+    weight, matrix = addend or (None, None)
+    table, alignment = places or (None, None)
     forms = (a.shape, a.stride(), a.dtype), (b.shape, b.stride(), b.dtype), (out.shape, out.stride(), out.dtype)
     kinds = None if matrix is None else matrix.dtype, type(scale) is Tensor, diagonal is None, sides is None
     launch = _launch(forms, kinds, symmetric, alignment)
