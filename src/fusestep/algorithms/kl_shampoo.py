@@ -103,9 +103,8 @@ def _new_covariances(
     scales = torch.where(starts, rms * sizes.first_scale, scales)
     at_start = starts * beta2  # the weight of rms·I, in the place of the old covariance
     kept, added = sizes.by_batch(beta2 - at_start), sizes.by_batch(at_start * rms)
-    weights = sizes.by_batch(
-        magnitude / (scales.clamp_min(SMALLEST_NORM) * sizes.sides).flip(0) * (magnitude * (1 - beta2))
-    )
+    divisors = (scales.clamp_min(SMALLEST_NORM) * sizes.sides).flip(0)  # each covariance uses the other side's root
+    weights = sizes.by_batch(magnitude / divisors * (magnitude * (1 - beta2)))
 
     batches, new = len(gradients), list(map(torch.empty_like, old))
     for index, sides in enumerate(sizes.by_batch(sizes.sides)):
@@ -137,7 +136,8 @@ def _chosen_roots(
         return inverse_roots(algebra, covariances, damping, sizes.by_batch(means)), sizes.by_batch(new_scales)
 
     def new_root(index: int) -> tuple[Tensor, Tensor]:
-        (all_roots, all_scales), old = new_roots(), roots[index]
+        all_roots, all_scales = new_roots()
+        old = roots[index]
         return all_roots[index].view_as(old).to(old.dtype), all_scales[index].view(old.shape[:2])
 
     grown = sizes.by_batch(torch.maximum(scales, means / _MOST_GROWTH))
