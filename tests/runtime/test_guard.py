@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fusestep.runtime import guard
+from fusestep.runtime.guard import offsets
 from tests.support.adamw import pair
 from tests.support.table import ADAMW, assert_close, give_gradients, make_params, train
 
@@ -125,6 +126,13 @@ def test_gradients_are_read_as_python_reads_them_and_none_is_kept(native):
     gone = weakref.ref(params[0].grad.untyped_storage())
     params[0].grad = None
     assert gone() is None
+
+
+def test_the_search_of_torchs_memory_does_not_depend_on_what_was_there_before():
+    wanted, litter = offsets.find_offsets(), []
+    for turn in range(1500):
+        litter[turn % 7 :] = [torch.zeros(3, requires_grad=True).sum() for _ in range(turn % 5)]
+        assert offsets.find_offsets.__wrapped__() == wanted
 
 
 def free_weights(param, state):

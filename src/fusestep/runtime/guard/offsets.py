@@ -79,11 +79,17 @@ def _only(indices: list[int]) -> int:
 def _find_gradient() -> tuple[int, int]:
     """Finds `autograd`, which is null until a tensor needs it, and `grad`."""
     sample = torch.zeros(3, dtype=torch.float32, device="cpu")
-    grad, before = torch.zeros_like(sample), _first_words(sample)
-    sample.grad = grad
+    grads, before = [torch.zeros_like(sample) for _ in range(3)], _first_words(sample)
+    sample.grad = grads[0]
     after = _first_words(sample)
     autograd = _only([index for index in range(_POINTER_WORDS) if after[index] and not before[index]])
-    return autograd, _find([grad], lambda _: after[autograd], _AUTOGRAD_WORDS, torch_compat.implementation_address)
+
+    def with_gradient(grad: Tensor) -> int:
+        sample.grad = grad
+        return after[autograd]
+
+    # It tries several in turn, because a word that is not initialised may hold any one's address.
+    return autograd, _find(grads, with_gradient, _AUTOGRAD_WORDS, torch_compat.implementation_address)
 
 
 def _find_version() -> tuple[int, int]:
