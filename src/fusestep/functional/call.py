@@ -23,7 +23,7 @@ from fusestep.options import Config
 from fusestep.options.arguments import as_flag, check_range
 from fusestep.runtime.capture import is_capturing
 from fusestep.runtime.hyperparameters import Hyperparameters, Settings, is_nonzero
-from fusestep.runtime.params import ParamInfo, Tensors
+from fusestep.runtime.params import Description, ParamInfo, Tensors
 from fusestep.runtime.planner import Planner
 from fusestep.runtime.resources import Resources
 from fusestep.sharding.placements import Sharding
@@ -179,7 +179,7 @@ def _param_info(index: int, tensors: Tensors, settings: Settings, arguments: Map
             raise ValueError(f"{argument}[{index}] cannot go with {name}: {problem}")
     formats = [(key, COUNT if key == STEP else PLAIN_FORMATS[tensor.dtype]) for key, tensor in entry.items()]
     schema = schema_of(settings.rule, (*formats, (Role.WEIGHT, PLAIN_FORMATS[weight.dtype])))
-    param = ParamInfo(index, 0, name, layout, settings, schema, grad)
+    param = ParamInfo(Description(name, layout, settings, schema, grad), index, 0, lambda *_: name)
     param.locate(tensors)
     return param
 

@@ -14,7 +14,7 @@ from fusestep.language.rule import rule
 from fusestep.language.update import GRADIENT, Update
 from fusestep.options.transform import Transform
 from fusestep.runtime.hyperparameters import Hyperparameters
-from fusestep.runtime.params import ParamInfo, Tensors
+from fusestep.runtime.params import Description, ParamInfo, Tensors
 from fusestep.runtime.planner import Planner
 from fusestep.runtime.resources import Resources
 from fusestep.state.layout import PLAIN_FORMATS, Layout
@@ -48,6 +48,8 @@ class Measurer:
 
     def _describe(self, tensors: Tensors, indices: list[int]) -> list[ParamInfo]:
         schema = schema_of(_keep, ((Role.WEIGHT, PLAIN_FORMATS[self._weight.dtype]),))
-        param = ParamInfo(0, 0, "a gradient", Layout(self._weight), self._settings, schema, tensors.grads[0])
+        name = "a gradient"
+        description = Description(name, Layout(self._weight), self._settings, schema, tensors.grads[0])
+        param = ParamInfo(description, 0, 0, lambda *_: name)
         param.locate(tensors)
         return [param]

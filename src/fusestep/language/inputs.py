@@ -33,6 +33,8 @@ class Role(Enum):
     WEIGHT = "weight"
     SCRATCH = "scratch"
 
+    __hash__ = object.__hash__  # Enum's runs Python code, and roles are keys for each parameter
+
 
 Name: TypeAlias = Role | str
 STEP = "step"

@@ -2,58 +2,67 @@
 
 from __future__ import annotations
 
-import bisect
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from torch import Tensor
 
 from fusestep.state.strides import extent, is_dense
 
+Span = tuple[int, int, int, bool]
+"""A tensor's first address, the one after its last byte, its owner, and whether it is dense.
 
-class Span(NamedTuple):
-    """The addresses from a tensor's first byte to the end of its last. CPUs and CUDA devices never share an address."""
+CPUs and CUDA devices never share an address.
+"""
 
-    start: int
-    end: int
-    owner: int
-    dense: bool
+
+def start_of(tensor: Tensor) -> int:
+    """Returns where the tensor's span starts."""
+    if tensor.is_mps:  # its data pointer is a buffer object's, plus the offset
+        return (tensor.untyped_storage().data_ptr() << 64) + int(tensor.storage_offset()) * tensor.itemsize
+    return tensor.data_ptr()
 
 
 def spans_of(tensor: Tensor, owner: int) -> list[Span]:
     """Returns the tensor's one span, or none if it is empty."""
-    start, size = tensor.data_ptr(), extent(tensor)
-    if tensor.is_mps:  # its data pointer is a buffer object's, plus the offset
-        start = (tensor.untyped_storage().data_ptr() << 64) + int(tensor.storage_offset()) * tensor.itemsize
-    return [Span(start, start + size, owner, is_dense(tensor))] if size else []
+    start, size = start_of(tensor), extent(tensor)
+    return [(start, start + size, owner, is_dense(tensor))] if size else []
 
 
-def _overlapping(spans: Iterable[Span]) -> Iterator[tuple[Span, Span]]:
+def _overlaps(spans: Iterable[Span]) -> Iterator[tuple[int, int, bool]]:
+    """Yields the owners of each two spans that overlap, and whether they are sure to share an element.
+
+    Tensors with gaps may lie in each other's, as the columns of one matrix do.
+    """
     unfinished: list[Span] = []
     for span in sorted(spans):
-        unfinished = [other for other in unfinished if other.end > span.start]
-        yield from ((other, span) for other in unfinished)
+        start, _, owner, is_full = span
+        unfinished = [(first, end, other, full) for first, end, other, full in unfinished if end > start]
+        for other_start, _, other, other_is_full in unfinished:
+            yield other, owner, (is_full and other_is_full) or start == other_start
         unfinished.append(span)
 
 
 def sharing_memory(spans: Iterable[Span]) -> set[int]:
     """Returns the owners that overlap another."""
-    return {span.owner for pair in _overlapping(spans) for span in pair}
+    return {owner for a, b, _ in _overlaps(spans) for owner in (a, b)}
 
 
 def overlaps_itself(spans: Iterable[Span]) -> bool:
-    """Whether any two share memory. Tensors with gaps may lie in each other's, as the columns of one matrix do."""
-    return any((a.dense and b.dense) or a.start == b.start for a, b in _overlapping(spans))
+    """Tells whether two of one owner's spans share an element."""
+    return any(is_sure for _, _, is_sure in _overlaps(spans))
 
 
 class MemoryMap:
     """Gives each owner a turn, after those of the lower owners that it overlaps."""
 
     def __init__(self, spans: Iterable[Span]) -> None:
-        self._spans = sorted(spans)
-        pairs = [sorted((a.owner, b.owner), reverse=True) for a, b in _overlapping(self._spans)]
+        spans = sorted(spans)
+        pairs = [(max(a, b), min(a, b)) for a, b, _ in _overlaps(spans)]
         self._disjoint = not pairs
+        self._starts = [start for start, _, _, _ in spans]
+        self._end_of = {start: end for start, end, _, _ in spans}
         self.turns: dict[int, int] = defaultdict(int)
         for later, earlier in sorted(pairs):
             if later != earlier:
@@ -61,12 +70,15 @@ class MemoryMap:
 
     def move(self, old: Iterable[Span], new: Iterable[Span]) -> bool:
         """Replaces spans, and returns whether nothing overlaps, before or after. If something does, make a new map."""
-        for span in old:
-            del self._spans[bisect.bisect_left(self._spans, span)]
-        for span in new:
-            place = bisect.bisect_left(self._spans, span)
-            neighbours = self._spans[max(place - 1, 0) : place + 1]
-            if any(other.start < span.end and span.start < other.end for other in neighbours):
+        if not self._disjoint:
+            return False
+        starts, end_of = self._starts, self._end_of
+        for start, _, _, _ in old:
+            del starts[bisect_left(starts, start)], end_of[start]
+        for start, end, _, _ in new:
+            place = bisect_left(starts, start)
+            if (place and end_of[starts[place - 1]] > start) or (place < len(starts) and starts[place] < end):
                 return False
-            self._spans.insert(place, span)
-        return self._disjoint
+            starts.insert(place, start)
+            end_of[start] = end
+        return True

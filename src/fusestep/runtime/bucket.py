@@ -154,7 +154,8 @@ class Bucket:
         self._guard = guard.make_guard(indices, list(schema.buffers), schema.other_format_keys, self._table.gradients)
         self._rows = {index: row for row, index in enumerate(indices)}
         for param in params:
-            self.update(param)
+            if param.record:  # a reserved row stays empty
+                self.update(param)
 
     def _place(
         self, number: Number, hyperparameters: Hyperparameters, sums: BarrierSums, kept: KeptNumbers

@@ -81,6 +81,8 @@ class TableLaunch(Launch):
         program, rows, table = self.program, self._rows, self._table
         numel, segment = rows[:, Row.NUMEL], rows[:, Row.SEGMENT]
         self._keys = [buffer.key for buffer in program.buffers]
+        stored = ((which, key) for which, key in enumerate(self._keys) if isinstance(key, str) or key is Role.WEIGHT)
+        self._address_words = [(interface.buffer_word(which), key) for which, key in stored]
         self._in_scratch = {
             interface.buffer_word(which): self._scratch.addresses_of(buffer)
             for which, buffer in enumerate(program.buffers)
@@ -142,12 +144,11 @@ class TableLaunch(Launch):
 
     def update(self, row: int) -> None:
         param = self._params[row]
-        for which, key in enumerate(self._keys):
-            if not isinstance(key, Role) or key is Role.WEIGHT:
-                self._rows[row, interface.buffer_word(which)] = param.addresses.get(key, 0)
+        for word, key in self._address_words:
+            self._rows[row, word] = param.addresses.get(key, 0)
         self._table.rows_changed = True
         self._out_of_order.pop(row, None)
-        if copied := [which for which, key in enumerate(self._keys) if key in param.out_of_order]:
+        if param.out_of_order and (copied := [at for at, key in enumerate(self._keys) if key in param.out_of_order]):
             self._out_of_order[row] = copied
 
     def before_sending(self, tensors: Tensors) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,11 @@ from fusestep.state.conversion import Converter
 from fusestep.state.layout import PLAIN_FORMATS, Layout, first_block_dim
 from fusestep.state.matrices import MatrixStates
 from fusestep.state.schema import Schema, known_buffers, uses_blocks
+from fusestep.state.strides import extent, is_dense
 from fusestep.state.validation import check_indices, dense, gradient_problem, is_sparse
+
+Namer = Callable[[int, tuple[int, ...]], str]
+"""Names a parameter for a message, given its index and its shape. It must hold no tensor."""
 
 
 class Tensors(NamedTuple):
@@ -81,13 +86,23 @@ def _sparse_dims(grad: object) -> int | None:
     return grad.dim() - grad.dense_dim() if isinstance(grad, Tensor) and is_sparse(grad) else None
 
 
-class ParamInfo:
-    """One parameter's layout, buffers and schedule. It holds no tensor, so it keeps no memory alive."""
+def cannot_update(name: str, problem: str | None) -> ValueError:
+    return ValueError(f"{name} cannot be updated: {problem}")
+
+
+class Footprint(NamedTuple):
+    """How the tensors that a step writes lie in memory, apart from their addresses."""
+
+    extents: dict[Name, tuple[int, bool]]  # of those with memory: the bytes from first to last, and whether it is dense
+    out_of_order: frozenset[Name]  # those that kernels see through a copy
+    grad_dtype: torch.dtype | None  # of a gradient that kernels can read in place, if any can be
+
+
+class Description:
+    """The layout, buffers and schedule that like parameters share. It holds no tensor, so it keeps no memory alive."""
 
     def __init__(
         self,
-        index: int,
-        group: int,
         name: str,
         layout: Layout,
         settings: Settings,
@@ -95,14 +110,14 @@ class ParamInfo:
         grad: Any,
         owner: Callable[[], int | None] = lambda: None,
     ) -> None:
-        """`grad` is the gradient or, if there is none yet, the dtype that it is likely to have.
+        """Checks that the parameter with this `name` can be updated, and schedules its update.
 
-        `owner` gives the rank for any matrix state, if it is sharded.
+        `grad` is the gradient or, if there is none yet, the dtype that it is likely to have. `owner` gives the rank for
+        any matrix state, if it is sharded.
         """
-        self.index, self.group, self.name = index, group, name
         self.layout, self.settings, self.schema = layout, settings, schema
         if not isinstance(grad, torch.dtype) and (problem := gradient_problem(grad, layout)):
-            raise self.error(problem)
+            raise cannot_update(name, problem)
         self.grad_dtype: torch.dtype = getattr(grad, "dtype", grad)
         self.sparse_dims = _sparse_dims(grad)
         self.sparse = self.sparse_dims is not None
@@ -124,8 +139,9 @@ class ParamInfo:
             )
         self.schedule = self.scheduled(writes_early=False)
         if self.schedule.matrix_ops or self.update.has_vectors:
-            self._check_matrices()
+            self._check_matrices(name)
         self.matrix_states = MatrixStates(self.schedule.function_ops, layout, dtype_of(schema.plain.storage), owner)
+        self.skips_zeros = self._can_skip_zeros()
         if (
             schema.noisy
             or self.skips_zeros
@@ -133,21 +149,16 @@ class ParamInfo:
             or (self.update.has_vectors and layout.interleaved == 1)
         ):
             layout.follow_logical_order()
-        # `locate` fills these in, once the state exists.
-        self.record: guard.Record | None = None
-        self.addresses: dict[Name, int] = {}
-        self.out_of_order: set[Name] = set()  # tensors that kernels see through a copy
-        self.spans: list[aliasing.Span] = []  # the memory that a step writes
-
-    def error(self, problem: str) -> ValueError:
-        return ValueError(f"{self.name} cannot be updated: {problem}")
+        # For each kind of tiled pass. They go by the whole shape, so that all ranks make the same buckets.
+        self.tiles = tuple((per, tile_for(layout.view(per, local=False))) for per in self.schedule.tiled_domains)
+        self.footprint: Footprint | None = None  # from the first of its parameters to be located
 
     @property
     def own_keys(self) -> set[str]:
         """The keys that its state can have, in any format. Other keys in its entry are a wrapper's or a user's."""
         return known_buffers(self.settings.rule).keys() | self.matrix_states.names
 
-    def _check_matrices(self) -> None:
+    def _check_matrices(self, name: str) -> None:
         layout, owner, whole = self.layout, self.settings.owner, bool(self.schedule.matrix_ops)
         needs_matrix = not all(op.takes_vectors for op in self.schedule.matrix_ops)
         if layout.dtype.is_complex or layout.is_subclass or (needs_matrix and layout.row_dim < 0):
@@ -155,14 +166,14 @@ class ParamInfo:
             remedy = (
                 "give it to another algorithm" if self.settings.rule.built_in else "branch on p.ndim, or leave it out"
             )
-            raise RuntimeError(f"{owner} does not support {kind}, such as {self.name}: {remedy}")
+            raise RuntimeError(f"{owner} does not support {kind}, such as {name}: {remedy}")
         if whole and layout.sharding is not None and not layout.sharding.is_boxes():
-            raise RuntimeError(f"{owner} cannot reassemble {self.name} from {layout.sharding}: use plain shards")
+            raise RuntimeError(f"{owner} cannot reassemble {name} from {layout.sharding}: use plain shards")
         if max(layout.view(Per.ELEMENT)) >= 2**31:
-            raise self.error("it has 2**31 or more rows, columns or matrices: reshape it")
+            raise cannot_update(name, "it has 2**31 or more rows, columns or matrices: reshape it")
         for op in self.schedule.matrix_ops:
             if problem := op.problem(*self.matrix_shape):
-                raise self.error(problem)
+                raise cannot_update(name, problem)
 
     def scheduled(self, writes_early: bool) -> Schedule:
         gradient = PLAIN_FORMATS[self.read_dtype].buffers(Role.GRADIENT)[0]
@@ -175,14 +186,8 @@ class ParamInfo:
         by_shape = any(callable(state.when) or PER_WORDS[state.per] in VECTORS for state in rule.states)
         return by_shape or self.update.asked_ndim or self.update.has_vectors or FieldKind.SIZE in kinds
 
-    @property
-    def tiles(self) -> tuple[tuple[Per, Tile], ...]:
-        """For each kind of tiled pass. They go by the whole shape, so that all ranks make the same buckets."""
-        return tuple((per, tile_for(self.layout.view(per, local=False))) for per in self.schedule.tiled_domains)
-
-    @property
-    def skips_zeros(self) -> bool:
-        """Whether the rows that its sparse gradient leaves out need no update."""
+    def _can_skip_zeros(self) -> bool:
+        """Tells whether the rows that its sparse gradient leaves out need no update."""
         layout, formats = self.layout, self.schema.formats
         visits_all = any(transform.visits_all_rows for transform in self.settings.transforms)
         if not (self.sparse_dims and self.settings.ignores_zeros) or visits_all or layout.dtype.is_complex:
@@ -192,7 +197,7 @@ class ParamInfo:
 
     @cached_property
     def listed_view(self) -> View:
-        """With a row for each thing that its sparse gradient may list."""
+        """The view with a row for each thing that its sparse gradient may list."""
         shape, dims = self.layout.shape, self.sparse_dims
         return View(1, math.prod(shape[:dims]), math.prod(shape[dims:]))
 
@@ -204,6 +209,67 @@ class ParamInfo:
     def batch_key(self) -> tuple[tuple[int, ...], ...]:
         """Matrices can share a batch if this is equal. A function may use their shape before flattening."""
         return self.matrix_shape, self.layout.matrix_dims if self.schedule.function_ops else ()
+
+    def takes(self, grad: Any) -> bool:
+        """Tells whether its kernels can use this gradient, if need be through a copy."""
+        if gradient_problem(grad, self.layout):
+            return False
+        return grad.dtype == self.grad_dtype and _sparse_dims(grad) == self.sparse_dims
+
+    def footprint_of(self, tensors: Tensors, index: int) -> Footprint:
+        """Measures the weights and the state of one of its parameters."""
+        layout, extents, out_of_order = self.layout, {}, set()
+        for buffer in self.schedule.buffers:
+            shard = torch_compat.local(tensors.stored(index, buffer.key))
+            if not torch_compat.has_memory(shard):
+                continue
+            extents[buffer.key] = extent(shard), is_dense(shard)
+            # Encoded buffers have shapes of their own, and are always made in order.
+            if buffer.per is Per.ELEMENT and not buffer.suffix and not layout.in_order(shard):
+                out_of_order.add(buffer.key)
+        is_streamed = layout.gradient_on_host or layout.weights_on_host
+        in_place = not (self.sparse or layout.opaque or is_streamed or Role.WEIGHT in out_of_order)
+        return Footprint(extents, frozenset(out_of_order), self.grad_dtype if in_place else None)
+
+
+def _shared(name: str) -> Any:
+    return property(attrgetter(f"description.{name}"))
+
+
+class ParamInfo:
+    """One parameter: its description, its place among the others and, once it is located, its addresses."""
+
+    layout: Layout = _shared("layout")
+    settings: Settings = _shared("settings")
+    schema: Schema = _shared("schema")
+    update: Update = _shared("update")
+    schedule: Schedule = _shared("schedule")
+    scheduled: Callable[..., Schedule] = _shared("scheduled")
+    tiles: tuple[tuple[Per, Tile], ...] = _shared("tiles")
+    own_keys: set[str] = _shared("own_keys")
+    matrix_states: MatrixStates = _shared("matrix_states")
+    matrix_shape: tuple[int, int] = _shared("matrix_shape")
+    batch_key: tuple[tuple[int, ...], ...] = _shared("batch_key")
+    takes: Callable[[Any], bool] = _shared("takes")
+    read_dtype: torch.dtype = _shared("read_dtype")
+    sparse_dims: int | None = _shared("sparse_dims")
+    skips_zeros: bool = _shared("skips_zeros")
+    listed_view: View = _shared("listed_view")
+
+    # `locate` sets these, once the state exists.
+    record: guard.Record | None = None
+    addresses: Mapping[Name, int] = {}
+    out_of_order: Collection[Name] = ()
+
+    def __init__(self, description: Description, index: int, group: int, namer: Namer) -> None:
+        self.description, self.index, self.group, self._namer = description, index, group, namer
+
+    @property
+    def name(self) -> str:
+        return self._namer(self.index, self.layout.shape)
+
+    def error(self, problem: str) -> ValueError:
+        return cannot_update(self.name, problem)
 
     def field(self, field: Field) -> int:
         """Returns one of the integers that its graph may read."""
@@ -220,31 +286,29 @@ class ParamInfo:
             return sharding.box(layout.shape).offsets[layout.dims([axis])[0]]
         return sharding.position(layout.shape)[field]
 
-    def takes(self, grad: Any) -> bool:
-        """Tells whether its kernels can use this gradient, if need be through a copy."""
-        return not gradient_problem(grad, self.layout) and (grad.dtype, _sparse_dims(grad)) == (
-            self.grad_dtype,
-            self.sparse_dims,
-        )
+    def locate(self, tensors: Tensors, is_fresh: bool = False) -> None:
+        """Notes where its tensors are now. State that `is_fresh` has just been allocated, and so overlaps nothing.
 
-    def locate(self, tensors: Tensors) -> None:
-        """Notes where its tensors are now. They must have been checked against the layout."""
-        layout, weight, entry = self.layout, tensors.weights[self.index], tensors.entry(self.index)
-        for buffer in self.schedule.buffers:
-            key = buffer.key
-            tensor = torch_compat.local(entry[key] if isinstance(key, str) else weight)
-            if not torch_compat.has_memory(tensor):
-                continue
-            # Encoded buffers have shapes of their own, and are always made in order.
-            if buffer.per is Per.ELEMENT and not buffer.suffix and not layout.in_order(tensor):
-                self.out_of_order.add(key)
-            self.addresses[key] = tensor.data_ptr()
-            self.spans += aliasing.spans_of(tensor, self.index)
-        if aliasing.overlaps_itself(self.spans):
+        They must have been checked against the layout. If the description is shared, it must hold all of the state.
+        """
+        description, weight, entry = self.description, tensors.weights[self.index], tensors.entry(self.index)
+        if (footprint := description.footprint) is None:
+            footprint = description.footprint = description.footprint_of(tensors, self.index)
+        addresses = {}
+        for key in footprint.extents:
+            addresses[key] = aliasing.start_of(torch_compat.local(entry[key] if isinstance(key, str) else weight))
+        self.addresses, self.out_of_order = addresses, footprint.out_of_order
+        if not is_fresh and aliasing.overlaps_itself(self.spans):
             raise self.error("its weights and state tensors share memory. Clone them apart")
-        is_streamed = layout.gradient_on_host or layout.weights_on_host
-        in_place = not (self.sparse or layout.opaque or is_streamed or Role.WEIGHT in self.out_of_order)
-        self.record = guard.record(weight, entry, self.schema.buffers, self.grad_dtype if in_place else None)
+        self.record = guard.record(weight, entry, description.schema.buffers, footprint.grad_dtype)
+
+    @property
+    def spans(self) -> list[aliasing.Span]:
+        """The memory that a step writes."""
+        if not self.addresses or (footprint := self.description.footprint) is None:
+            return []
+        pairs = zip(self.addresses.values(), footprint.extents.values(), strict=True)
+        return [(start, start + size, self.index, dense) for start, (size, dense) in pairs if size]
 
     def converter(self, weight: Tensor, own: Mapping[str, Any]) -> Converter:
         return Converter(weight, self.layout, self.schema, self.matrix_states, own)

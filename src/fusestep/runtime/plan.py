@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -20,7 +20,7 @@ from fusestep.language.schedule import Schedule
 from fusestep.language.scheduler import schedule
 from fusestep.language.update import GRADIENT, Update
 from fusestep.options.transform import Transform
-from fusestep.runtime.aliasing import MemoryMap
+from fusestep.runtime.aliasing import MemoryMap, Span
 from fusestep.runtime.barriers import BarrierSums, has_vector_terms
 from fusestep.runtime.bucket import Bucket, Publish, bucket_key, sort_into_buckets
 from fusestep.runtime.hyperparameters import Hyperparameters
@@ -45,6 +45,10 @@ def _place(param: ParamInfo) -> tuple[Any, ...]:
     """Returns what must be equal for one ParamInfo to take another's row."""
     layout = param.layout
     return param.index, bucket_key(param), layout.shape, layout.local_shape, layout.dtype, layout.sharding
+
+
+def _spans(params: Iterable[ParamInfo]) -> list[Span]:
+    return [span for param in params if param.record for span in param.spans]
 
 
 class Plan:
@@ -81,21 +85,29 @@ class Plan:
 
     def replace(self, new: Mapping[int, ParamInfo | None], tensors: Tensors, hyperparameters: Hyperparameters) -> None:
         """Takes new ParamInfos. One that has been located can be stepped, and the others only reserve a row."""
-        pairs = [(self.params.pop(index, None), param) for index, param in new.items()]
-        self.params |= {index: param for index, param in new.items() if param}
-        kept = [(a, b) for a, b in pairs if a and b and a.index in self._bucket_of and _place(a) == _place(b)]
-        old_spans, new_spans = ([span for pair in kept for span in pair[side].spans] for side in (0, 1))
-        if pairs and len(kept) == len(pairs) and self._memory.move(old_spans, new_spans):
-            for _, param in kept:
+        old = [self.params.pop(index) for index in new if index in self.params]
+        params = [param for param in new.values() if param]
+        self.params |= {param.index: param for param in params}
+        if new and len(old) == len(params) == len(new) and self._can_take_rows(old, params):
+            for param in params:
                 self._bucket_of[param.index].update(param)
         else:
             self._regroup(tensors, hyperparameters)
         if self.check(tensors):
             raise RuntimeError("the optimizer's tensors changed during step(): do not change them from another thread")
 
+    def _can_take_rows(self, old: list[ParamInfo], new: list[ParamInfo]) -> bool:
+        """Tells whether each new one can take the row of the old one. If so, the map of memory has followed them."""
+        if not all(param.index in self._bucket_of for param in old):
+            return False
+        one_of_each = {(a.description, b.description): (a, b) for a, b in zip(old, new, strict=True)}
+        if any(_place(a) != _place(b) for a, b in one_of_each.values()):
+            return False
+        return self._memory.move(_spans(old), _spans(new))
+
     def _regroup(self, tensors: Tensors, hyperparameters: Hyperparameters) -> None:
         params = [self.params[index] for index in sorted(self.params)]
-        self._memory: MemoryMap = MemoryMap(span for param in params for span in param.spans)
+        self._memory: MemoryMap = MemoryMap(_spans(params))
         self.home = home_device(tensors.weights)
         devices = list(dict.fromkeys([self.home, *(param.layout.scalar_device for param in params)]))
         barriers = {schedule.barriers for schedule in {self._without_a_rule, *(param.schedule for param in params)}}

@@ -41,13 +41,14 @@ class Planner:
         self.plan: Plan | None = None
         self.captured: list[Plan] = []  # a graph's replays read their tables for as long as the optimizer lives
         self._outline: object = None
-        self._repeats: dict[int, int] = {}
+        self.repeats: dict[int, int] = {}
+        self._ids: list[int] = []  # of the parameters, when the repeats were last looked for
 
     def plan_for(
         self, outline: object, tensors: Tensors, numbers: Hyperparameters, describe: Describe, capturing: bool = False
     ) -> Plan:
         """Returns a plan that is ready to run. One lasts for as long as `outline` stays equal."""
-        for index, first in self._repeats.items():
+        for index, first in self.repeats.items():
             if index < len(tensors.keys) and tensors.keys[index] is tensors.keys[first]:
                 tensors.grads[index] = None
         plan = self.plan if outline == self._outline else None
@@ -70,13 +71,16 @@ class Planner:
     def _replan(
         self, plan: Plan | None, stale: list[int], tensors: Tensors, numbers: Hyperparameters, describe: Describe
     ) -> Plan:
-        repeats = find_repeats(tensors.keys)
-        if plan is None or plan in self.captured or repeats != self._repeats:
-            plan = self._new_plan(len(tensors.keys))
-            stale, self._repeats = plan.check(tensors), repeats
+        # A new repeat matters once it has a gradient, and then it is stale where another parameter was listed.
+        keys, repeats = tensors.keys, self.repeats
+        if plan is None or repeats or any(id(keys[index]) != self._ids[index] for index in stale):
+            repeats, self._ids = find_repeats(keys), list(map(id, keys))
+        if plan is None or plan in self.captured or repeats != self.repeats:
+            plan = self._new_plan(len(keys))
+            stale, self.repeats = plan.check(tensors), repeats
             for index in repeats:
                 tensors.grads[index] = None
-        without_state = [tensors.keys[index] for index in stale if tensors.keys[index] not in tensors.state]
+        without_state = [keys[index] for index in stale if keys[index] not in tensors.state]
         try:
             params = {param.index: param for param in describe([index for index in stale if index not in repeats])}
             plan.replace({index: params.get(index) for index in stale}, tensors, numbers)

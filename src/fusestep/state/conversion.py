@@ -32,8 +32,22 @@ def _in_rows(tensors: list[Tensor]) -> Iterable[Sequence[Tensor]]:
     return zip(*(tensor.chunk(pieces) for tensor in tensors), strict=True)
 
 
+def fresh_entries(
+    params: Sequence[Tensor], layout: Layout, schema: Schema, matrix_states: MatrixStates, group: Group
+) -> list[Entry]:
+    """Creates the state of like parameters that have none."""
+    entries: list[Entry] = [{} for _ in params]
+    for key, buffer in schema.buffers.items():
+        for entry, zeros in zip(entries, layout.zeros_for_each(buffer, params), strict=True):
+            entry[key] = zeros
+    if schema.may_start_nonzero or matrix_states:
+        for param, entry in zip(params, entries, strict=True):
+            Converter(param, layout, schema, matrix_states, own={}).set_first_values(entry, group)
+    return entries
+
+
 class Converter:
-    """The entry must have passed `entry_problem`. Only the tensors in `own` may be kept without copying."""
+    """Makes one parameter's entry. An old one must have passed `entry_problem`, and is copied unless in `own`."""
 
     def __init__(
         self, param: Tensor, layout: Layout, schema: Schema, matrix_states: MatrixStates, own: Mapping[str, Any]
@@ -41,6 +55,14 @@ class Converter:
         self._param, self._layout, self._schema, self._own = param, layout, schema, own
         self._matrix_states = matrix_states
         self.writes: list[Call] = []  # to make along with storing the new entry: they may round the weights anew
+
+    def set_first_values(self, zeros: Entry, group: Group) -> None:
+        """Completes an entry that has all of the schema's buffers, as zeros."""
+        schema = self._schema
+        for state in schema.may_start_nonzero:
+            if (values := self._first_values(state, {}, group)) is not None:
+                self._encode(state.name, schema.formats[state.name], values, zeros)
+        zeros |= self._matrix_states.converted({}, {}, partial(schema.rule.first_value, group))
 
     def convert(self, old: Mapping[str, Any], group: Group, weights_are_loaded: bool = True) -> Entry:
         """Returns the entry in the schema's formats. Keys that are not ours come along as they are.
@@ -129,15 +151,21 @@ class Converter:
     def _store(self, name: Name, stored_as: Format, values: Tensor | None) -> Entry:
         """Encodes the values, or zeros, into new buffers. In every format, zero bytes mean zero."""
         new = {key: self._layout.zeros(b, self._param) for key, b in buffers_by_key(name, stored_as).items()}
-        shards, buffer = list(map(torch_compat.local, new.values())), stored_as.buffers(name)[0]
-        if values is not None and is_encoded(stored_as):
-            for source, *targets in _in_rows([self._own_part(values, buffer), *shards]):
-                encoded = [target.contiguous() for target in targets]
-                convert(FP32, [source.to(targets[0].device, torch.float32)], stored_as, encoded, self._layout.segment)
-                torch_compat.copy_each(targets, encoded)
-        elif values is not None:
-            shards[0].copy_(self._own_part(values, buffer))
+        if values is not None:
+            self._encode(name, stored_as, values, new)
         return new
+
+    def _encode(self, name: Name, stored_as: Format, values: Tensor, entry: Entry) -> None:
+        """Writes the values to their buffers in the entry."""
+        shards = [torch_compat.local(entry[key]) for key in buffers_by_key(name, stored_as)]
+        values = self._own_part(values, stored_as.buffers(name)[0])
+        if not is_encoded(stored_as):
+            shards[0].copy_(values)
+            return
+        for source, *targets in _in_rows([values, *shards]):
+            encoded = [target.contiguous() for target in targets]
+            convert(FP32, [source.to(targets[0].device, torch.float32)], stored_as, encoded, self._layout.segment)
+            torch_compat.copy_each(targets, encoded)
 
     def _adopt(self, key: str, tensor: Tensor, buffer: Buffer) -> Tensor:
         if self._own.get(key) is tensor and self._layout.holds(tensor, buffer):
@@ -147,7 +175,7 @@ class Converter:
         return copy
 
     def _own_part(self, tensor: Tensor, buffer: Buffer) -> Tensor:
-        """This rank's share of a tensor that is sharded like the buffer, or whole."""
+        """Returns this rank's share of a tensor that is sharded like the buffer, or whole."""
         sharding = self._layout.sharding_of(buffer)
         if sharding is None or torch_compat.is_dtensor(tensor):
             tensor = torch_compat.local(tensor).detach()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import repeat
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,8 +59,38 @@ def fill(tensor: Tensor, value: float | Tensor) -> None:
         tensor.fill_(float(value))
 
 
+def signature(tensor: object) -> Hashable | None:
+    """Returns all that a `Layout` and the checks of weights and gradients read from a tensor. It holds no tensor.
+
+    It is None for one that is not plain, which may differ from others in ways that only its class knows.
+    """
+    if not isinstance(tensor, Tensor):
+        return None
+    shard = torch_compat.local(tensor)
+    if not torch_compat.is_plain(shard):
+        return None
+    # Meshes that compare equal may still have other process groups.
+    sharding = None if shard is tensor else Sharding.of(tensor)
+    whole = sharding and (tensor.shape, sharding, id(sharding.mesh))
+    on_host = host_weight(tensor)
+    link = on_host and on_host.link
+    return shard.shape, shard.stride(), tensor.dtype, shard.device, is_backed(shard), whole, link
+
+
+class _Stored(NamedTuple):
+    """What a buffer's local tensor is like, and how it is sharded."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    device: torch.device
+    is_offloaded: bool
+    is_opaque: bool
+    sharding: Sharding | None
+
+
 class Layout:
-    """Describes a parameter without keeping it alive."""
+    """Describes a parameter without keeping it alive. Whatever it reads of the parameter must be in `signature`."""
 
     def __init__(
         self, param: Tensor, flattens: bool = False, offload: str | None = None, gradient_stays: bool = False
@@ -84,10 +116,12 @@ class Layout:
         self.link = host.link_to(self.device) if self.weights_on_host or self.state_on_host else None
         dense = not self.opaque and self.link is None and is_dense(shard)
         self.strides: Shape = shard.stride() if dense else contiguous_strides(self.local_shape)
+        self._stored: dict[Buffer, _Stored] = {}
 
     def follow_logical_order(self) -> None:
-        """Blocks, rounding noise and matrices go by index, so they need the elements in index order."""
+        """Puts the elements in index order, which blocks, rounding noise and matrices need."""
         self.strides = contiguous_strides(self.local_shape)
+        self._stored.clear()
 
     @property
     def is_subclass(self) -> bool:
@@ -216,43 +250,62 @@ class Layout:
             return _CPU
         return self.scalar_device if buffer.per is Per.TENSOR else self.device
 
-    def _local_form(self, buffer: Buffer) -> tuple[Shape, Shape, torch.dtype]:
+    def _stored_as(self, buffer: Buffer) -> _Stored:
+        if known := self._stored.get(buffer):
+            return known
         shape, dtype = self.shape_of(buffer, local=True), getattr(torch, buffer.dtype)
         assert shape is not None
         if buffer.per is not Per.ELEMENT:
-            return shape, contiguous_strides(shape), dtype
-        if shape != self.local_shape:
-            return shape, (*(stride * shape[-1] for stride in self.strides), 1), dtype
-        return shape, self.strides, self.dtype if self.dtype.is_complex else dtype
+            strides = contiguous_strides(shape)
+        elif shape != self.local_shape:  # a last dimension has the pieces of each value
+            strides = (*(stride * shape[-1] for stride in self.strides), 1)
+        else:
+            strides, dtype = self.strides, self.dtype if self.dtype.is_complex else dtype
+        is_opaque = self.opaque and buffer.per is not Per.TENSOR
+        self._stored[buffer] = _Stored(
+            shape, strides, dtype, self.device_of(buffer), self.is_on_host(buffer), is_opaque, self.sharding_of(buffer)
+        )
+        return self._stored[buffer]
 
     def bytes_of(self, buffer: Buffer) -> int:
-        shape, _, dtype = self._local_form(buffer)
-        return math.prod(shape) * dtype.itemsize
+        stored = self._stored_as(buffer)
+        return math.prod(stored.shape) * stored.dtype.itemsize
 
     def zeros(self, buffer: Buffer, param: Tensor) -> Tensor:
-        shape, strides, dtype = self._local_form(buffer)
-        if self.opaque and buffer.per is not Per.TENSOR:
+        shape, strides, dtype, device, is_offloaded, is_opaque, sharding = self._stored_as(buffer)
+        if is_opaque:
             shard = torch_compat.local(param).new_zeros(shape, dtype=dtype)
-        elif self.link is not None and self.is_on_host(buffer):
+        elif self.link is not None and is_offloaded:
             shard = self.link.zeros(shape, dtype, buffer.key)
         else:
-            shard = torch.empty_strided(shape, strides, dtype=dtype, device=self.device_of(buffer)).zero_()
-        sharding = self.sharding_of(buffer)
+            shard = torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
         return shard if sharding is None else sharding.wrap(shard, self.shape_of(buffer) or ())
+
+    def zeros_for_each(self, buffer: Buffer, params: Sequence[Tensor]) -> list[Tensor]:
+        """Returns `zeros` for each of some parameters with this layout. Each has a storage of its own."""
+        stored = self._stored_as(buffer)
+        if stored.is_opaque or stored.is_offloaded or stored.sharding:
+            return [self.zeros(buffer, param) for param in params]
+        first = self.zeros(buffer, params[0])
+        return [first, *map(torch.zeros_like, repeat(first, len(params) - 1))]  # which has few arguments to parse
 
     def holds(self, tensor: object, buffer: Buffer) -> bool:
         """Tells whether a kernel may be given this tensor as the buffer."""
-        if not isinstance(tensor, Tensor) or Sharding.of(tensor) != self.sharding_of(buffer):
+        if not isinstance(tensor, Tensor):
+            return False
+        shape, strides, dtype, device, is_offloaded, is_opaque, sharding = self._stored_as(buffer)
+        if Sharding.of(tensor) != sharding:
             return False
         shard = torch_compat.local(tensor)
-        shape, strides, dtype = self._local_form(buffer)
         if buffer.per is Per.TENSOR and shard.shape == (1,):  # as code that shares its counts between processes has
             shape, strides = (1,), (1,)
-        if (shard.shape, shard.dtype, shard.device) != (shape, dtype, self.device_of(buffer)):
+        if (shard.shape, shard.dtype, shard.device) != (shape, dtype, device):
             return False
-        if not torch_compat.is_plain(shard) or (self.opaque and buffer.per is not Per.TENSOR):
-            return self.opaque and buffer.per is not Per.TENSOR
-        if self.link is not None and self.is_on_host(buffer) and not self.link.is_pinned(shard):
+        if is_opaque:
+            return True
+        if not torch_compat.is_plain(shard):
+            return False
+        if self.link is not None and is_offloaded and not self.link.is_pinned(shard):
             return False
         aligned = shard.storage_offset() * shard.itemsize % buffer.storage.size == 0
         return bool(aligned) and same_strides(shard, strides) and is_backed(shard)

@@ -107,12 +107,16 @@ class Schema:
         self.plain = FP64 if self.formats[Role.WEIGHT] == FP64 else FP32
         self.noisy = any(each.noisy for each in self.formats.values())
         self.buffers = {key: buffer for pair in formats for key, buffer in buffers_by_key(*pair).items()}
+        states = (state for state in (*rule.own_states, *OPTION_STATES.values()) if state.name in self.formats)
+        self.may_start_nonzero = [state for state in states if state.weights or state.init != 0]
         # If the state has one of these too, the kernel's own buffers may be out of date.
         known = known_buffers(rule).items()
         self.other_format_keys = tuple(key for key, b in known if b.name in self.formats and key not in self.buffers)
 
     def describes(self, entry: Mapping[str, Any], layout: Layout) -> bool:
         """Tells whether kernels can use the entry as it is."""
+        if len(entry) < len(self.buffers):
+            return False
         if not all(layout.holds(entry.get(key), buffer) for key, buffer in self.buffers.items()):
             return False
         return len(entry) == len(self.buffers) or entry.keys().isdisjoint(self.other_format_keys)

@@ -96,12 +96,16 @@ class StateStore(dict[Any, Any]):
 
     def __missing__(self, key: Any) -> StoredEntry:
         """Returns an entry that is not stored yet. Whoever holds it has the one that the state will be put in."""
-        entry = self._looked_at.get(id(key))
-        if entry is None or entry._home is None:
+        if (entry := self.held_entry(key)) is None:
             entry = StoredEntry()
             entry._home = (self, key)
             self._looked_at[id(key)] = entry
         return entry
+
+    def held_entry(self, key: Any) -> StoredEntry | None:
+        """Returns the entry that someone has looked at and still holds, if it is not stored yet."""
+        entry = self._looked_at.get(id(key)) if self._looked_at else None
+        return None if entry is None or entry._home is None else entry
 
     def setdefault(self, key: Any, default: Any = None, /) -> Any:
         if key not in self and isinstance(default, dict) and (held := self._looked_at.get(id(key))) is not None:
@@ -124,9 +128,16 @@ class StateStore(dict[Any, Any]):
 
 
 def replace_entry(state: dict[Any, Any], key: Any, new: Mapping[str, Any], also: Sequence[Call] = ()) -> None:
-    """Replaces an entry's contents at once. It stays the same dict, which users may hold."""
-    if (entry := dict.get(state, key)) is None:
-        entry = state.__missing__(key) if isinstance(state, StateStore) else StoredEntry()
+    """Replaces an entry's contents at once. It stays the same dict, which users may hold.
+
+    `also` are writes that go with converting it, so an entry that does not exist has none.
+    """
+    entry = dict.get(state, key)
+    if entry is None and isinstance(state, StateStore):
+        entry = state.held_entry(key)
+    if entry is None:
+        state[key] = StoredEntry(new)
+        return
     run_calls([*also, entry.clear, partial(dict.update, entry, new)])
     state[key] = entry
     if isinstance(entry, StoredEntry):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import warnings
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -21,16 +23,19 @@ from fusestep.offload import host
 from fusestep.options import GROUP_OPTIONS, OPTION_STATES, Config
 from fusestep.options.arguments import check_choice
 from fusestep.runtime.hyperparameters import Settings
-from fusestep.runtime.params import ParamInfo, Tensors, traced
-from fusestep.runtime.planner import find_repeats
+from fusestep.runtime.params import Description, Namer, ParamInfo, Tensors, cannot_update, traced
 from fusestep.sharding.flat import flat_shard_problem, fsdp1_can_save, has_flat_shards
 from fusestep.sharding.owners import owners_of
+from fusestep.state.conversion import fresh_entries
 from fusestep.state.decoding import absorb_hidden_bits
-from fusestep.state.layout import Layout, gradient_dtype
-from fusestep.state.schema import buffers_by_key, choose_schema, find_format, without_outdated
+from fusestep.state.layout import Layout, gradient_dtype, signature
+from fusestep.state.schema import Entry, buffers_by_key, choose_schema, find_format, without_outdated
 from fusestep.state.store import replace_entry, tensors_in
 from fusestep.state.validation import entry_problem, is_shared, is_sparse, write_problem
-from fusestep.step.groups import check_forms, param_name, trained
+from fusestep.step.groups import check_forms, name_in_group, param_name, trained
+
+Descriptions = WeakValueDictionary[tuple[Any, ...], Description]
+"""One optimizer's, by all that they were made from. Each lasts only as long as a ParamInfo has it."""
 
 
 class Warner:
@@ -64,6 +69,7 @@ class Describer:
         config: Config,
         gradients: Gradients,
         warn_once: Warner,
+        descriptions: Descriptions,
         in_backward: bool = False,
     ) -> None:
         for index, (group, each) in enumerate(zip(groups, settings, strict=True)):
@@ -72,24 +78,48 @@ class Describer:
                 check_choice(name, getattr(each, name), choices)
         self._groups, self._settings, self._tensors = groups, settings, tensors
         self.config, self._gradients, self._warn_once = config, gradients, warn_once
-        self._in_backward = in_backward
+        self._descriptions, self._in_backward = descriptions, in_backward
         self._starts = [0, *accumulate(len(group["params"]) for group in groups)]
+        self._namers: dict[int, Namer] = {}
 
-    def _position(self, index: int) -> tuple[int, int]:
-        group = bisect_right(self._starts, index) - 1
-        return group, index - self._starts[group]
+    def _group_of(self, index: int) -> int:
+        return bisect_right(self._starts, index) - 1
 
     def name(self, index: int) -> str:
-        group, place = self._position(index)
-        return param_name(self._groups[group], group, place)
+        group = self._group_of(index)
+        return param_name(self._groups[group], group, index - self._starts[group])
+
+    def _namer(self, group: int) -> Namer:
+        if group not in self._namers:
+            names = self._groups[group].get("param_names", ())
+            self._namers[group] = partial(name_in_group, names, group, self._starts[group])
+        return self._namers[group]
 
     def param(self, index: int) -> ParamInfo:
         """Decides its formats and its schedule. It does not look at the state."""
+        if (param := self._param_if_writable(index)) is None:
+            raise cannot_update(self.name(index), write_problem(self._tensors.weights[index]))
+        return param
+
+    def _param_if_writable(self, index: int) -> ParamInfo | None:
+        """Takes the description of a like parameter, which has passed the same checks, or makes one."""
         weight, grad = self._tensors.weights[index], self._tensors.grads[index]
-        if problem := write_problem(weight):
-            raise ValueError(f"{self.name(index)} cannot be updated: {problem}")
-        group = self._position(index)[0]
+        group = self._group_of(index)
         settings = self._settings[group]
+        signatures = signature(weight), gradient_dtype(weight) if grad is None else signature(grad)
+        key = signatures, settings, self._in_backward, type(self._gradients)
+        description = self._descriptions.get(key)
+        if description is None:
+            if write_problem(weight):
+                return None
+            description = self._describe(index, settings)
+            # The rank that owns matrix state differs from one parameter to the next.
+            if None not in signatures and description.matrix_states.owner is None:
+                self._descriptions[key] = description
+        return ParamInfo(description, index, group, self._namer(group))
+
+    def _describe(self, index: int, settings: Settings) -> Description:
+        weight, grad = self._tensors.weights[index], self._tensors.grads[index]
         gradient_stays = self._in_backward or (isinstance(grad, Tensor) and is_sparse(grad))
         layout = Layout(weight, settings.flattens, settings.offload, gradient_stays)
         in_use, has_blocks = settings.states_for(layout.shape), layout.has_blocks
@@ -101,9 +131,7 @@ class Describer:
         if for_gradient := self._gradients.transforms(layout):
             settings = settings._replace(transforms=(*settings.transforms, *for_gradient))
         grad_or_dtype = gradient_dtype(weight) if grad is None else grad
-        return ParamInfo(
-            index, group, self.name(index), layout, settings, schema, grad_or_dtype, lambda: self._owners[index]
-        )
+        return Description(self.name(index), layout, settings, schema, grad_or_dtype, lambda: self._owners[index])
 
     @cached_property
     def _owners(self) -> list[int | None]:
@@ -115,23 +143,32 @@ class Describer:
         entry = self._tensors.entry(param.index)
         return param.schema.describes(entry, param.layout) and param.matrix_states.are_in(entry)
 
-    def params_for_a_step(self, indices: list[int]) -> list[ParamInfo]:
-        """Describes them for a planner. A parameter with no gradient keeps a row if one may come."""
-        tensors = self._tensors
-        if repeats := find_repeats(tensors.keys):
+    def params_for_a_step(self, indices: list[int], repeats: Collection[int]) -> list[ParamInfo]:
+        """Describes them for a planner, and locates those that have state or a gradient."""
+        if repeats:
             self._warn_once(f"{self.name(min(repeats))} is listed more than once, and is updated once")
-        params = [self.param(i) for i in indices if tensors.grads[i] is not None or self._may_get_a_gradient(i)]
+        tensors, params = self._tensors, []
+        for index in indices:
+            if tensors.grads[index] is not None:
+                params.append(self.param(index))
+            elif self._may_get_a_gradient(index) and (reserved := self._param_if_writable(index)):
+                params.append(reserved)
         self._check_flat_shards(params)
-        is_ready = {param: self.is_ready(param) for param in params}
-        unready = [param for param in params if not is_ready[param] and tensors.grads[param.index] is not None]
-        self._make_state(unready)
-        for param in [*filter(is_ready.get, params), *unready]:
+        ready, unready = [], []
+        for param in params:
+            if self.is_ready(param):
+                ready.append(param)
+            elif tensors.grads[param.index] is not None:
+                unready.append(param)
+        converted = self._make_state(unready)
+        for param in ready:
             param.locate(tensors)
+        for param in unready:
+            param.locate(tensors, is_fresh=param not in converted)
         return params
 
     def _may_get_a_gradient(self, index: int) -> bool:
-        weight = self._tensors.weights[index]
-        return bool(weight.requires_grad or self._tensors.entry(index)) and not write_problem(weight)
+        return bool(self._tensors.weights[index].requires_grad or self._tensors.entry(index))
 
     @safe_after_fork
     @torch.inference_mode(False)  # state made under it could not be changed outside it
@@ -143,14 +180,39 @@ class Describer:
         self._make_state([param for param in params if not self.is_ready(param)], sharing)
         return params
 
-    def _make_state(self, params: list[ParamInfo], sharing: bool = False) -> None:
-        self.check_state(params)
-        absorb_hidden_bits([(self._tensors.weights[each.index], self._tensors.entry(each.index)) for each in params])
+    def _make_state(self, params: list[ParamInfo], sharing: bool = False) -> Collection[ParamInfo]:
+        """Creates or converts their state. Returns those that had some."""
+        weights, _, state, keys = self._tensors
+        old = {param: entry for param in params if (entry := self._tensors.entry(param.index))}
+        self._check_entries(old)
+        self.check_host_memory(params)
+        absorb_hidden_bits([(weights[param.index], entry) for param, entry in old.items()])
+        fresh = self._fresh_entries(param for param in params if param not in old)
         for param in params:
-            self._make_ready(param, sharing)
+            if param in old:
+                self._convert(param, sharing)
+            else:
+                replace_entry(state, keys[param.index], fresh[param.index])
+        return old.keys()
+
+    def _fresh_entries(self, params: Iterable[ParamInfo]) -> dict[int, Entry]:
+        """Creates state for these, by index. Like parameters get theirs together."""
+        alike: dict[tuple[Description, int], list[int]] = defaultdict(list)
+        for param in params:
+            alike[param.description, param.group].append(param.index)
+        entries: dict[int, Entry] = {}
+        for (each, group), indices in alike.items():
+            weights = [self._tensors.weights[index] for index in indices]
+            new = fresh_entries(weights, each.layout, each.schema, each.matrix_states, self._groups[group])
+            entries.update(zip(indices, new, strict=True))
+        return entries
 
     def check_state(self, params: list[ParamInfo]) -> None:
         """Refuses state that cannot be made ready."""
+        self._check_entries(params)
+        self.check_host_memory(params)
+
+    def _check_entries(self, params: Iterable[ParamInfo]) -> None:
         for param in params:
             entry = without_outdated(self._tensors.entry(param.index), param.settings.rule, param.layout.shape)
             if not entry:
@@ -158,15 +220,13 @@ class Describer:
             problem = entry_problem(entry, param.settings.rule, param.layout)
             if problem := problem or param.matrix_states.problem(entry, has_begun=False):
                 raise param.error(f"{problem}. To start its state afresh, delete optimizer.state[parameter]")
-        self.check_host_memory(params)
 
     def check_host_memory(self, params: Iterable[ParamInfo]) -> None:
         """Refuses if there is no room for the offloaded state that they do not have yet."""
         needed = 0
         for param in params:
-            entry, layout = self._tensors.entry(param.index), param.layout
-            if layout.link is not None:
-                buffers = param.schema.buffers.items()
+            if (layout := param.layout).link is not None:
+                entry, buffers = self._tensors.entry(param.index), param.schema.buffers.items()
                 needed += layout.host_bytes(each for key, each in buffers if not layout.holds(entry.get(key), each))
                 needed += 0 if param.matrix_states.are_in(entry) else param.matrix_states.host_bytes
         host.check_room(needed)
@@ -182,10 +242,10 @@ class Describer:
         replace_entry(self._tensors.state, self._tensors.keys[param.index], entry | zeros)
         return True
 
-    def _make_ready(self, param: ParamInfo, sharing: bool) -> None:
-        """Creates what is missing and converts the rest."""
+    def _convert(self, param: ParamInfo, sharing: bool) -> None:
+        """Converts the state that it has, and creates the rest."""
         entry = self._tensors.entry(param.index)
-        if entry and param.layout.link is not None:
+        if param.layout.link is not None:
             param.layout.link.wait()
         old = without_outdated(entry, param.settings.rule, param.layout.shape)
         converter = param.converter(self._tensors.weights[param.index], own=old)
@@ -202,7 +262,8 @@ class Describer:
         flat = [param for param in params if torch_compat.is_sharded_by_fsdp1(weights[param.index]) is not None]
         if flat and has_flat_shards(weights):
             for param in flat:
-                if problem := flat_shard_problem(param.schedule, param.sees_shape, self.config.norm_group is not None):
+                sees_shape, has_norm_group = param.description.sees_shape, self.config.norm_group is not None
+                if problem := flat_shard_problem(param.schedule, sees_shape, has_norm_group):
                     raise param.error(problem)
         for param in flat:
             if not all(map(fsdp1_can_save, param.schema.buffers.values())):

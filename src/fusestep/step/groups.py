@@ -89,9 +89,15 @@ def positions(groups: Sequence[Group]) -> Iterator[tuple[int, int]]:
 
 
 def param_name(group: Group, group_index: int, place: int) -> str:
-    names = group.get("param_names", ())
+    shape = getattr(group["params"][place], "shape", ())
+    return name_in_group(group.get("param_names", ()), group_index, 0, place, shape)
+
+
+def name_in_group(names: Sequence[str], group_index: int, first: int, index: int, shape: Sequence[int]) -> str:
+    """Names the parameter with this index, in a group whose own start at `first`."""
+    place = index - first
     label = repr(names[place]) if place < len(names) else f"{place} of group {group_index}"
-    return f"parameter {label} {tuple(getattr(group['params'][place], 'shape', ()))}"
+    return f"parameter {label} {tuple(shape)}"
 
 
 def normalised(rule: Rule, group: Group, unchecked: Collection[str] = ()) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from fusestep.state import shared
 from fusestep.state.dcp import only_asks_for_state
 from fusestep.state.schema import weight_copies
 from fusestep.state.unstarted import Unstarted
-from fusestep.step.describe import Describer, Warner
+from fusestep.step.describe import Describer, Descriptions, Warner
 from fusestep.step.group_reader import GroupReader
 from fusestep.step.groups import GroupRules
 from fusestep.step.strategy import Strategy
@@ -40,6 +40,7 @@ class Stepper:
         self.reader = GroupReader(owner, config, rules, self.warn_once)
         self.norms = TrackedNorms(resources.kept) if config.track_norms else None
         self.planner = self.new_planner()
+        self._descriptions = Descriptions()
         self.unstarted = Unstarted(strategy.weights)
         self.has_stepped = False  # since the state was made or loaded
         self.has_new_masters = False  # the hidden bits are those that `load_master_state_dict` set
@@ -64,7 +65,8 @@ class Stepper:
         in_backward: bool = False,
     ) -> Describer:
         settings = settings or self.reader.read(groups)[0].settings
-        return Describer(groups, settings, tensors, self.config, self.strategy.gradients, self.warn_once, in_backward)
+        gradients, known = self.strategy.gradients, self._descriptions
+        return Describer(groups, settings, tensors, self.config, gradients, self.warn_once, known, in_backward)
 
     def init_state(self, groups: Sequence[Group], tensors: Tensors, sharing: bool = False) -> None:
         """Creates all state that is missing. With `sharing`, other processes may step it before this one does."""
@@ -121,8 +123,8 @@ class Step:
     def describer(self) -> Describer:
         return self._stepper.describer(self.groups, self.tensors, self.reading.settings, self.is_in_backward)
 
-    def _describe(self, indices: list[int]) -> list[ParamInfo]:
-        return self.describer().params_for_a_step(indices)
+    def _describe(self, planner: Planner, indices: list[int]) -> list[ParamInfo]:
+        return self.describer().params_for_a_step(indices, planner.repeats)
 
     def check(self) -> None:
         """Refuses to update now. In backward, any code may have run since the last check."""
@@ -144,9 +146,9 @@ class Step:
                 stepper.unstarted.refresh([p for p in stepper.unstarted.params if p.grad is not None], tensors.state)
             stepper.has_stepped, stepper.has_new_masters = True, False
             stepper.before_new_masters.clear()
-            plan = (planner or stepper.planner).plan_for(
-                self.outline, tensors, self._numbers, self._describe, self.capturing
-            )
+            planner = planner or stepper.planner
+            describe = partial(self._describe, planner)
+            plan = planner.plan_for(self.outline, tensors, self._numbers, describe, self.capturing)
             publish = None
             if self.reading.shared:
                 in_place = bool(stepper.planner.captured)

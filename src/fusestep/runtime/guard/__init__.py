@@ -32,7 +32,7 @@ def read_gradients(params: list[Tensor], grads: list[Tensor | None]) -> None:
 
 def record(weight: Tensor, entry: Mapping[str, Any], keys: Iterable[str], grad_dtype: torch.dtype | None) -> Record:
     """Records what these tensors look like now. `grad_dtype` is None if no gradient can be read in place."""
-    tensors = [weight, *(entry[key] for key in keys)]
+    tensors = [weight, *map(entry.__getitem__, keys)]
     functions = native.functions()
     if functions and isinstance(entry, dict) and (found := native.record(functions, tensors, grad_dtype)):
         return found

@@ -52,16 +52,24 @@ class NativeRecord(Record):
     grad_spec: object = None  # held, so that its address cannot be reused
 
 
-def record(functions: Functions, tensors: list[Tensor], grad_dtype: torch.dtype | None) -> NativeRecord | None:
-    """Records the tensors, or returns None if only Python can check one of them."""
-    if not functions.types[Types.DTENSOR] and torch_compat.is_dtensor(tensors[0]):
-        slots = [find_slot(tensors[0], name) or 0 for name in (torch_compat.LOCAL_TENSOR, torch_compat.SPEC)]
-        functions.types[Types.DTENSOR :] = (id(type(tensors[0])), *slots) if all(slots) else 0
-    words = (ctypes.c_int64 * (len(Head) + len(tensors) * source.most_facts(functions.offsets)))()
+@cache
+def _blank_record(functions: Functions, tensors: int, grad_dtype: torch.dtype | None) -> tuple[Any, int]:
+    """Returns a record that has only its `Head`, and the size of that in bytes."""
+    words = (ctypes.c_int64 * (len(Head) + tensors * source.most_facts(functions.offsets)))()
     if grad_dtype is not None:
         words[Head.GRAD_DTYPE] = _dtype_code(functions.offsets, grad_dtype)
         words[Head.GRAD_ITEM_SIZE] = grad_dtype.itemsize
-    usual = functions.record(functions.types_address, tensors, ctypes.addressof(words) + 8 * len(Head))
+    return words, 8 * len(Head)
+
+
+def record(functions: Functions, tensors: list[Tensor], grad_dtype: torch.dtype | None) -> NativeRecord | None:
+    """Records the tensors, or returns None if only Python can check one of them."""
+    if torch_compat.is_dtensor(tensors[0]) and not functions.types[Types.DTENSOR]:
+        slots = [find_slot(tensors[0], name) or 0 for name in (torch_compat.LOCAL_TENSOR, torch_compat.SPEC)]
+        functions.types[Types.DTENSOR :] = (id(type(tensors[0])), *slots) if all(slots) else 0
+    blank, head_size = _blank_record(functions, len(tensors), grad_dtype)
+    words = type(blank).from_buffer_copy(blank)
+    usual = functions.record(functions.types_address, tensors, ctypes.addressof(words) + head_size)
     return NativeRecord(words, grad_dtype) if usual else None
 
 
