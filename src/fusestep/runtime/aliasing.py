@@ -79,6 +79,6 @@ class MemoryMap:
             place = bisect_left(starts, start)
             if (place and end_of[starts[place - 1]] > start) or (place < len(starts) and starts[place] < end):
                 return False
-            starts.insert(place, start)
+            starts[place:place] = (start,)  # unlike insert(), it moves the rest in one copy
             end_of[start] = end
         return True

@@ -72,11 +72,10 @@ def _bucket(params: Sequence[ParamInfo], compiled: Compiled) -> Iterator[str]:
 
 
 def _lacks_blocks(param: ParamInfo) -> bool:
-    wanted = STATE_FORMATS[param.settings.state_format](False)[0]
-    instead = STATE_FORMATS[param.settings.state_format](False)[-1]
-    rule = param.settings.rule
+    """Tells whether it has a wider format than the one with blocks that was asked for."""
+    choices, rule = STATE_FORMATS[param.settings.state_format](False), param.settings.rule
     states = (param.schema.formats.get(state.name) for state in rule.states if state.name not in rule.needs_16_bits)
-    return uses_blocks(wanted) and instead in states
+    return uses_blocks(choices[0]) and choices[-1] in states
 
 
 def _compiled(param: ParamInfo, selector: Selector) -> Compiled:

@@ -31,7 +31,7 @@ from fusestep.state.layout import home_device
 
 @lru_cache(maxsize=64)
 def _without_a_rule(transforms: tuple[Transform, ...]) -> Schedule:
-    """Its barriers and reports are those of a rank that has no gradients, which must still join the others."""
+    """Returns the schedule for a rank that has no gradients, which must still join the others' barriers and reports."""
     update = Update(Storage.FLOAT32, {Role.WEIGHT: GRADIENT})
     formats: dict[Name, Format] = {Role.WEIGHT: FP32, Role.GRADIENT: FP32}
     for transform in transforms:

@@ -71,11 +71,13 @@ class Planner:
     def _replan(
         self, plan: Plan | None, stale: list[int], tensors: Tensors, numbers: Hyperparameters, describe: Describe
     ) -> Plan:
-        # A new repeat matters once it has a gradient, and then it is stale where another parameter was listed.
         keys, repeats = tensors.keys, self.repeats
+        if plan in self.captured:
+            plan = None
+        # A new repeat matters once it has a gradient, and then it is stale where another parameter was listed.
         if plan is None or repeats or any(id(keys[index]) != self._ids[index] for index in stale):
             repeats, self._ids = find_repeats(keys), list(map(id, keys))
-        if plan is None or plan in self.captured or repeats != self.repeats:
+        if plan is None or repeats != self.repeats:
             plan = self._new_plan(len(keys))
             stale, self.repeats = plan.check(tensors), repeats
             for index in repeats:

@@ -24,7 +24,15 @@ from fusestep.language.program import Program, build_program
 from fusestep.language.rule import Rule
 from fusestep.sharding.placements import Sharding
 from fusestep.state.layout import PLAIN_FORMATS
-from fusestep.state.schema import buffers_by_key, find_format, is_encoded, known_buffers, known_formats, uses_blocks
+from fusestep.state.schema import (
+    HIDDEN_KEYS,
+    buffers_by_key,
+    find_format,
+    is_encoded,
+    known_buffers,
+    known_formats,
+    uses_blocks,
+)
 from fusestep.state.store import each_tensor
 from fusestep.state.strides import flat
 
@@ -39,7 +47,7 @@ WeightAndEntry = tuple[Tensor, Mapping[str, Any]]
 
 
 def convert(source: Format, inputs: Sequence[Tensor], target: Format, outputs: Sequence[Tensor], segment: int) -> None:
-    """Rounds to nearest. All tensors are local, and the outputs contiguous."""
+    """Converts between formats, rounding to nearest. All tensors are local, and the outputs contiguous."""
     if inputs[0].numel():
         program = _conversion(source, target)
         tensors = dict(zip(source.buffers("source") + target.buffers("target"), (*inputs, *outputs), strict=True))
@@ -92,6 +100,8 @@ def _copy(value: Any) -> Any:
 
 def _hidden_bits(entry: Mapping[str, Any], half: Half) -> tuple[Format, list[Tensor]] | None:
     """Finds the format and the tensors of the hidden bits that the entry has, for weights of this half."""
+    if HIDDEN_KEYS.isdisjoint(entry):
+        return None
     for make in LOADED_WEIGHT_FORMATS:
         stored_as = make(half)
         hidden = [entry.get(key) for key in buffers_by_key(Role.WEIGHT, stored_as)]
@@ -114,7 +124,7 @@ def _halves_of(param: Tensor, entry: Mapping[str, Any]) -> list[Half]:
 
 
 def _half_of(param: Tensor, entry: Mapping[str, Any], others: Iterable[WeightAndEntry]) -> Half | None:
-    """Weights such as ones suit either half, and then the other weights decide."""
+    """Finds the half that the hidden bits go with. Weights such as ones suit either, and then the others decide."""
     halves = _halves_of(param, entry)
     if len(halves) < 2:
         return halves[0] if halves else None

@@ -41,7 +41,7 @@ def home_device(weights: Sequence[Tensor]) -> torch.device:
 
 
 def first_block_dim(shape: Sequence[int]) -> int | None:
-    """Blocks run along the fewest trailing dimensions that fill one, and never along the first, which gets sharded."""
+    """Finds the fewest trailing dimensions that fill a block. The first, which gets sharded, is never among them."""
     return next((dim for dim in range(len(shape) - 1, 0, -1) if math.prod(shape[dim:]) >= BLOCK), None)
 
 
@@ -69,11 +69,11 @@ def signature(tensor: object) -> Hashable | None:
     shard = torch_compat.local(tensor)
     if not torch_compat.is_plain(shard):
         return None
-    # Meshes that compare equal may still have other process groups.
     sharding = None if shard is tensor else Sharding.of(tensor)
-    whole = sharding and (tensor.shape, sharding, id(sharding.mesh))
+    # Meshes that compare equal may still have other process groups.
+    whole = None if sharding is None else (tensor.shape, sharding, id(sharding.mesh))
     on_host = host_weight(tensor)
-    link = on_host and on_host.link
+    link = None if on_host is None else on_host.link
     return shard.shape, shard.stride(), tensor.dtype, shard.device, is_backed(shard), whole, link
 
 

@@ -130,12 +130,13 @@ class StateStore(dict[Any, Any]):
 def replace_entry(state: dict[Any, Any], key: Any, new: Mapping[str, Any], also: Sequence[Call] = ()) -> None:
     """Replaces an entry's contents at once. It stays the same dict, which users may hold.
 
-    `also` are writes that go with converting it, so an entry that does not exist has none.
+    `also` are writes to make along with that.
     """
     entry = dict.get(state, key)
     if entry is None and isinstance(state, StateStore):
         entry = state.held_entry(key)
     if entry is None:
+        assert not also  # they come from converting an entry
         state[key] = StoredEntry(new)
         return
     run_calls([*also, entry.clear, partial(dict.update, entry, new)])

@@ -16,7 +16,7 @@ def _by_stride(tensor: Tensor) -> list[int]:
 
 
 def extent(tensor: Tensor) -> int:
-    """Bytes from the first element to the end of the last."""
+    """Counts the bytes from the first element to the end of the last."""
     if tensor.is_contiguous() or not tensor.numel():
         return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

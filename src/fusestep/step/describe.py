@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
@@ -34,6 +34,7 @@ from fusestep.state.store import replace_entry, tensors_in
 from fusestep.state.validation import entry_problem, is_shared, is_sparse, write_problem
 from fusestep.step.groups import check_forms, name_in_group, param_name, trained
 
+_Kind = tuple[Hashable, Hashable]  # the signatures of a weight and of its gradient, or the dtype that this will have
 Descriptions = WeakValueDictionary[tuple[Any, ...], Description]
 """One optimizer's, by all that they were made from. Each lasts only as long as a ParamInfo has it."""
 
@@ -80,7 +81,7 @@ class Describer:
         self.config, self._gradients, self._warn_once = config, gradients, warn_once
         self._descriptions, self._in_backward = descriptions, in_backward
         self._starts = [0, *accumulate(len(group["params"]) for group in groups)]
-        self._namers: dict[int, Namer] = {}
+        self._seen: dict[tuple[int, _Kind], tuple[Description, Namer]] = {}  # by group, which saves hashing settings
 
     def _group_of(self, index: int) -> int:
         return bisect_right(self._starts, index) - 1
@@ -89,12 +90,6 @@ class Describer:
         group = self._group_of(index)
         return param_name(self._groups[group], group, index - self._starts[group])
 
-    def _namer(self, group: int) -> Namer:
-        if group not in self._namers:
-            names = self._groups[group].get("param_names", ())
-            self._namers[group] = partial(name_in_group, names, group, self._starts[group])
-        return self._namers[group]
-
     def param(self, index: int) -> ParamInfo:
         """Decides its formats and its schedule. It does not look at the state."""
         if (param := self._param_if_writable(index)) is None:
@@ -102,21 +97,27 @@ class Describer:
         return param
 
     def _param_if_writable(self, index: int) -> ParamInfo | None:
-        """Takes the description of a like parameter, which has passed the same checks, or makes one."""
-        weight, grad = self._tensors.weights[index], self._tensors.grads[index]
-        group = self._group_of(index)
+        weight, grad, group = self._tensors.weights[index], self._tensors.grads[index], self._group_of(index)
+        kind = signature(weight), gradient_dtype(weight) if grad is None else signature(grad)
+        if (found := self._seen.get((group, kind)) or self._find(index, group, kind)) is None:
+            return None
+        description, namer = found
+        return ParamInfo(description, index, group, namer)
+
+    def _find(self, index: int, group: int, kind: _Kind) -> tuple[Description, Namer] | None:
+        """Finds the description of a like parameter, which has passed the same checks, or else makes one."""
         settings = self._settings[group]
-        signatures = signature(weight), gradient_dtype(weight) if grad is None else signature(grad)
-        key = signatures, settings, self._in_backward, type(self._gradients)
-        description = self._descriptions.get(key)
-        if description is None:
-            if write_problem(weight):
+        key = kind, settings, self._in_backward, type(self._gradients)
+        if (description := self._descriptions.get(key)) is None:
+            if write_problem(self._tensors.weights[index]):
                 return None
             description = self._describe(index, settings)
-            # The rank that owns matrix state differs from one parameter to the next.
-            if None not in signatures and description.matrix_states.owner is None:
-                self._descriptions[key] = description
-        return ParamInfo(description, index, group, self._namer(group))
+        namer = partial(name_in_group, self._groups[group].get("param_names", ()), group, self._starts[group])
+        # The rank that owns matrix state differs from one parameter to the next.
+        if None not in kind and description.matrix_states.owner is None:
+            self._descriptions[key] = description
+            self._seen[group, kind] = description, namer
+        return description, namer
 
     def _describe(self, index: int, settings: Settings) -> Description:
         weight, grad = self._tensors.weights[index], self._tensors.grads[index]
