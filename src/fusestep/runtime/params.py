@@ -86,6 +86,10 @@ def _sparse_dims(grad: object) -> int | None:
     return grad.dim() - grad.dense_dim() if isinstance(grad, Tensor) and is_sparse(grad) else None
 
 
+def _local_start(tensor: Tensor) -> int:
+    return aliasing.start_of(torch_compat.local(tensor))
+
+
 def cannot_update(name: str, problem: str | None) -> ValueError:
     return ValueError(f"{name} cannot be updated: {problem}")
 
@@ -94,6 +98,7 @@ class Footprint(NamedTuple):
     """How the tensors that a step writes lie in memory, apart from their addresses."""
 
     extents: dict[Name, tuple[int, bool]]  # of those with memory: the bytes from first to last, and whether it is dense
+    address_of: Callable[[Tensor], int]
     out_of_order: frozenset[Name]  # those that kernels see through a copy
     grad_dtype: torch.dtype | None  # of a gradient that kernels can read in place, if any can be
 
@@ -141,6 +146,7 @@ class Description:
         if self.schedule.matrix_ops or self.update.has_vectors:
             self._check_matrices(name)
         self.matrix_states = MatrixStates(self.schedule.function_ops, layout, dtype_of(schema.plain.storage), owner)
+        self.is_stateless = not (schema.buffers or self.matrix_states)
         self.skips_zeros = self._can_skip_zeros()
         if (
             schema.noisy
@@ -229,7 +235,8 @@ class Description:
                 out_of_order.add(buffer.key)
         is_streamed = layout.gradient_on_host or layout.weights_on_host
         in_place = not (self.sparse or layout.opaque or is_streamed or Role.WEIGHT in out_of_order)
-        return Footprint(extents, frozenset(out_of_order), self.grad_dtype if in_place else None)
+        address_of = _local_start if layout.sharding or layout.device.type == "mps" else Tensor.data_ptr
+        return Footprint(extents, address_of, frozenset(out_of_order), self.grad_dtype if in_place else None)
 
 
 def _shared(name: str) -> Any:
@@ -260,6 +267,7 @@ class ParamInfo:
     record: guard.Record | None = None
     addresses: Mapping[Name, int] = {}
     out_of_order: Collection[Name] = ()
+    spans: Collection[aliasing.Span] = ()  # the memory that a step writes
 
     def __init__(self, description: Description, index: int, group: int, namer: Namer) -> None:
         self.description, self.index, self.group, self._namer = description, index, group, namer
@@ -294,21 +302,16 @@ class ParamInfo:
         description, weight, entry = self.description, tensors.weights[self.index], tensors.entry(self.index)
         if (footprint := description.footprint) is None:
             footprint = description.footprint = description.footprint_of(tensors, self.index)
-        addresses = {}
-        for key in footprint.extents:
-            addresses[key] = aliasing.start_of(torch_compat.local(entry[key] if isinstance(key, str) else weight))
-        self.addresses, self.out_of_order = addresses, footprint.out_of_order
+        addresses, spans = {}, []
+        for key, (size, is_full) in footprint.extents.items():
+            tensor = entry[key] if isinstance(key, str) else weight
+            addresses[key] = start = footprint.address_of(tensor)
+            if size:
+                spans.append((start, start + size, self.index, is_full))
+        self.addresses, self.spans, self.out_of_order = addresses, tuple(spans), footprint.out_of_order
         if not is_fresh and aliasing.overlaps_itself(self.spans):
             raise self.error("its weights and state tensors share memory. Clone them apart")
         self.record = guard.record(weight, entry, description.schema.buffers, footprint.grad_dtype)
-
-    @property
-    def spans(self) -> list[aliasing.Span]:
-        """The memory that a step writes."""
-        if not self.addresses or (footprint := self.description.footprint) is None:
-            return []
-        pairs = zip(self.addresses.values(), footprint.extents.values(), strict=True)
-        return [(start, start + size, self.index, dense) for start, (size, dense) in pairs if size]
 
     def converter(self, weight: Tensor, own: Mapping[str, Any]) -> Converter:
         return Converter(weight, self.layout, self.schema, self.matrix_states, own)

@@ -48,7 +48,7 @@ def _place(param: ParamInfo) -> tuple[Any, ...]:
 
 
 def _spans(params: Iterable[ParamInfo]) -> list[Span]:
-    return [span for param in params if param.record for span in param.spans]
+    return [span for param in params for span in param.spans]
 
 
 class Plan:

@@ -37,7 +37,8 @@ def gradient_dtype(weight: Tensor) -> torch.dtype:
 
 def home_device(weights: Sequence[Tensor]) -> torch.device:
     """Returns where the global norm and the count of skipped steps live."""
-    return next((device for device in map(device_of, weights) if device.type == "cuda"), torch.device("cpu"))
+    others = (device for device in map(device_of, weights) if device != _CPU)  # quicker than reading `type`
+    return next((device for device in others if device.type == "cuda"), _CPU)
 
 
 def first_block_dim(shape: Sequence[int]) -> int | None:
@@ -64,10 +65,7 @@ def signature(tensor: object) -> Hashable | None:
 
     It is None for one that is not plain, which may differ from others in ways that only its class knows.
     """
-    if not isinstance(tensor, Tensor):
-        return None
-    shard = torch_compat.local(tensor)
-    if not torch_compat.is_plain(shard):
+    if not isinstance(tensor, Tensor) or not torch_compat.is_plain(shard := torch_compat.local(tensor)):
         return None
     sharding = None if shard is tensor else Sharding.of(tensor)
     # Meshes that compare equal may still have other process groups.

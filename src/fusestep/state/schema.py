@@ -115,8 +115,6 @@ class Schema:
 
     def describes(self, entry: Mapping[str, Any], layout: Layout) -> bool:
         """Tells whether kernels can use the entry as it is."""
-        if len(entry) < len(self.buffers):
-            return False
         if not all(layout.holds(entry.get(key), buffer) for key, buffer in self.buffers.items()):
             return False
         return len(entry) == len(self.buffers) or entry.keys().isdisjoint(self.other_format_keys)

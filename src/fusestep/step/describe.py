@@ -141,7 +141,8 @@ class Describer:
 
     def is_ready(self, param: ParamInfo) -> bool:
         """Tells whether kernels can use its state as it is."""
-        entry = self._tensors.entry(param.index)
+        if not (entry := self._tensors.entry(param.index)):
+            return param.description.is_stateless
         return param.schema.describes(entry, param.layout) and param.matrix_states.are_in(entry)
 
     def params_for_a_step(self, indices: list[int], repeats: Collection[int]) -> list[ParamInfo]:
