@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fusestep import AdafactorHF, AdamW
 from fusestep.gradients import host as host_gradients
-from fusestep.offload import finding, host, schedule, staging
+from fusestep.offload import finding, schedule, staging
 from fusestep.optimizer import FusedOptimizer
 from fusestep.optimizer.base import schemas_of
 from fusestep.state.layout import Layout
@@ -80,7 +80,8 @@ def estimate(model: nn.Module, set_up: SetUp) -> Bytes:
     moving = []  # the parameters whose gradients wait on the host
     streamed = []  # for each parameter, the bytes that a step passes through staging memory
     for param, schema in zip(trained, schemas_of(set_up.make(trained)), strict=True):
-        layout = _layout(param, set_up, param in on_host)
+        layout = Layout(param)
+        layout.choose_what_is_on_host(param in on_host, set_up.offload, gradient_stays=set_up.in_backward)
         buffers = schema.buffers.values()
         offloaded = sum(layout.bytes_of(buffer) for buffer in buffers if layout.is_on_host(buffer))
         state += sum(layout.bytes_of(buffer) for buffer in buffers) - offloaded
@@ -106,16 +107,6 @@ def estimate(model: nn.Module, set_up: SetUp) -> Bytes:
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
-
-
-def _layout(param: Tensor, set_up: SetUp, weights_on_host: bool) -> Layout:
-    """Returns the layout that it would have beside a GPU. The meta device has no link, and so offloads nothing."""
-    layout = Layout(param)
-    layout.weights_on_host = weights_on_host
-    layout.state_on_host = set_up.offload is not None and layout.numel >= host.FEWEST_ELEMENTS
-    gradient_moves = weights_on_host or (layout.state_on_host and set_up.offload == "all")
-    layout.gradient_on_host = gradient_moves and not set_up.in_backward
-    return layout
 
 
 def _bytes_leaving(moving: Sequence[Tensor]) -> int:

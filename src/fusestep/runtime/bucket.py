@@ -123,6 +123,8 @@ class Bucket:
         for memory in sums.memory_on(self.device):
             self._table.keep(memory)
         self._own = {number: self._table.first_result + k * len(params) for k, number in enumerate(own)}
+        self._indices = np.array([param.index for param in params])
+        self._groups, self._group_of_row = np.unique([param.group for param in params], return_inverse=True)
         places = {number: self._place(number, hyperparameters, sums, resources.kept) for number in numbers}
         self.reports: dict[Any, Tensor] = {
             number.name: self._table.numbers[at] for number, at in self._own.items() if number.scope is Scope.REPORT
@@ -162,11 +164,10 @@ class Bucket:
     def _place(
         self, number: Number, hyperparameters: Hyperparameters, sums: BarrierSums, kept: KeptNumbers
     ) -> NumberLocations:
-        rows, table = np.arange(len(self.params)), self._table
-        indices = np.array([param.index for param in self.params])
+        rows, indices, table = np.arange(len(self.params)), self._indices, self._table
         if number.scope in (Scope.OPTION, Scope.GROUP):
-            places = (hyperparameters.place(number, param.group) for param in self.params)
-            return NumberLocations(table.numbers, np.array([table.places[place] for place in places]))
+            places = [table.places[hyperparameters.place(number, group)] for group in self._groups.tolist()]
+            return NumberLocations(table.numbers, np.array(places)[self._group_of_row])
         if number.scope is Scope.KEPT:
             return NumberLocations(kept.row(number.name, self.device, sums.count), indices)
         if number.scope is Scope.REPORT:  # one for the bucket

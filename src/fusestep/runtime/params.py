@@ -17,7 +17,7 @@ from fusestep.backends.tiles import Tile, tile_for
 from fusestep.backends.torch import dtype_of
 from fusestep.formats.base import Format
 from fusestep.formats.encoding import encode
-from fusestep.language.expr import PER_WORDS, VECTORS, Field, FieldKind, Per, RuleError
+from fusestep.language.expr import PER_WORDS, VECTORS, Field, FieldKind, Per
 from fusestep.language.inputs import STEP, Name, Role, Storage
 from fusestep.language.matrix_ops import state_problem
 from fusestep.language.schedule import Schedule
@@ -61,7 +61,7 @@ def traced(
     update = trace(settings.rule, keywords, in_use, counted, work, *form)
     taken = [*OPTION_STATES, *(state.name for state in settings.rule.states)]
     if problem := state_problem(update.matrix_ops, taken, keywords):
-        raise RuleError(f"rule {settings.rule.name} ({settings.rule.place}): {problem}")
+        raise settings.rule.error(problem)
     return update
 
 
@@ -197,6 +197,8 @@ class Description:
         layout, formats = self.layout, self.schema.formats
         visits_all = any(transform.visits_all_rows for transform in self.settings.transforms)
         if not (self.sparse_dims and self.settings.ignores_zeros) or visits_all or layout.dtype.is_complex:
+            return False
+        if self.listed_view.columns >= 2**31:  # kernels count a row's elements in int32
             return False
         splits_blocks = any(map(uses_blocks, formats.values())) and first_block_dim(layout.shape) != self.sparse_dims
         return not (splits_blocks or layout.opaque or layout.sharding or layout.link)

@@ -106,11 +106,8 @@ class Layout:
         self.sharding = Sharding.of(param)
         self.opaque = not torch_compat.has_memory(shard)  # only torch operations can reach it
         self.numel = shard.numel() * (2 if self.dtype.is_complex else 1)
-        is_worth_it = offload and not self.opaque and math.prod(self.shape) >= host.FEWEST_ELEMENTS
-        self.weights_on_host = host_weight(param) is not None
-        self.state_on_host = bool(is_worth_it) and host.link_to(self.device) is not None
-        gradient_moves = self.weights_on_host or (self.state_on_host and offload == "all")
-        self.gradient_on_host = gradient_moves and not gradient_stays
+        can_offload = offload and not self.opaque and host.link_to(self.device) is not None
+        self.choose_what_is_on_host(host_weight(param) is not None, offload if can_offload else None, gradient_stays)
         self.link = host.link_to(self.device) if self.weights_on_host or self.state_on_host else None
         dense = not self.opaque and self.link is None and is_dense(shard)
         self.strides: Shape = shard.stride() if dense else contiguous_strides(self.local_shape)
@@ -120,6 +117,13 @@ class Layout:
         """Puts the elements in index order, which blocks, rounding noise and matrices need."""
         self.strides = contiguous_strides(self.local_shape)
         self._stored.clear()
+
+    def choose_what_is_on_host(self, weights_on_host: bool, offload: str | None, gradient_stays: bool) -> None:
+        """Decides as for a parameter on a GPU. `fit.py` calls it too, for one on the meta device."""
+        self.weights_on_host = weights_on_host
+        self.state_on_host = bool(offload) and math.prod(self.shape) >= host.FEWEST_ELEMENTS
+        gradient_moves = weights_on_host or (self.state_on_host and offload == "all")
+        self.gradient_on_host = gradient_moves and not gradient_stays
 
     @property
     def is_subclass(self) -> bool:

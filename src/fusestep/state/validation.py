@@ -100,9 +100,9 @@ def gradient_problem(grad: object, layout: Layout) -> str | None:
         return f"its shape is {layout.local_shape} but its gradient's is {tuple(shard.shape)}. {stale}"
     if shard.device != layout.device and not layout.gradient_on_host:
         return f"it is on {layout.device} but its gradient is on {shard.device}. {stale}"
-    if torch_compat.has_memory(shard) and not is_backed(shard):
+    if not shard.is_sparse and torch_compat.has_memory(shard) and not is_backed(shard):
         return "its gradient's storage has been freed: restore it, or set the gradient to None"
-    if not layout.opaque and torch_compat.dispatches_in_python(shard):
+    if type(shard) is not Tensor and not layout.opaque and torch_compat.dispatches_in_python(shard):
         return (
             f"its gradient is a {type(shard).__name__}, whose memory may not mean its values. Make it a plain tensor "
             "or, if another optimizer left it, call zero_grad() and delete that one"

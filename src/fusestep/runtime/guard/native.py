@@ -16,7 +16,7 @@ from fusestep import torch_compat
 from fusestep.backends import llvm
 from fusestep.runtime.guard import source
 from fusestep.runtime.guard.offsets import DTYPE_BITS, Offsets, find_offsets, find_slot, kind_word
-from fusestep.runtime.guard.portable import IRREGULAR, Addresses, Guard, Record, gradient_address
+from fusestep.runtime.guard.portable import CHANGED, IRREGULAR, Addresses, Guard, Record, gradient_address
 from fusestep.runtime.guard.source import UNCHECKED, Context, Head, Types
 
 
@@ -91,8 +91,10 @@ class NativeGuard(Guard):
             Context.KEYS: np.array(list(map(id, (*keys, *other_format_keys))), dtype=np.int64),
             Context.QUEUED_ROWS: np.zeros(len(indices), dtype=np.int64),
             Context.QUEUE: np.zeros((len(indices), len(keys) + 2), dtype=np.int64),
+            Context.UNUSUAL: np.zeros(len(indices), dtype=np.int64),
             Context.TYPES: functions.types,
         }
+        self._unusual = self._arrays[Context.UNUSUAL].data
         self._context = context = (ctypes.c_int64 * len(Context))()
         for word, array in self._arrays.items():
             context[word] = array.ctypes.data
@@ -108,11 +110,14 @@ class NativeGuard(Guard):
         self, weights: list[Any], grads: list[Any], state: Any, keys: list[Any]
     ) -> tuple[int, list[int], list[int]]:
         self._in_python = []
-        if not self._functions.check(self._address, weights, grads, state, keys):
+        count = self._functions.check(self._address, weights, grads, state, keys)
+        if count == 0:
             return self._context[Context.PRESENT], [], []
-        unusual = [row for row, address in enumerate(self._addresses) if address < 0]
+        unusual = self._unusual[:count].tolist()
         for row in unusual:
-            if (found := self._addresses[row]) == UNCHECKED:
+            if self._records[row] is None:  # a reserved row has its first gradient
+                self._addresses[row] = CHANGED
+            elif (found := self._addresses[row]) == UNCHECKED:
                 self._in_python.append(row)
             elif found == IRREGULAR:  # which the loop says of all it cannot judge
                 self._find_gradient(row, weights[self._indices[row]], grads[self._indices[row]])

@@ -38,8 +38,8 @@ class Types(IntEnum):
 class Context(IntEnum):
     """The words of one guard. The queue has, for each row to check, its weight, its state tensors and its gradient."""
 
-    TYPES, INDICES, RECORDS, ADDRESSES, KEYS, QUEUED_ROWS, QUEUE = range(7)  # addresses of arrays
-    ROWS, KEY_COUNT, ALL_KEY_COUNT, QUEUED, PRESENT = range(7, 12)
+    TYPES, INDICES, RECORDS, ADDRESSES, KEYS, QUEUED_ROWS, QUEUE, UNUSUAL = range(8)  # addresses of arrays
+    ROWS, KEY_COUNT, ALL_KEY_COUNT, QUEUED, PRESENT = range(8, 13)
 
 
 class Head(IntEnum):
@@ -197,7 +197,7 @@ class _Generator:
         return code
 
     def _define_check(self, list_state: Function, compare: Function, gradient: Function) -> None:
-        """Fills in the addresses, and returns whether Python must look at any.
+        """Fills in the addresses. Lists the rows that Python must look at in UNUSUAL, and returns how many there are.
 
         It finds the entries, then their tensors, and then compares those, so that each loop can fetch memory ahead.
         """
@@ -205,8 +205,7 @@ class _Generator:
         context, weights, grads, state, keys = code.args
         types, addresses, records = context[Context.TYPES], context[Context.ADDRESSES], context[Context.RECORDS]
         queue, width = context[Context.QUEUE], context[Context.KEY_COUNT] + 2
-        passed = code.stack(1)
-        context[Context.QUEUED] = context[Context.PRESENT] = passed[0] = 0
+        context[Context.QUEUED] = context[Context.PRESENT] = 0
         with code.loop(0, context[Context.ROWS]) as row:
             index = context[Context.INDICES][row]
             grad = code.call("PyList_GetItem", grads, index)
@@ -244,8 +243,12 @@ class _Generator:
                     cursor[0] = code.call(compare, types, queue[at], cursor[0])
             with code.when(cursor[0]):
                 addresses[row] = code.call(gradient, types, queue[first], queue[first + width - 1], records[row])
-                passed[0] = passed[0] + (addresses[row] != IRREGULAR)
-        code.return_(passed[0] != context[Context.PRESENT])
+
+        unusual = code.stack(1)
+        unusual[0] = 0
+        with code.loop(0, context[Context.ROWS]) as row, code.when(addresses[row] < 0):
+            context[Context.UNUSUAL][unusual[0]], unusual[0] = row, unusual[0] + 1
+        code.return_(unusual[0])
 
     def _define_bump(self) -> None:
         code = Function(self.module, "bump", 1, exported=True)
