@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fusestep import AdafactorHF, AdamW
 from fusestep.gradients import host as host_gradients
-from fusestep.offload import finding, schedule, staging
+from fusestep.offload import finding, prefetcher, staging
 from fusestep.optimizer import FusedOptimizer
 from fusestep.optimizer.base import schemas_of
 from fusestep.state.layout import Layout
@@ -44,7 +44,7 @@ _master24 = partial(AdamW, weight_format="master24", state_format="int8")
 _stochastic = partial(AdamW, weight_format="stochastic", state_format="int8")
 _adafactor = partial(AdafactorHF, weight_format="stochastic")
 RESIDENT = (
-    SetUp("AdamW, as it comes"),
+    SetUp("AdamW with its defaults"),
     SetUp("AdamW, master24, int8", _master24),
     SetUp("AdamW, master24, int8, in backward", _master24, in_backward=True),
     SetUp('AdamW, master24, int8, offload="state"', _master24, offload="state"),
@@ -73,7 +73,7 @@ def estimate(model: nn.Module, set_up: SetUp) -> Bytes:
     on_host = set(model.parameters()) - finding.parameters_outside(model, set(blocks))
     block_sizes = sorted(_bytes(on_host.intersection(block.parameters())) for block in blocks)
     weights = _bytes([*model.parameters(), *model.buffers()]) - _bytes(on_host)
-    weights += sum(block_sizes[-schedule.BLOCKS_ON_DEVICE :])
+    weights += sum(block_sizes[-prefetcher.BLOCKS_ON_DEVICE :])
 
     trained: list[Tensor] = [param for param in model.parameters() if param.requires_grad]
     state = state_on_host = 0

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fusestep
-from fusestep.offload.schedule import BLOCKS_ON_DEVICE
+from fusestep.offload.prefetcher import BLOCKS_ON_DEVICE
 from tests.support.blocks import Model, optimizers, pair, tokens, train
 from tests.support.offloaded import DEVICE
 from tests.support.table import BY_NAME

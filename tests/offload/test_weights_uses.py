@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fusestep
-from fusestep.offload import methods, schedule
+from fusestep.offload import methods, prefetcher
 from tests.support.blocks import WIDTH, Block, Model, assert_trains_alike, optimizers, pair, tokens
 from tests.support.delayed_link import offloading
 from tests.support.offloaded import DEVICE
@@ -187,7 +187,7 @@ def test_the_functional_forms_update_them_as_cpu_tensors():
 def test_an_interruption_at_any_line_of_a_forward():
     model = Model(count=2)
     models = pair(model)
-    files = {methods.__file__, schedule.__file__}
+    files = {methods.__file__, prefetcher.__file__}
 
     def is_interrupted(lines):
         def trace(frame, event, _):

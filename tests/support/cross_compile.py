@@ -18,7 +18,7 @@ from fusestep.backends.triton import flat, merging, tiled
 from fusestep.backends.triton.compiler import compile_function, load_functions
 from fusestep.backends.triton.kernel import resources
 from fusestep.backends.triton.source import generate
-from fusestep.language.expr import Per
+from fusestep.language.kinds import Per
 from fusestep.linalg.kernels import newton_schulz as matrices
 from fusestep.linalg.kernels.algebra import HalfAlgebra
 from fusestep.linalg.kernels.launching import Launch, without_spills

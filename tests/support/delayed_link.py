@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from fusestep.offload import host, staging
-from fusestep.offload.pinning import Block
+from fusestep.offload.pinning import HostBlock
 from fusestep.offload.pool import Pool
 
 
@@ -51,7 +51,7 @@ class DelayedLink(host.HostLink):
         self.device, self.inward, self.outward = torch.device("cpu"), Stream(), Stream()
         self.ahead = Stream()
         self.kernels, self.bytes_copied = Stream(is_immediate=True), 0
-        self._pool = Pool(partial(Block, -1), self.wait)
+        self._pool = Pool(partial(HostBlock, -1), self.wait)
 
     def current(self):
         return self.kernels

@@ -14,7 +14,8 @@ from fusestep.algorithms.adamw_groups import WithAdamWGroups, adamw_for_the_rest
 from fusestep.algorithms.muon_groups import muon_groups
 from fusestep.algorithms.parts import Parts, checked_split
 from fusestep.language import ops
-from fusestep.language.expr import Expr, Per
+from fusestep.language.expr import Expr
+from fusestep.language.kinds import Per
 from fusestep.language.rule import Group, algorithm
 from fusestep.linalg.newton_schulz import (
     MUON_COEFFICIENTS,

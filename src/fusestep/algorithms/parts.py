@@ -6,8 +6,9 @@ import itertools
 from typing import Any
 
 from fusestep.language import ops
-from fusestep.language.expr import Expr, Per, Value, count_along, real
+from fusestep.language.expr import Expr, Value, count_along, real
 from fusestep.language.inputs import position
+from fusestep.language.kinds import Per
 from fusestep.linalg.blocks import Split
 from fusestep.options.arguments import plain
 

@@ -13,7 +13,7 @@ import torch as _torch
 from fusestep.backends.interface import Kernel, UnavailableError
 from fusestep.backends.tiles import Tile
 from fusestep.backends.torch import TorchKernel
-from fusestep.language.expr import Op, Per
+from fusestep.language.kinds import Op, Per
 from fusestep.language.program import Program
 
 Backend = Literal["auto", "triton", "cpu", "metal", "torch"]

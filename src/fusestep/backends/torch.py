@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.backends.interface import Call, Operands, TensorKernel, View
-from fusestep.language.expr import VECTORS, Kind, Op, Per
 from fusestep.language.inputs import BLOCK, Storage
+from fusestep.language.kinds import VECTORS, Kind, Op, Per
 from fusestep.language.program import Graph, Node, Program
 from fusestep.language.reductions import REDUCTIONS
 

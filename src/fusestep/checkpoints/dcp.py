@@ -16,7 +16,7 @@ from fusestep.checkpoints import dcp_names
 from fusestep.checkpoints.dcp_folder import Folder, Unread
 from fusestep.checkpoints.groups import check_outline
 from fusestep.checkpoints.packages import flashoptim
-from fusestep.language.expr import Per
+from fusestep.language.kinds import Per
 from fusestep.language.rule import Group, Rule
 from fusestep.runtime.params import ParamInfo
 from fusestep.sharding.flat import has_flat_shards

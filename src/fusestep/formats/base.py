@@ -5,8 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from fusestep.language.expr import Expr, Per
+from fusestep.language.expr import Expr
 from fusestep.language.inputs import Buffer, Name, Storage
+from fusestep.language.kinds import Per
 
 
 class Format(ABC):

@@ -9,8 +9,9 @@ from fusestep.formats import DTYPE_FORMATS
 from fusestep.formats.base import Format
 from fusestep.formats.noise import NO_NOISE, Noise
 from fusestep.language.bits import SIGN, to_bits
-from fusestep.language.expr import AXES, Expr, Op, Per, count_along, real, rewrite, select
+from fusestep.language.expr import Expr, count_along, real, rewrite, select
 from fusestep.language.inputs import LISTED, Buffer, Name, Number, Role
+from fusestep.language.kinds import AXES, Op, Per
 from fusestep.language.matrix_ops import FunctionOp
 from fusestep.language.schedule import MatrixStage
 from fusestep.language.update import NEXT_STEP, Update

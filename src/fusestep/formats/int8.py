@@ -14,8 +14,9 @@ from fusestep.language.bits import (
     smaller,
     to_bits,
 )
-from fusestep.language.expr import Expr, Kind, Per, constant, select
+from fusestep.language.expr import Expr, constant, select
 from fusestep.language.inputs import Buffer, Name, Storage
+from fusestep.language.kinds import Kind, Per
 
 _COARSE_SHIFT = FRACTION_BITS - 2
 _LOWEST_NORMAL_CODE = 4

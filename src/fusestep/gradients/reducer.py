@@ -17,7 +17,7 @@ from fusestep import torch_compat
 from fusestep.backends.interface import Call, run_calls
 from fusestep.gradients.held import HeldGradient
 from fusestep.gradients.placeholder import can_be_held, held_by, hold
-from fusestep.language.expr import Op
+from fusestep.language.kinds import Op
 from fusestep.runtime.norms import norms_by_index
 from fusestep.sharding.groups import all_reduce, transport
 from fusestep.sharding.parameters import ParamShard

@@ -15,7 +15,7 @@ from fusestep import torch_compat
 from fusestep.gradients import hooks, transforms
 from fusestep.gradients.reducer import Progress, reducer_for
 from fusestep.gradients.source import Gradients
-from fusestep.language.expr import Op
+from fusestep.language.kinds import Op
 from fusestep.options.transform import Transform
 from fusestep.runtime.params import Tensors
 from fusestep.runtime.resources import Resources

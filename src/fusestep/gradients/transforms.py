@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.uploads import upload
-from fusestep.language.expr import Expr, Op, Per
+from fusestep.language.expr import Expr
 from fusestep.language.inputs import Number, Scope
+from fusestep.language.kinds import Op, Per
 from fusestep.language.reductions import total
 from fusestep.language.update import GRADIENT, Update
 from fusestep.options.transform import Transform

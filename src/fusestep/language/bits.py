@@ -1,6 +1,7 @@
 """Integer operations, for formats and rounding noise. Rules do not get these."""
 
-from fusestep.language.expr import Expr, Kind, Op, Per, Value, apply, arithmetic
+from fusestep.language.expr import Expr, Value, apply, arithmetic
+from fusestep.language.kinds import Kind, Op, Per
 
 SIGN = 0x8000_0000
 MAGNITUDE = 0x7FFF_FFFF

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fusestep.language.expr import PER_WORDS, USE_OPS, Expr, Op, Per, RuleError, real, walk
+from fusestep.language.expr import USE_OPS, Expr, RuleError, real, walk
 from fusestep.language.inputs import STEP
+from fusestep.language.kinds import PER_WORDS, Op, Per
 from fusestep.language.rule import Rule
 
 _LANGUAGE = str(Path(__file__).parent), str(Path(__file__).parent.with_name("ops.py"))

@@ -6,7 +6,8 @@ from enum import Enum
 from typing import Any, NamedTuple, TypeAlias
 
 from fusestep.language.bits import quotient, to_real
-from fusestep.language.expr import Expr, Field, FieldKind, Kind, Op, Per
+from fusestep.language.expr import Expr, read_field
+from fusestep.language.kinds import Field, FieldKind, Kind, Op, Per
 
 BLOCK = 16
 """Elements in a block. Checkpoints depend on it."""
@@ -112,9 +113,9 @@ def position(per: Per) -> Expr:
     """Returns which row or column this is, in its whole matrix."""
     axis = per.axes[-1]
     index = Expr(Op.INDEX, Kind.INT, per)
-    local_size = Field(FieldKind.LOCAL_SIZE, axis).read()
+    local_size = read_field(Field(FieldKind.LOCAL_SIZE, axis))
     in_shard = index - quotient(index, local_size) * local_size
-    return to_real(in_shard + Field(FieldKind.OFFSET, axis).read())
+    return to_real(in_shard + read_field(Field(FieldKind.OFFSET, axis)))
 
 
 def stored(name: Name, per: Per = Per.ELEMENT) -> Expr:

@@ -10,8 +10,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from fusestep.language import tracing
-from fusestep.language.expr import Expr, Kind, Op, Per, RuleError, real
+from fusestep.language.expr import Expr, RuleError, real
 from fusestep.language.inputs import Constant
+from fusestep.language.kinds import Kind, Op, Per
 from fusestep.language.rule import State, name_problem, place_of, states_of
 
 

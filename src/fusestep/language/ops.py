@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from fusestep.language import tracing
-from fusestep.language.expr import Expr, Kind, Op, RuleError, Value, apply, real, select
+from fusestep.language.expr import Expr, RuleError, Value, apply, real, select
+from fusestep.language.kinds import Kind, Op
 from fusestep.language.reductions import amax, mean, norm, sum  # noqa: F401
 
 

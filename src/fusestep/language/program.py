@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from fusestep.language.expr import VECTORS, Expr, Field, Kind, Op, Per, constant, walk
+from fusestep.language.expr import Expr, constant, walk
 from fusestep.language.inputs import Buffer, Number, Role, Storage
+from fusestep.language.kinds import VECTORS, Field, Kind, Op, Per
 from fusestep.language.reductions import REDUCTIONS
 
 ALWAYS = constant(True, Kind.BOOL)

@@ -3,20 +3,8 @@
 import math
 
 from fusestep.language import tracing
-from fusestep.language.expr import (
-    PER_WORDS,
-    Expr,
-    Kind,
-    Op,
-    Per,
-    RuleError,
-    Value,
-    apply,
-    count_along,
-    real,
-    select,
-    walk,
-)
+from fusestep.language.expr import Expr, RuleError, Value, apply, count_along, real, select, walk
+from fusestep.language.kinds import PER_WORDS, Kind, Op, Per
 
 REDUCTIONS = {Op.SUM: 0.0, Op.SUM_SQUARES: 0.0, Op.AMAX: -math.inf}
 """The reductions, each with its result for no values. AMAX is never given a NaN."""

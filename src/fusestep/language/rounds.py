@@ -12,8 +12,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fusestep.language.expr import VECTORS, Expr, Kind, Op, Per, real, rewrite, select, walk
+from fusestep.language.expr import Expr, real, rewrite, select, walk
 from fusestep.language.inputs import Buffer, Name, Number, Role, Scope, Storage
+from fusestep.language.kinds import VECTORS, Kind, Op, Per
 from fusestep.language.matrix_ops import FunctionOp, later_result
 from fusestep.language.program import ALWAYS, Program, build_program
 from fusestep.language.reductions import REDUCTIONS

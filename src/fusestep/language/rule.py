@@ -14,8 +14,9 @@ from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
-from fusestep.language.expr import PER_WORDS, VECTORS, RuleError
+from fusestep.language.expr import RuleError
 from fusestep.language.inputs import STEP
+from fusestep.language.kinds import PER_WORDS, VECTORS
 
 _PARAM_KEYS = ("params", "param_names")
 _GROUP_KEYS = (*_PARAM_KEYS, "maximize", "initial_lr")
@@ -75,7 +76,7 @@ def place_of(function: Callable[..., Any]) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else "unknown file"
 
 
-def suits(state: State, shape: tuple[int, ...]) -> bool:
+def shape_has_state(state: State, shape: tuple[int, ...]) -> bool:
     """Tells whether a parameter of this shape has the state, unless a keyword switches it off."""
     if len(shape) < 2 and PER_WORDS[state.per] in VECTORS:
         return False
@@ -216,7 +217,9 @@ class Rule:
 
     def always_needed(self, shape: tuple[int, ...]) -> list[str]:
         """Returns the states that a parameter of this shape has whatever the keywords."""
-        return [state.name for state in self.own_states if not isinstance(state.when, str) and suits(state, shape)]
+        return [
+            state.name for state in self.own_states if not isinstance(state.when, str) and shape_has_state(state, shape)
+        ]
 
     def first_value(self, group: Group, state: State) -> Any:
         """Returns the number that a state starts at, which is a tensor if it comes from a keyword that is one."""

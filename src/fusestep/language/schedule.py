@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from fusestep.language.expr import Op, Per
 from fusestep.language.inputs import Buffer, Number, Role
+from fusestep.language.kinds import Op, Per
 from fusestep.language.matrix_ops import FunctionOp, MatrixOp
 from fusestep.language.program import Program
 

@@ -7,8 +7,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from fusestep.language.expr import Expr, Op, Per, walk
+from fusestep.language.expr import Expr, walk
 from fusestep.language.inputs import Buffer, Name, Role
+from fusestep.language.kinds import Op, Per
 from fusestep.language.rounds import Assignment, OverwrittenError, Rounds, domain_of, is_cut, needs_barrier
 from fusestep.language.schedule import Schedule
 from fusestep.language.update import Update

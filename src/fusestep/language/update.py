@@ -11,8 +11,9 @@ from typing import Any
 
 from fusestep.language.bits import from_bits, to_bits
 from fusestep.language.calling import call_rule
-from fusestep.language.expr import PER_WORDS, VECTORS, Expr, Op, Per, rewrite, select, walk
+from fusestep.language.expr import Expr, rewrite, select, walk
 from fusestep.language.inputs import LISTED, STEP, Constant, Number, Role, Scope, Storage, shared, stored
+from fusestep.language.kinds import PER_WORDS, VECTORS, Op, Per
 from fusestep.language.matrix_ops import MatrixOp
 from fusestep.language.ops import floor
 from fusestep.language.program import ALWAYS

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusestep.backends.interface import Call
 from fusestep.offload.available import available_bytes
-from fusestep.offload.pinning import Block, Pinner
+from fusestep.offload.pinning import HostBlock, Pinner
 from fusestep.offload.pool import Pool
 
 FEWEST_ELEMENTS = 2**16  # a smaller tensor costs more time to copy than it takes memory
@@ -66,7 +66,7 @@ class HostLink:
             return torch.zeros(shape, dtype=dtype, device="cpu")
         return self._pool.zeros(size, dtype, key).view(shape)
 
-    def _new_block(self, size: int) -> Block:
+    def _new_block(self, size: int) -> HostBlock:
         check_room(size + _SPARE_BYTES)
         try:
             return self._pinner.new_block(size)

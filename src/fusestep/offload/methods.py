@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fusestep import torch_compat
-from fusestep.offload.schedule import ForwardCall, Schedule
+from fusestep.offload.prefetcher import ForwardCall, Prefetcher
 from fusestep.offload.weights import StandIn, host_weight
 
 
@@ -20,13 +20,13 @@ class Method:
 
     name: ClassVar[str]
 
-    def __init__(self, module: nn.Module, schedule: Schedule, index: int | None, earlier: Any = None) -> None:
+    def __init__(self, module: nn.Module, prefetcher: Prefetcher, index: int | None, earlier: Any = None) -> None:
         """`earlier` is the module's own attribute of that name, if it had one."""
-        self._module, self._schedule, self._index, self._earlier = weakref.ref(module), schedule, index, earlier
+        self._module, self._prefetcher, self._index, self._earlier = weakref.ref(module), prefetcher, index, earlier
 
     @classmethod
-    def install(cls, module: nn.Module, schedule: Schedule, index: int | None = None) -> None:
-        vars(module)[cls.name] = cls(module, schedule, index, vars(module).get(cls.name))
+    def install(cls, module: nn.Module, prefetcher: Prefetcher, index: int | None = None) -> None:
+        vars(module)[cls.name] = cls(module, prefetcher, index, vars(module).get(cls.name))
 
     @staticmethod
     def uninstall_all(module: nn.Module) -> None:
@@ -44,7 +44,7 @@ class Method:
         return self._earlier or getattr(type(module), self.name).__get__(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._module(), self._schedule, self._index, self._earlier)
+        return type(self), (self._module(), self._prefetcher, self._index, self._earlier)
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -53,7 +53,7 @@ def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 class Forward(Method):
-    """The forward of a block or, with no index, of a module that calls blocks. It tells the schedule of each call."""
+    """The forward of a block or, with no index, of a module that calls blocks. It tells the prefetcher of each call."""
 
     name = "forward"
 
@@ -62,7 +62,7 @@ class Forward(Method):
         call = ForwardCall(self._index, layer_forward=LayerForward, is_a_layer=isinstance(self, LayerForward))
         module = self._module()
         try:
-            with self._schedule.begin(call):
+            with self._prefetcher.begin(call):
                 if self._earlier is None:  # a bound method would be compiled once for each block
                     result = _call(type(module).forward, (module, *args), kwargs)  # type: ignore[union-attr]
                 else:
@@ -70,13 +70,13 @@ class Forward(Method):
             if self._index is not None:
                 result = _without_stand_ins(result)
             call.has_returned = True
-            self._schedule.end(call)
+            self._prefetcher.end(call)
         except BaseException:  # unlike `finally`, this also completes an `end` that was interrupted
             call.has_returned = False
-            self._schedule.end(call)
+            self._prefetcher.end(call)
             raise
         if self._index is not None:
-            _watch_outputs(result, (args, kwargs), self._schedule, self._index)
+            _watch_outputs(result, (args, kwargs), self._prefetcher, self._index)
         return result
 
 
@@ -93,13 +93,13 @@ def _without_stand_ins(result: Any) -> Any:
 
 
 @torch_compat.opaque_to_compile
-def _watch_outputs(result: Any, inputs: Any, schedule: Schedule, index: int) -> None:
+def _watch_outputs(result: Any, inputs: Any, prefetcher: Prefetcher, index: int) -> None:
     """Announces the block's backward even to an autograd function that holds a weight without saving it."""
     if torch.is_grad_enabled():
         given = set(map(id, torch_compat.leaves(inputs)))
         for output in torch_compat.leaves(result):
             if isinstance(output, Tensor) and output.grad_fn is not None and id(output) not in given:
-                output.grad_fn.register_prehook(lambda _: schedule.backward(index))
+                output.grad_fn.register_prehook(lambda _: prefetcher.backward(index))
 
 
 class BlocksApply(Method):
@@ -109,9 +109,9 @@ class BlocksApply(Method):
 
     def __call__(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         assert self._index is not None
-        block = self._schedule.blocks[self._index]
+        block = self._prefetcher.blocks[self._index]
         block.is_listed = False
-        self._schedule.list_weights(block)
+        self._prefetcher.list_weights(block)
         staying = [each for weight in block.weights for each in (weight.param, weight.param.grad)]
         return self.__wrapped__(partial(_without_moving, convert, {*map(id, staying)}), *args, **kwargs)
 

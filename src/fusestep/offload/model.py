@@ -14,7 +14,7 @@ from torch import nn
 from fusestep import torch_compat
 from fusestep.offload import finding, host
 from fusestep.offload.methods import BlocksApply, Forward, Method
-from fusestep.offload.schedule import Schedule, check_one_rank
+from fusestep.offload.prefetcher import Prefetcher, check_one_rank
 from fusestep.offload.weights import HostWeight, host_weight
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -53,12 +53,12 @@ def offload_weights(
     weights = [_pinned(param, link) for param in on_host.values()]
     for module in model.modules():
         Method.uninstall_all(module)
-    schedule = Schedule(device, offloaded, list(resident))
+    prefetcher = Prefetcher(device, offloaded, list(resident))
     for index, block in enumerate(offloaded):
-        Forward.install(block, schedule, index)
-        BlocksApply.install(block, schedule, index)
+        Forward.install(block, prefetcher, index)
+        BlocksApply.install(block, prefetcher, index)
     for parent in finding.parents_of(offloaded, model):
-        Forward.install(parent, schedule)
+        Forward.install(parent, prefetcher)
     model.to(device)  # which has the blocks list their weights, and keep them from then on
     del weights
     return model

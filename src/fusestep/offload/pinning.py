@@ -19,7 +19,7 @@ _HAS_A_CAP = sys.platform == "win32" or os.path.exists("/dev/dxg")  # WSL's GPU
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
-class Block(mmap.mmap):
+class HostBlock(mmap.mmap):
     release: Call | None = None
 
     def __del__(self) -> None:
@@ -37,7 +37,7 @@ class Pinner:
         self._limit = math.inf
         self._proven = 0  # the driver has allowed this much at once
 
-    def new_block(self, size: int) -> Block:
+    def new_block(self, size: int) -> HostBlock:
         block, address = self._map(size)
         if self._total() + size > self._limit:
             return block
@@ -53,8 +53,8 @@ class Pinner:
     def _total(self) -> int:
         return sum(self._pinned.values())
 
-    def _map(self, size: int) -> tuple[Block, int]:
-        block = Block(-1, size)
+    def _map(self, size: int) -> tuple[HostBlock, int]:
+        block = HostBlock(-1, size)
         # Zeroing runs on all threads: pinning would fault the pages in on one.
         address = torch.frombuffer(block, dtype=torch.uint8).zero_().data_ptr()
         block.release = partial(self._unpin, address)

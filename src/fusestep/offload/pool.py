@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.interface import Call
-from fusestep.offload.pinning import Block
+from fusestep.offload.pinning import HostBlock
 
 _BLOCK_BYTES = 2**27  # at most, unless one tensor is larger
 _ALIGNMENT = 256
@@ -27,7 +27,7 @@ def _cell_size(size: int) -> int:
 
 
 class _Cell(NamedTuple):
-    block: weakref.ref[Block]
+    block: weakref.ref[HostBlock]
     offset: int
     was_used: bool
 
@@ -40,7 +40,7 @@ class _Cells:
         self._free: list[_Cell] = []
         self._taken = weakref.WeakValueDictionary[int, memoryview]()
 
-    def take(self, size: int, new_block: Callable[[int], Block]) -> tuple[memoryview, bool]:
+    def take(self, size: int, new_block: Callable[[int], HostBlock]) -> tuple[memoryview, bool]:
         """Returns memory that is taken for as long as it lives, and whether it has been used before."""
         block, cell = self._next(new_block)
         memory = memoryview(block)[cell.offset : cell.offset + size]
@@ -49,7 +49,7 @@ class _Cells:
         weakref.finalize(memory, self._free.append, cell._replace(was_used=True)).atexit = False
         return memory, cell.was_used
 
-    def _next(self, new_block: Callable[[int], Block]) -> tuple[Block, _Cell]:
+    def _next(self, new_block: Callable[[int], HostBlock]) -> tuple[HostBlock, _Cell]:
         while self._free:
             cell = self._free.pop()
             if (block := cell.block()) is not None:
@@ -65,7 +65,7 @@ class _Cells:
 class Pool:
     """A block holds tensors of one size and one key, so a format that goes out of use takes its blocks with it."""
 
-    def __init__(self, new_block: Callable[[int], Block], wait: Call) -> None:
+    def __init__(self, new_block: Callable[[int], HostBlock], wait: Call) -> None:
         """`new_block` gives zeroed memory, and `wait` blocks until no copy is in flight."""
         self._new_block, self._wait = new_block, wait
         self._cells: dict[Hashable, _Cells] = {}

@@ -23,7 +23,7 @@ _by_id: weakref.WeakValueDictionary[int, HostWeight] = weakref.WeakValueDictiona
 
 def host_weight(param: object) -> HostWeight | None:
     """Returns what `offload_weights` keeps for a parameter or its stand-in, unless that has been moved since."""
-    weight = _by_id.get(id(param))
+    weight = _by_id.get(id(param)) if _by_id else None  # a miss raises inside `get`, which is slow
     return weight if weight is not None and weight.param.is_cpu else None
 
 

@@ -16,7 +16,7 @@ from fusestep.optimizer.base import BaseOptimizer
 from fusestep.runtime.explain import explain
 from fusestep.state.layout import home_device
 from fusestep.state.store import tensors_in
-from fusestep.step.groups import trained
+from fusestep.step.groups import trained_indices
 
 _Loss = TypeVar("_Loss")
 
@@ -131,5 +131,5 @@ class Stepping(BaseOptimizer):
         for index, (param, weight) in enumerate(zip(tensors.keys, tensors.weights, strict=True)):
             if param is weight and param.grad is not None and param.grad.is_sparse:  # which has kernels of its own
                 tensors.grads[index] = param.grad
-        params = map(self._stepper.describer(self.param_groups, tensors).param, trained(tensors.keys))
+        params = map(self._stepper.describer(self.param_groups, tensors).param, trained_indices(tensors.keys))
         return explain(self._algorithm_name, list(params), self._stepper.resources.selector, self._stepper.plan)

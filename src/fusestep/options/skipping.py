@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from fusestep.language import ops
-from fusestep.language.expr import Expr, Per
+from fusestep.language.expr import Expr
 from fusestep.language.inputs import option
+from fusestep.language.kinds import Per
 from fusestep.language.reductions import REDUCTIONS, reduce, total
 from fusestep.language.update import Update
 from fusestep.options.arguments import as_flag

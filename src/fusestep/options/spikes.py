@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from fusestep.language import ops
-from fusestep.language.expr import Per
 from fusestep.language.inputs import stored
+from fusestep.language.kinds import Per
 from fusestep.language.rule import Range
 from fusestep.language.update import Update
 from fusestep.options.clipping import Clip, read_limit

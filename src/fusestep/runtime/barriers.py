@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.backends.uploads import upload
-from fusestep.language.expr import VECTORS, Op, Per
 from fusestep.language.inputs import Buffer, Number, Scope
+from fusestep.language.kinds import VECTORS, Op, Per
 from fusestep.language.reductions import REDUCTIONS
 from fusestep.language.schedule import Barrier, Term
 from fusestep.runtime.params import ParamInfo
@@ -160,8 +160,8 @@ class BarrierSums:
                 continue
             for term in barrier.terms:
                 if isinstance(term.key, Buffer):
-                    cuts = sharding.cuts(layout.dims(term.over.axes_beyond(term.per)))
-                    way = tuple(map(sharding.mesh.get_group, cuts)), term.op, term.key.dtype, layout.device
+                    mesh_dims = sharding.sharding_mesh_dims(layout.dims(term.over.axes_beyond(term.per)))
+                    way = tuple(map(sharding.mesh.get_group, mesh_dims)), term.op, term.key.dtype, layout.device
                     alike[way][param.index, term.key] = layout.count(term.per)
         for (groups, op, dtype, device), sizes in alike.items():
             piece = torch.zeros(sum(sizes.values()), dtype=getattr(torch, dtype), device=device)

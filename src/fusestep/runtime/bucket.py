@@ -17,8 +17,8 @@ from fusestep import torch_compat
 from fusestep.backends import Selector
 from fusestep.backends.interface import Call, Kernel, TableKernel, row_width, run_calls
 from fusestep.backends.tiles import tile_for
-from fusestep.language.expr import Per
 from fusestep.language.inputs import Number, Role, Scope
+from fusestep.language.kinds import Per
 from fusestep.language.matrix_ops import FunctionOp
 from fusestep.language.program import Program
 from fusestep.language.schedule import Barrier, MatrixStage, Schedule

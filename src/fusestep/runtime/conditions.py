@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.torch import evaluate
-from fusestep.language.expr import Op
 from fusestep.language.inputs import STEP, Scope
+from fusestep.language.kinds import Op
 from fusestep.language.program import Node, Program
 from fusestep.language.update import LAST_WHOLE_COUNT
 from fusestep.runtime.hyperparameters import Hyperparameters

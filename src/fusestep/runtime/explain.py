@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from fusestep.backends import Selector
 from fusestep.backends.interface import Kernel, TableKernel
 from fusestep.formats import STATE_FORMATS
-from fusestep.language.expr import Per
 from fusestep.language.inputs import BLOCK, Role
+from fusestep.language.kinds import Per
 from fusestep.language.program import Program
 from fusestep.language.schedule import Barrier
 from fusestep.runtime import guard

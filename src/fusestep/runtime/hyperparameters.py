@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.language.inputs import Constant, Number, Scope
-from fusestep.language.rule import Group, Rule, suits
+from fusestep.language.rule import Group, Rule, shape_has_state
 from fusestep.language.update import NUMBER
 from fusestep.options.arguments import as_flag, not_a_number
 from fusestep.options.transform import Maximize, Transform
@@ -49,7 +49,7 @@ class Settings(NamedTuple):
     def states_for(self, shape: tuple[int, ...]) -> tuple[bool, ...]:
         """Tells whether a parameter of this shape has each state."""
         pairs = zip(self.rule.states, self.in_use, strict=True)
-        return tuple([used and (state.per == "all" or suits(state, shape)) for state, used in pairs])
+        return tuple([used and (state.per == "all" or shape_has_state(state, shape)) for state, used in pairs])
 
 
 class Hyperparameters:
@@ -70,7 +70,10 @@ class Hyperparameters:
         for name, value in options.items():
             self.add(name, value)
         self.may_overflow = found_inf is not None or isinstance(grad_scale, Tensor)
-        if grad_scale is None and amp_scale is None and found_inf is None:
+        has_scales = grad_scale is not None or amp_scale is not None or found_inf is not None
+        # Whether a later step with no scales has the same options. A tensor may have been filled by then.
+        self.has_fixed_options = not has_scales and not any(isinstance(each, Tensor) for each in options.values())
+        if not has_scales:
             return
         for place, value in enumerate((grad_scale, amp_scale, found_inf)):
             if value is not None:
@@ -132,10 +135,12 @@ class Hyperparameters:
             owner,
         )
 
-    def take_groups(self, earlier: Hyperparameters, rates: Sequence[float]) -> None:
-        """Takes the groups' numbers of an earlier step, with new learning rates, in the place of `read_group`."""
+    def take_groups(self, earlier: Hyperparameters) -> None:
+        """Takes the groups' numbers of an earlier step, in the place of `read_group`."""
         self.group_starts, self._rate_places = earlier.group_starts, earlier._rate_places
         self.values += earlier.values[len(self.values) :]
+
+    def set_rates(self, rates: Sequence[float]) -> None:
         values = self.values
         for place, rate in zip(self._rate_places, rates, strict=True):
             values[place] = rate

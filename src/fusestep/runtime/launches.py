@@ -26,8 +26,8 @@ from fusestep.backends.interface import (
 )
 from fusestep.backends.torch import dtype_of, evaluate
 from fusestep.backends.uploads import upload
-from fusestep.language.expr import Op, Per
 from fusestep.language.inputs import BLOCK, Buffer, Role
+from fusestep.language.kinds import Op, Per
 from fusestep.language.program import Node, Program
 from fusestep.runtime.params import ParamInfo, Tensors
 from fusestep.runtime.scratch import Integers, Scratch

@@ -17,8 +17,8 @@ from fusestep.backends.tiles import Tile, tile_for
 from fusestep.backends.torch import dtype_of
 from fusestep.formats.base import Format
 from fusestep.formats.encoding import encode
-from fusestep.language.expr import PER_WORDS, VECTORS, Field, FieldKind, Per
 from fusestep.language.inputs import STEP, Name, Role, Storage
+from fusestep.language.kinds import PER_WORDS, VECTORS, Field, FieldKind, Per
 from fusestep.language.matrix_ops import state_problem
 from fusestep.language.schedule import Schedule
 from fusestep.language.scheduler import schedule

@@ -13,8 +13,8 @@ from fusestep.backends.interface import run_calls
 from fusestep.backends.torch import evaluate
 from fusestep.formats.base import FP32, Format, Plain
 from fusestep.formats.encoding import encode
-from fusestep.language.expr import PER_WORDS, Op
 from fusestep.language.inputs import Name, Number, Role, Scope, Storage
+from fusestep.language.kinds import PER_WORDS, Op
 from fusestep.language.program import Node
 from fusestep.language.schedule import Schedule
 from fusestep.language.scheduler import schedule

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fusestep.language.expr import Per
 from fusestep.language.inputs import BLOCK, Buffer, Role
+from fusestep.language.kinds import Per
 from fusestep.language.schedule import Schedule
 from fusestep.linalg.in_place import aligned
 from fusestep.runtime.barriers import BarrierSums

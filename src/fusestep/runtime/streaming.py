@@ -17,8 +17,8 @@ from fusestep import torch_compat
 from fusestep.backends import interface
 from fusestep.backends.interface import Call, Row, TableKernel, Tiled
 from fusestep.backends.uploads import pinned
-from fusestep.language.expr import Per
 from fusestep.language.inputs import BLOCK, Role
+from fusestep.language.kinds import Per
 from fusestep.offload import staging
 from fusestep.offload.staging import Ring, Transfer
 from fusestep.offload.weights import host_weight

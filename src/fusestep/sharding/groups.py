@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusestep.language.expr import Op
+from fusestep.language.kinds import Op
 from fusestep.sharding.placements import Sharding
 
 

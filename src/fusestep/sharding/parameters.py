@@ -29,7 +29,7 @@ def shard_dimension(shape: Shape, ranks: int) -> int | None:
     return padding.index(min(padding))
 
 
-def identity(param: Tensor) -> tuple[Any, ...]:
+def memory_key(param: Tensor) -> tuple[Any, ...]:
     """Returns all that a shard of the parameter depends on."""
     return (id(param), param.data_ptr(), param.shape, param.stride(), param.dtype, param.device, param.requires_grad)
 
@@ -39,7 +39,7 @@ class ParamShard:
         """Cuts the parameter along one of its first `dims` dimensions, or along any if that is None."""
         from torch.distributed.tensor import Replicate, Shard
 
-        self.param, self.identity = param, identity(param)
+        self.param, self.memory_key = param, memory_key(param)
         self.rank, self.ranks = mesh.get_local_rank(), mesh.size()
         shape = tuple(param.shape)
         self.dim = shard_dimension(shape[:dims], self.ranks)

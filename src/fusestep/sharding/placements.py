@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.language.expr import Field, FieldKind
+from fusestep.language.kinds import Field, FieldKind
 
 Shape = tuple[int, ...]
 
@@ -52,19 +52,19 @@ class Sharding(NamedTuple):
         pairs = zip(self.mesh.get_coordinate() or (), self.placements, strict=False)
         return [at for at, placement in pairs if torch_compat.sharded_dim(placement) is not None]
 
-    def cuts(self, dims: Collection[int] | None = None) -> list[int]:
+    def sharding_mesh_dims(self, dims: Collection[int] | None = None) -> list[int]:
         """Returns the dimensions of the mesh that cut any of these of the tensor, or any at all."""
         cut = enumerate(map(torch_compat.sharded_dim, self.placements))
         return [index for index, dim in cut if dim is not None and (dims is None or dim in dims)]
 
     def pieces(self, dims: Collection[int] | None = None) -> int:
         """Counts the different shards, along some dimensions or in all."""
-        return math.prod(self.mesh.shape[index] for index in self.cuts(dims))
+        return math.prod(self.mesh.shape[index] for index in self.sharding_mesh_dims(dims))
 
     def keeping(self, dims: Sequence[int | None]) -> Sharding:
         """Returns the sharding of a tensor that has these of the dimensions, in order. None is one of size 1."""
         placements = list(self.placements)
-        for index in self.cuts():
+        for index in self.sharding_mesh_dims():
             dim = torch_compat.sharded_dim(placements[index])
             placements[index] = torch_compat.moved_to_dim(placements[index], dims.index(dim) if dim in dims else None)
         return Sharding(self.mesh, tuple(placements))

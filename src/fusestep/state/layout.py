@@ -13,8 +13,8 @@ from torch import Tensor
 from fusestep import torch_compat
 from fusestep.backends.interface import View
 from fusestep.formats import DTYPE_FORMATS
-from fusestep.language.expr import AXES, VECTORS, Per
 from fusestep.language.inputs import BLOCK, Buffer, Role
+from fusestep.language.kinds import AXES, VECTORS, Per
 from fusestep.offload import host
 from fusestep.offload.weights import device_of, host_weight
 from fusestep.sharding.placements import Shape, Sharding, contiguous_strides
@@ -150,7 +150,7 @@ class Layout:
     @property
     def sharded_axes(self) -> frozenset[str] | None:
         sharding = self.sharding
-        return sharding and frozenset(axis for axis in AXES if sharding.cuts(self.dims([axis])))
+        return sharding and frozenset(axis for axis in AXES if sharding.sharding_mesh_dims(self.dims([axis])))
 
     @property
     def keeps_matrices_whole(self) -> bool:

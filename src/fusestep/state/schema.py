@@ -12,8 +12,8 @@ from fusestep.formats import LOADED_WEIGHT_FORMATS, STATE_FORMATS, WEIGHT_FORMAT
 from fusestep.formats.base import COUNT, FP32, FP64, Format, Plain
 from fusestep.formats.halves import Half
 from fusestep.formats.rounded import Rounded
-from fusestep.language.expr import PER_WORDS, Per
 from fusestep.language.inputs import STEP, Buffer, Name, Role
+from fusestep.language.kinds import PER_WORDS, Per
 from fusestep.language.rule import Rule, State
 from fusestep.options import OPTION_STATES
 from fusestep.options.transform import Transform

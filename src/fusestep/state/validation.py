@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_compat
-from fusestep.language.expr import Per
 from fusestep.language.inputs import STEP, Buffer
+from fusestep.language.kinds import Per
 from fusestep.language.rule import Rule
 from fusestep.sharding.placements import Sharding
 from fusestep.state.layout import PLAIN_FORMATS, Layout

@@ -21,7 +21,7 @@ from fusestep.runtime.aliasing import sharing_memory, spans_of
 from fusestep.runtime.params import Tensors
 from fusestep.runtime.planner import Planner, find_repeats
 from fusestep.step.graph import check_graph
-from fusestep.step.groups import trained
+from fusestep.step.groups import trained_indices
 from fusestep.step.stepper import Step, Stepper
 
 _MOST_ELEMENTS = 2**26  # in a chunk, unless one parameter has more
@@ -96,7 +96,7 @@ class InBackward:
             raise RuntimeError(f"step_in_backward() would bypass {owner}'s own step(). {_INSTEAD}")
         if config.norm_group is not None:
             raise RuntimeError(f"step_in_backward() does not work with norm_group, as for a pipeline stage. {_INSTEAD}")
-        indices, describer = trained(step.tensors.keys), step.describer()
+        indices, describer = trained_indices(step.tensors.keys), step.describer()
         weights = [step.tensors.keys[index] for index in indices]
         check_no_later_reader(weights, config, "step_in_backward()", f"{_INSTEAD}, or shard with FSDP2")
         params = list(map(describer.param, indices))

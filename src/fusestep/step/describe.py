@@ -32,7 +32,7 @@ from fusestep.state.layout import Layout, gradient_dtype, signature
 from fusestep.state.schema import Entry, buffers_by_key, choose_schema, find_format, without_outdated
 from fusestep.state.store import replace_entry, tensors_in
 from fusestep.state.validation import entry_problem, is_shared, is_sparse, write_problem
-from fusestep.step.groups import check_forms, name_in_group, param_name, trained
+from fusestep.step.groups import check_forms, name_in_group, param_name, trained_indices
 
 _Kind = tuple[Hashable, Hashable]  # the signatures of a weight and of its gradient, or the dtype that this will have
 Descriptions = WeakValueDictionary[tuple[Any, ...], Description]
@@ -177,7 +177,7 @@ class Describer:
     @torch.no_grad()
     def init_state(self, sharing: bool) -> list[ParamInfo]:
         """Creates all state that is missing. With `sharing`, the caller will share what is new."""
-        params = list(map(self.param, trained(self._tensors.keys)))
+        params = list(map(self.param, trained_indices(self._tensors.keys)))
         self._check_flat_shards(params)
         self._make_state([param for param in params if not self.is_ready(param)], sharing)
         return params

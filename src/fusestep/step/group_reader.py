@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import chain
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,9 +75,12 @@ class GroupReader:
     def read_for_a_step(self, groups: Sequence[Group], *scales: object) -> tuple[Reading, Hyperparameters]:
         cached, rates = self._cached, _plain_rates(groups)
         if rates and cached and cached.guard.is_unchanged(groups):
-            numbers = self._options(groups, cached.reading.shared, *scales)
-            numbers.take_groups(cached.numbers, rates)
-            self._misses = 0
+            self._misses, numbers = 0, cached.numbers
+            has_scales = {*map(type, scales)} != {NoneType}
+            if has_scales or cached.reading.shared or not numbers.has_fixed_options:
+                numbers = self._options(groups, cached.reading.shared, *scales)
+                numbers.take_groups(cached.numbers)
+            numbers.set_rates(rates)
             return cached.reading, numbers
         reading, numbers = self.read(groups, *scales)
         for group, rule in zip(groups, reading.rules, strict=True):

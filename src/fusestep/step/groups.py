@@ -77,7 +77,7 @@ def params_of(groups: Sequence[Group]) -> list[Tensor]:
     return params
 
 
-def trained(params: Sequence[Tensor]) -> list[int]:
+def trained_indices(params: Sequence[Tensor]) -> list[int]:
     """Returns the indices of the parameters that may get a gradient, or have one. A repeat is left out."""
     repeats = find_repeats(params)
     return [i for i, param in enumerate(params) if i not in repeats and (param.requires_grad or param.grad is not None)]

@@ -18,7 +18,7 @@ from fusestep.options import Config
 from fusestep.runtime.aliasing import MemoryMap, spans_of
 from fusestep.runtime.resources import Resources
 from fusestep.runtime.signals import with_signals_deferred
-from fusestep.sharding.parameters import ParamShard, identity
+from fusestep.sharding.parameters import ParamShard, memory_key
 from fusestep.state.layout import first_block_dim
 from fusestep.state.schema import uses_blocks
 from fusestep.step.strategy import Strategy
@@ -37,7 +37,7 @@ class _Shards:
 
     def of(self, param: Tensor) -> ParamShard:
         shard = self.by_id.get(id(param))
-        if shard is None or shard.identity != identity(param):
+        if shard is None or shard.memory_key != memory_key(param):
             kind = param.device.type
             if kind not in self._meshes:
                 self._meshes[kind] = torch.distributed.device_mesh.DeviceMesh.from_group(self._process_group, kind)
@@ -77,7 +77,9 @@ class ZeroStrategy(Strategy):
         shards = list(map(self.shards.of, params))
         if self.shards.has_new:
             # A shard whose parameter has moved since is checked when it is replaced.
-            _check_overlaps([shard for shard in self.shards.by_id.values() if shard.identity == identity(shard.param)])
+            _check_overlaps(
+                [shard for shard in self.shards.by_id.values() if shard.memory_key == memory_key(shard.param)]
+            )
             self.shards.has_new = False
         return [shard.weights for shard in shards]
 

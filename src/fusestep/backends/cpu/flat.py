@@ -8,8 +8,8 @@ from fusestep.backends.cpu.items import find_item, load_uniforms
 from fusestep.backends.cpu.lanes import TYPES, Lanes
 from fusestep.backends.interface import Row
 from fusestep.backends.llvm import F64, I8, Function, Word
-from fusestep.language.expr import Op, Per
 from fusestep.language.inputs import BLOCK, Storage
+from fusestep.language.kinds import Op, Per
 from fusestep.language.program import Node, Program
 
 BLOCKS_PER_ITEM = 2**16 // BLOCK

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from llvmlite import ir
 
 from fusestep.backends.llvm import F32, F64, I1, I8, I16, I32, I64, Function, Word
-from fusestep.language.expr import Kind, Op
 from fusestep.language.inputs import BLOCK
+from fusestep.language.kinds import Kind, Op
 from fusestep.language.program import Graph, Node
 from fusestep.language.reductions import REDUCTIONS
 

@@ -18,8 +18,8 @@ from fusestep.backends.interface import (
     row_width,
 )
 from fusestep.backends.llvm import F64, I1, I32, I64, Function, Word
-from fusestep.language.expr import Kind, Op
 from fusestep.language.inputs import BLOCK
+from fusestep.language.kinds import Kind, Op
 from fusestep.language.program import Node, Program
 from fusestep.language.reductions import REDUCTIONS
 

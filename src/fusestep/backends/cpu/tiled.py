@@ -17,8 +17,8 @@ from fusestep.backends.interface import (
     tile_word,
 )
 from fusestep.backends.llvm import F64, I32, I64, Function, Word
-from fusestep.language.expr import Op, Per
 from fusestep.language.inputs import BLOCK, Storage
+from fusestep.language.kinds import Op, Per
 from fusestep.language.program import Node, Output, Program
 from fusestep.language.reductions import REDUCTIONS
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fusestep.backends.interface import Operands, TensorKernel, UnavailableError, run_calls
 from fusestep.backends.torch import TorchKernel, dtype_of
-from fusestep.language.expr import Kind, Op, Per
 from fusestep.language.inputs import BLOCK, Storage
+from fusestep.language.kinds import Kind, Op, Per
 from fusestep.language.program import Program
 
 _SEGMENT, _SEGMENTS = 2 * BLOCK + 5, 7

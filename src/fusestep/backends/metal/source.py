@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import struct
 
-from fusestep.language.expr import Kind, Op, Per
 from fusestep.language.inputs import BLOCK, Storage
+from fusestep.language.kinds import Kind, Op, Per
 from fusestep.language.program import Node, Program
 
 # Metal has 31 buffer slots, and the table takes one. torch would also pass a list of tensors, as an array of GPU

@@ -27,8 +27,8 @@ from fusestep.backends.triton.statements import (
     summand,
     widest_load,
 )
-from fusestep.language.expr import Op, Per
 from fusestep.language.inputs import BLOCK, Scope
+from fusestep.language.kinds import Op, Per
 from fusestep.language.program import Program
 
 _PREFETCH = 'tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [{}], tl.int32, False, 1)'

@@ -25,8 +25,8 @@ from fusestep.backends.triton.statements import (
     pointer,
     uniform,
 )
-from fusestep.language.expr import Kind, Op
 from fusestep.language.inputs import Storage
+from fusestep.language.kinds import Kind, Op
 from fusestep.language.program import Node, Program
 
 SCALAR_ROWS = 64  # that one instance of the scalar kernel takes

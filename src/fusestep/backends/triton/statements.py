@@ -13,8 +13,8 @@ from fusestep.backends.interface import (
     number_word,
     row_width,
 )
-from fusestep.language.expr import VECTORS, Kind, Op, Per
 from fusestep.language.inputs import Storage
+from fusestep.language.kinds import VECTORS, Kind, Op, Per
 from fusestep.language.program import Graph, Node, Program
 from fusestep.language.reductions import REDUCTIONS
 

@@ -32,8 +32,8 @@ from fusestep.backends.triton.statements import (
     summand,
     widest_load,
 )
-from fusestep.language.expr import Op, Per
 from fusestep.language.inputs import BLOCK
+from fusestep.language.kinds import Op, Per
 from fusestep.language.program import Output, Program
 
 _WIDE = 8  # elements in a thread's widest access

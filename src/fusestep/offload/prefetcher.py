@@ -90,7 +90,7 @@ class _BackwardPass(NamedTuple):
     token: object = None  # which the callback at its end holds too
 
 
-class Schedule:
+class Prefetcher:
     """Fetches and releases the blocks' weights as the model runs.
 
     No copy outlasts a forward and its backward, because the user may then write to a parameter unseen.
@@ -114,7 +114,7 @@ class Schedule:
         torch_compat.around_backward_with_inputs(with_stand_ins)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Schedule, (self._link.device, [block.module() for block in self.blocks], list(self._resident))
+        return Prefetcher, (self._link.device, [block.module() for block in self.blocks], list(self._resident))
 
     def list_weights(self, block: Block) -> None:
         """Follows the block's parameters, which may have been replaced or added, and pins those that are new."""
@@ -182,7 +182,7 @@ class Schedule:
         return saving_by_reference(block.weights, partial(self.backward, call.index))
 
     def _watch_layers(self, call: ForwardCall, index: int) -> None:
-        self._watched.add(self.blocks[index].layers, partial(call.layer_forward, schedule=self, index=index))
+        self._watched.add(self.blocks[index].layers, partial(call.layer_forward, prefetcher=self, index=index))
 
     def _check_it_can_run(self) -> None:
         check_one_rank()
