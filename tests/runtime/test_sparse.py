@@ -64,7 +64,6 @@ def test_many_rows_of_which_some_are_listed_very_often(dtype, target, monkeypatc
     count = 300_001 if target.device == "cuda" else 1100
     if target == ("triton", "cpu"):  # so that so few rows are merged twice
         monkeypatch.setattr("fusestep.backends.triton.merging._MOST_COMPARISONS", 1)
-        monkeypatch.setattr("fusestep.backends.triton.merging._MOST_RUNS", 4)
     rows = (torch.rand(count) ** 8 * 50).long() if target.device == "cpu" else (torch.rand(count) ** 20 * 1e5).long()
     values = torch.randint(-8, 9, (count, 133)).to(dtype)
     table = torch.nn.Parameter(torch.zeros(int(rows.max()) + 2, 133, dtype=dtype, device=target.device))

@@ -15,6 +15,7 @@ from fusestep.backends.uploads import upload
 from fusestep.runtime.hyperparameters import Hyperparameters
 
 _HOST = torch.device("cpu")
+_SPARE_WORDS, _MOST_SPARE = 2**13, 16
 
 
 def _runs_of(places: Sequence[int]) -> list[tuple[slice, slice]]:
@@ -52,6 +53,7 @@ class Table:
         self._allocations = [words]
         self._streams = {torch_compat.raw_stream(device.index)} if self._on_gpu else set()
         self._captured: list[Tensor] = []
+        self._spare: dict[int, list[Tensor]] = {}  # pinned, by size
 
     def present(self) -> list[int]:
         """Lists the rows that have a gradient."""
@@ -69,17 +71,25 @@ class Table:
             self._note_stream()
             # A graph's replays and ordinary steps each have their own scratch memory, and overwrite the other's rows.
             target = self._with_rows if self.rows_changed or capturing or self._captured else self._without_rows
-            # torch's allocator hands a pinned block out again only once the copy from it has finished.
-            pinned = torch.empty_like(target, device=_HOST, pin_memory=True)
-            ctypes.memmove(pinned.data_ptr(), self._host_address, target.nbytes)
-            target.copy_(pinned, non_blocking=True)
-            if capturing:
-                self._captured.append(pinned)  # each replay copies from it
+            source = self._unused_pinned(target, capturing)
+            ctypes.memmove(source.data_ptr(), self._host_address, source.nbytes)
+            target.copy_(source, non_blocking=True)
         self.rows_changed = False
         if hyperparameters.on_device:
             own = {self.places[at]: value for at, value in hyperparameters.on_device.items() if at in self.places}
             if own:
                 torch_compat.copy_each([self.numbers[place] for place in own], list(own.values()))
+
+    def _unused_pinned(self, like: Tensor, capturing: bool) -> Tensor:
+        """Returns pinned memory for one copy. torch hands a block out again only once the copies from it have ended."""
+        size = like.numel()
+        if capturing:
+            self._captured.append(torch.empty(size, dtype=like.dtype, device=_HOST, pin_memory=True))
+            return self._captured[-1]  # each replay copies from it
+        if not self._spare.get(size):  # a block for several steps saves an allocation and an event on each
+            steps = min(max(_SPARE_WORDS // size, 1), _MOST_SPARE)
+            self._spare[size] = list(torch.empty(steps, size, dtype=like.dtype, device=_HOST, pin_memory=True).unbind())
+        return self._spare[size].pop()
 
     def _note_stream(self) -> None:
         """Keeps the allocator from reusing this memory while another stream's kernels still read it."""

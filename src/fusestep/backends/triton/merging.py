@@ -19,11 +19,11 @@ from fusestep.backends.interface import Merged
 from fusestep.backends.triton.compiler import launcher
 
 _MOST_COMPARISONS = 2**26  # in sorting the first runs, which compares all pairs in each
-_MOST_RUNS = 8  # that one launch merges into one
+_MOST_RUNS = 4  # that one launch merges into one
 _MOST_LISTED, _MOST_ROWS = 2**26, 2**31 - 3  # so that the lengths of runs, and indices, fit int32
 _SHORTEST_RUN = tl.constexpr(256)
 # What one program takes.
-_SORTED_KEYS = tl.constexpr(8)
+_SORTED_KEYS = tl.constexpr(16)
 _MERGED_KEYS = tl.constexpr(128)
 _ADDED_KEYS, _ADDED_COLUMNS = tl.constexpr(64), tl.constexpr(128)
 
@@ -109,9 +109,12 @@ def _add_up(keys, values, sums, last, columns, column, DTYPE: tl.constexpr, ROWS
 
 
 @triton.jit
-def _add_repeats(keys, values, targets, sources, sums, count, columns, item_size):
-    """Fills in a `Merged` from the sorted keys. The last of equal rows stands for them all."""
-    strips = tl.maximum(tl.cdiv(columns, _ADDED_COLUMNS), 1).to(tl.int32)
+def _add_repeats(keys, values, targets, sources, sums, sums_offset, count, columns, item_size):
+    """Fills in a `Merged` from the sorted keys. The last of equal rows stands for them all.
+
+    `sums_offset` is where `sums` starts, in elements from `values`.
+    """
+    strips = tl.cdiv(columns, _ADDED_COLUMNS).to(tl.int32)
     strip = tl.program_id(0) % strips
     places = tl.program_id(0) // strips * _ADDED_KEYS + tl.arange(0, _ADDED_KEYS)
     key = tl.load(_words(keys) + places, mask=places < count, other=0)
@@ -120,7 +123,7 @@ def _add_repeats(keys, values, targets, sources, sums, count, columns, item_size
     is_repeated = is_last & (row == _row_at(keys, places - 1, count))
     if strip == 0:
         in_values = (key & 0x7FFFFFFF) * columns
-        in_sums = (sums - values) // item_size + places.to(tl.int64) * columns
+        in_sums = sums_offset + places.to(tl.int64) * columns
         tl.store(_words(targets) + places, tl.where(is_last, row - 1, -1), mask=places < count)
         tl.store(_words(sources) + places, tl.where(is_repeated, in_sums, in_values), mask=places < count)
     column = strip * _ADDED_COLUMNS + tl.arange(0, _ADDED_COLUMNS)
@@ -128,6 +131,8 @@ def _add_repeats(keys, values, targets, sources, sums, count, columns, item_size
     while last >= 0:
         if item_size == 8:
             _add_up(keys, values, sums, last, columns, column, tl.float64, 16)
+        elif _row_at(keys, last - 4, count) != _row_at(keys, last, count):  # most rows are repeated only a few times
+            _add_up(keys, values, sums, last, columns, column, tl.float32, 4)
         else:
             _add_up(keys, values, sums, last, columns, column, tl.float32, 32)
         last = tl.max(tl.where(is_repeated & (places < last), places, -1))
@@ -161,7 +166,9 @@ class RowMerger:
             self._merge_runs(-(-count // _MERGED_KEYS.value), keys, spare, count, run, run * _MOST_RUNS)
             keys, spare, run = spare, keys, run * _MOST_RUNS
         programs = -(-count // _ADDED_KEYS.value) * -(-columns // _ADDED_COLUMNS.value)
-        self._add_repeats(programs, keys, values.data_ptr(), targets, sources, sums, count, columns, item_size)
+        first = values.data_ptr()
+        sums_offset = (sums - first) // item_size
+        self._add_repeats(programs, keys, first, targets, sources, sums, sums_offset, count, columns, item_size)
         return Merged(values, targets, sources, memory)
 
 

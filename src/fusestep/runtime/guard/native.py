@@ -92,6 +92,7 @@ class NativeGuard(Guard):
             Context.QUEUED_ROWS: np.zeros(len(indices), dtype=np.int64),
             Context.QUEUE: np.zeros((len(indices), len(keys) + 2), dtype=np.int64),
             Context.UNUSUAL: np.zeros(len(indices), dtype=np.int64),
+            Context.COUNTERS: np.zeros(2 * len(indices) * (len(keys) + 1), dtype=np.int64),
             Context.TYPES: functions.types,
         }
         self._unusual = self._arrays[Context.UNUSUAL].data

@@ -38,8 +38,8 @@ class Types(IntEnum):
 class Context(IntEnum):
     """The words of one guard. The queue has, for each row to check, its weight, its state tensors and its gradient."""
 
-    TYPES, INDICES, RECORDS, ADDRESSES, KEYS, QUEUED_ROWS, QUEUE, UNUSUAL = range(8)  # addresses of arrays
-    ROWS, KEY_COUNT, ALL_KEY_COUNT, QUEUED, PRESENT = range(8, 13)
+    TYPES, INDICES, RECORDS, ADDRESSES, KEYS, QUEUED_ROWS, QUEUE, UNUSUAL, COUNTERS = range(9)  # addresses of arrays
+    ROWS, KEY_COUNT, ALL_KEY_COUNT, QUEUED, PRESENT, COUNTER_COUNT = range(9, 15)
 
 
 class Head(IntEnum):
@@ -196,6 +196,19 @@ class _Generator:
         code.return_(storage[at.data] + g[at.offset] * item_size)
         return code
 
+    def _list_counters(self, code: Function, context: Word, tensor: Word) -> None:
+        """Notes a tensor's version counter for `bump`, while the tensor is in the cache. A DTensor has two."""
+        types = context[Context.TYPES]
+
+        def add(each: Word) -> None:
+            counter, count = each[self._at.handle][self._at.counter], context[Context.COUNTER_COUNT]
+            with code.when(counter):  # an inference tensor has none
+                context[Context.COUNTERS][count], context[Context.COUNTER_COUNT] = counter, count + 1
+
+        add(tensor)
+        with code.when(tensor[TYPE_WORD] == types[Types.DTENSOR]):
+            add(self._local(code, types, tensor))
+
     def _define_check(self, list_state: Function, compare: Function, gradient: Function) -> None:
         """Fills in the addresses. Lists the rows that Python must look at in UNUSUAL, and returns how many there are.
 
@@ -205,7 +218,7 @@ class _Generator:
         context, weights, grads, state, keys = code.args
         types, addresses, records = context[Context.TYPES], context[Context.ADDRESSES], context[Context.RECORDS]
         queue, width = context[Context.QUEUE], context[Context.KEY_COUNT] + 2
-        context[Context.QUEUED] = context[Context.PRESENT] = 0
+        context[Context.QUEUED] = context[Context.PRESENT] = context[Context.COUNTER_COUNT] = 0
         with code.loop(0, context[Context.ROWS]) as row:
             index = context[Context.INDICES][row]
             grad = code.call("PyList_GetItem", grads, index)
@@ -241,6 +254,8 @@ class _Generator:
                 self._fetch_ahead(code, types, lambda ahead: queue[code.minimum(at + ahead, queued * width - 1)])
                 with code.when((cursor[0] != 0) & (at < first + width - 1)):
                     cursor[0] = code.call(compare, types, queue[at], cursor[0])
+                    with code.when(cursor[0]):
+                        self._list_counters(code, context, queue[at])
             with code.when(cursor[0]):
                 addresses[row] = code.call(gradient, types, queue[first], queue[first + width - 1], records[row])
 
@@ -251,28 +266,15 @@ class _Generator:
         code.return_(unusual[0])
 
     def _define_bump(self) -> None:
+        """Adds 1 to the version of each tensor that the last check found unchanged."""
         code = Function(self.module, "bump", 1, exported=True)
-        at = self._at
         (context,) = code.args
-        types, queue, width = context[Context.TYPES], context[Context.QUEUE], context[Context.KEY_COUNT] + 2
-        count = context[Context.QUEUED] * width
-
-        def bump(tensor: Word) -> None:
-            counter = tensor[at.handle][at.counter]
-            with code.when(counter):  # an inference tensor has none
-                # This is not atomic, which would take longer than all the rest. A lost race still changes the version.
-                version = counter + 8 * at.version
-                code.store(version, code.builder.add(code.load(version, I32), I32(1)))
-
-        with (
-            code.loop(0, context[Context.QUEUED]) as place,
-            code.loop(place * width, place * width + width - 1) as index,
-        ):
-            far, near = (queue[code.minimum(index + width * rows, count - 2)] for rows in (8, 4))
-            code.prefetch(far[at.handle] + 8 * at.counter, near[at.handle][at.counter] + 8 * at.version)
-            bump(queue[index])
-            with code.when(queue[index][TYPE_WORD] == types[Types.DTENSOR]):
-                bump(self._local(code, types, queue[index]))
+        counters, count = context[Context.COUNTERS], context[Context.COUNTER_COUNT]
+        with code.loop(0, count) as index:
+            code.prefetch(counters[code.minimum(index + 24, count - 1)] + 8 * self._at.version)
+            # This is not atomic, which would take longer than all the rest. A lost race still changes the version.
+            version = counters[index] + 8 * self._at.version
+            code.store(version, code.builder.add(code.load(version, I32), I32(1)))
         code.return_()
 
     def _define_read_gradients(self) -> None:
