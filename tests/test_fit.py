@@ -68,7 +68,9 @@ def test_it_gives_what_a_real_step_holds(set_up, link):
     assert found.state == size(itertools.filterfalse(link._pool.owns, state))
     assert found.weights == max(weights)
     ring = size(slot.memory for slot in optimizer._stepper.staging.ring(link)._slots)
-    assert found.staging <= ring and bool(found.staging) == bool(ring)  # a CPU's work item outgrows so small a slot
+    assert bool(found.staging) == bool(ring)
+    # A CPU's work item outgrows so small a slot. On a GPU, a slot holds only one of the buckets that it adds up.
+    assert found.staging <= (ring if DEVICE == "cpu" else 3 * ring)
     assert max(gradients) / 2 <= found.gradients <= max(gradients)  # in backward, a chunk may wait for another
 
 

@@ -82,7 +82,8 @@ def test_every_row_of_the_offloaded_benchmark_trains_the_same_model(tmp_path):
     only = "" if importlib.util.find_spec("ramtorch") else "^(?!RamTorch)"
     options = ["--device", "cpu", "--tiny", "--only", only, "--folder", tmp_path]
     command = [sys.executable, "-m", "benchmarks.offloaded", *options, "--json", tmp_path / "rows.json"]
-    subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True)
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}  # torch.optim asks any GPU it sees
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True)
     rows = {row["row"]: row for row in json.loads((tmp_path / "rows.json").read_text())}
     assert [row for row in rows.values() if "failed" in row] == []
     losses = {name: row["losses"] for name, row in rows.items() if "losses" in row}
