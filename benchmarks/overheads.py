@@ -45,6 +45,7 @@ def experts(make: Callable, device: torch.device, size: int) -> float:
     """100 steps from the first, each with gradients for another 2% of 2,000 tensors."""
     params, chooser = params_for([(size, size)] * 2000, device), random.Random(0)
     optimizer, grads, total = make(params), [param.grad for param in params], 0.0
+    measure.Memory.release()  # or some contenders would reuse pages that another had to fault in
     for _ in range(100):
         optimizer.zero_grad()
         for index in chooser.sample(range(2000), 40):

@@ -48,7 +48,11 @@ CASES = {
     "undecorated": ("Fused", {"rule": fusestep.rule(["exp_avg"])(undecorated)}),
     "muon": ("Muon", {}),
     "normuon": ("NorMuon", {}),
+    "kl_shampoo": ("KLShampoo", {"block_size": 10}),
+    "soap": ("SOAP", {"max_precondition_dim": 4}),  # a longer side would lack full rank, and rounding choose its basis
+    "guards": ("AdamW", {"max_grad_spike": 1.01, "skip_nonfinite": "tensor"}),
 }
+WITH_MATRIX_OPS = ("muon", "normuon", "kl_shampoo", "soap")
 CASES |= {each.name: (each.ours.__name__, each.options) for each in ALGORITHMS if each.name not in CASES}
 
 
@@ -61,7 +65,7 @@ def values(shape, seed, dtype):
 def build(name, formats, zero=False, **options):
     class_name, own = CASES[name]
     params = [torch.nn.Parameter(values(shape, 0, formats.dtype)) for shape in SHAPES]
-    if name.endswith("muon"):
+    if name in WITH_MATRIX_OPS:
         params = [{"params": params[:2]}, {"params": params[2:], "algorithm": "adamw"}]
     options = OPTIONS | own | formats.options | options
     optimizer_class = getattr(fusestep, class_name)

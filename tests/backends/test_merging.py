@@ -7,19 +7,23 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from fusestep.backends import merging as merging_in_torch
+
 merging = pytest.importorskip("fusestep.backends.triton.merging")
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
 def read(merged, address, count, dtype):
     """Returns the elements at an address, which must all be inside the values or the merge's own memory."""
-    for tensor in (merged.values, merged.memory):
+    memory = [merged.memory] if isinstance(merged.memory, torch.Tensor) else merged.memory
+    for tensor in (merged.values, *(each for each in memory if each is not None)):
         start = address - tensor.data_ptr()
         if 0 <= start <= tensor.nbytes - count * dtype.itemsize:
             return tensor.view(-1).view(torch.uint8)[start:][: count * dtype.itemsize].cpu().clone().view(dtype)
     raise AssertionError("the address is in neither")
 
 
+@pytest.mark.parametrize("way", ["triton", "torch"])
 @settings(max_examples=12)
 @given(
     count=st.integers(1, 70) | st.sampled_from([255, 256, 257]),
@@ -31,7 +35,7 @@ def read(merged, address, count, dtype):
     seed=st.integers(0, 99),
 )
 @example(count=520, distinct=9, columns=8, all_rows=2**31 - 3, dtype=torch.float32, offset=0, seed=0)
-def test_each_row_is_updated_once_with_the_sum_of_its_listings(count, distinct, columns, all_rows, dtype, offset, seed):
+def test_each_row_is_updated_once_with_its_sum(way, count, distinct, columns, all_rows, dtype, offset, seed):
     torch.manual_seed(seed)
     edges = torch.tensor([0, all_rows - 1, all_rows, -1, 2**32, -(2**63)])
     choices = torch.cat([torch.randint(all_rows, (distinct,)), edges])
@@ -44,7 +48,8 @@ def test_each_row_is_updated_once_with_the_sum_of_its_listings(count, distinct, 
 
     on_device = memory.to(DEVICE, copy=True)[offset:].view(count, columns)
     with mock.patch.multiple(merging, _MOST_COMPARISONS=1, _MOST_RUNS=2):  # so that so few rows are merged twice
-        merged = merging.row_merger(DEVICE).merge_rows(indices.to(DEVICE), on_device, all_rows)
+        merger = merging.row_merger(DEVICE) if way == "triton" else merging_in_torch
+        merged = merger.merge_rows(indices.to(DEVICE), on_device, all_rows)
 
     targets, sources = (read(merged, address, count, torch.int64) for address in (merged.targets, merged.sources))
     assert targets[targets != -1].tolist() == rows.tolist()

@@ -14,7 +14,7 @@ import fusestep
 from tests import releases
 from tests.support.table import FORMATS, every_format, make_params, params_of, sample, train
 
-RECORDED = {version: releases.recorded(version) for version in ("0.1", "0.2")}
+RECORDED = {version: releases.recorded(version) for version in ("0.1", "0.2", "0.3")}
 WIDER_THAN_RECORDED = ("adadelta", "came", "rprop")  # under "int8", some of their state now has 16 bits
 RUNS = [
     (version, name, formats)
@@ -27,7 +27,7 @@ RUNS = [
 def assert_ends_as_recorded(optimizer, name, formats, recorded):
     digest, weights = releases.outcome(releases.run(optimizer, releases.STEPS_AFTER))
     wanted_digest, wanted_weights = recorded["outcome"]
-    if name.endswith("muon"):  # it may sum in another order, which can tip a weight's rounding
+    if name in releases.WITH_MATRIX_OPS:  # it may sum in another order, which can tip a weight's rounding
         last_place = 0 if formats.weight_format.startswith("master") else torch.finfo(formats.dtype).eps
         torch.testing.assert_close(weights, wanted_weights, rtol=last_place, atol=1e-3)
     elif name in WIDER_THAN_RECORDED and formats.state_format == "int8":

@@ -176,6 +176,8 @@ class ItemWriter:
                     code.prefetch(address + FETCH_AHEAD_BYTES)
                 is_one = per not in (Per.ELEMENT, Per.COLUMN)
                 value = lanes.splat(code.load(address, stored)) if is_one else run.load(address, stored, stride)
+                if program.gathered and node.value == 0:  # to a rule, -0.0 would mean that the row is not listed
+                    value = code.builder.fadd(value, value.type(None))
                 signed = program.buffers[node.value].storage is not Storage.UINT8
                 return lanes.convert(value, lanes.types[node.kind], signed)
             if node.op is Op.INDEX:

@@ -1,4 +1,4 @@
-"""Adds up the rows that a sparse gradient lists more than once, in a fixed order, and leaves the others in place.
+"""Adds up the rows that a sparse gradient lists more than once, on a GPU and in a fixed order.
 
 torch's sort takes a dozen launches, for which the host needs longer than the GPU does for the whole step. This one
 takes one launch for 8,192 rows, and a few for a million. It sorts int64 keys, whose high half is a row's index and
