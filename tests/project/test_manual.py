@@ -115,3 +115,9 @@ def test_the_pages_that_the_code_names_exist():
 def test_every_public_name_is_in_the_manual(module, page):
     quoted = " ".join(re.findall(r"`(.+?)`", prose(DOCS / page)))
     assert set(module.__all__) - set(re.findall(r"\w+", quoted)) == set()
+
+
+def test_every_raw_file_and_chart_is_shown():
+    page = (ROOT / "docs" / "benchmarks.md").read_text()
+    files = [*(ROOT / "benchmarks" / "results").glob("*.json"), *(ROOT / "docs").glob("*.svg")]
+    assert files and [path.name for path in files if f"{path.name})" not in page] == []
