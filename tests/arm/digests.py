@@ -16,8 +16,9 @@ EVERYTHING = {"max_grad_norm": 1.0, "skip_nonfinite": True, "ema_decay": 0.9, "t
 def dense(algorithm, formats, options):
     params = [torch.nn.Parameter(values(shape, 0, formats.dtype)) for shape in SHAPES]
     optimizer = run(algorithm.build(params, backend="cpu", **formats.options, **options), range(1, 4))
-    norms = [each.tolist() for each in (optimizer.tensor_norms or {}).values()]
-    return hashlib.sha256(repr((outcome(optimizer)[0], norms)).encode()).hexdigest()
+    # Not the norms themselves: torch's float64 square root can be off by a unit in the last place on x86.
+    squares = optimizer._stepper.resources.kept.tracked(torch.device("cpu"), len(params))[0].tolist()
+    return hashlib.sha256(repr((outcome(optimizer)[0], squares)).encode()).hexdigest()
 
 
 def sparse():
