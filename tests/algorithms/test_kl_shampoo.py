@@ -156,6 +156,17 @@ def test_an_unused_expert_comes_to_rest_and_then_trains_as_before(rounded_like_a
     assert returned == pytest.approx(used, rel=0.35)
 
 
+@pytest.mark.parametrize(("root_every", "most"), [(3, 15), (1, 1.3)])
+def test_a_spike_of_any_size_gives_at_most_the_step_that_the_manual_says(root_every, most):
+    sizes = torch.tensor([1, 3, 10, 25, 30, 100, 1e4], device=DEVICE).view(-1, 1, 1)
+    (param,) = params = make_params([(len(sizes), 32, 32)], DEVICE)
+    optimizer = fusestep.KLShampoo([{"params": params, "matrices": "stack"}], 1.0, 0, root_every=root_every)
+    train(optimizer, steps=36)
+    before, param.grad = param.detach().clone(), sizes * torch.randn_like(param) * param.grad.std()
+    optimizer.step()
+    assert (param - before).square().mean((1, 2)).sqrt().max() < 0.2 * most
+
+
 def test_a_gradient_that_is_not_finite_shows_in_the_weights():
     (param,) = params = make_params([(8, 8)], DEVICE)
     optimizer = fusestep.KLShampoo(params)

@@ -221,3 +221,12 @@ def test_a_parameter_that_is_put_in_a_second_place_later_is_updated_once(place):
     with pytest.warns(UserWarning, match="updated once"):
         step_only(ours, params[1])
     assert ours.state[params[1]]["step"] == 2
+
+
+def test_names_that_no_longer_match_their_group_are_not_used():
+    params = {name: torch.nn.Parameter(torch.zeros(2, 2)) for name in "abc"}
+    optimizer = fusestep.AdamW(params.items())
+    optimizer.param_groups[0]["params"].pop(0)
+    params["c"].grad = torch.eye(2).to_sparse()
+    with pytest.raises(RuntimeError, match=r"parameter 1 of group 0 \(2, 2\) has one"):
+        optimizer.step()

@@ -32,7 +32,7 @@ from fusestep.state.layout import Layout, gradient_dtype, signature
 from fusestep.state.schema import Entry, buffers_by_key, choose_schema, find_format, without_outdated
 from fusestep.state.store import replace_entry, tensors_in
 from fusestep.state.validation import entry_problem, is_shared, is_sparse, write_problem
-from fusestep.step.groups import check_forms, name_in_group, param_name, trained_indices
+from fusestep.step.groups import check_forms, name_in_group, names_of, param_name, trained_indices
 
 _Kind = tuple[Hashable, Hashable]  # the signatures of a weight and of its gradient, or the dtype that this will have
 Descriptions = WeakValueDictionary[tuple[Any, ...], Description]
@@ -112,7 +112,7 @@ class Describer:
             if write_problem(self._tensors.weights[index]):
                 return None
             description = self._describe(index, settings)
-        namer = partial(name_in_group, self._groups[group].get("param_names", ()), group, self._starts[group])
+        namer = partial(name_in_group, names_of(self._groups[group]), group, self._starts[group])
         # The rank that owns matrix state differs from one parameter to the next.
         if None not in kind and description.matrix_states.owner is None:
             self._descriptions[key] = description

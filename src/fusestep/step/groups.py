@@ -88,9 +88,15 @@ def positions(groups: Sequence[Group]) -> Iterator[tuple[int, int]]:
     return ((index, place) for index, group in enumerate(groups) for place in range(len(group["params"])))
 
 
+def names_of(group: Group) -> Sequence[str]:
+    """Returns its parameters' names, or none if the list of parameters has been edited without them."""
+    names = group.get("param_names", ())
+    return names if len(names) == len(group["params"]) else ()
+
+
 def param_name(group: Group, group_index: int, place: int) -> str:
     shape = getattr(group["params"][place], "shape", ())
-    return name_in_group(group.get("param_names", ()), group_index, 0, place, shape)
+    return name_in_group(names_of(group), group_index, 0, place, shape)
 
 
 def name_in_group(names: Sequence[str], group_index: int, first: int, index: int, shape: Sequence[int]) -> str:
