@@ -10,7 +10,6 @@ import collections
 import contextlib
 import gc
 import itertools
-import json
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -172,12 +171,11 @@ def main() -> None:
     parser.add_argument("--resume", action="store_true", help="also save and resume those that fit a 24 GB card")
     parser.add_argument("--json", type=Path, default=Path("out/training.json"))
     args = parser.parse_args()
-    args.json.parent.mkdir(parents=True, exist_ok=True)
-    report = {"machine": measure.machine(torch.device("cuda")), "results": []}
+    report, rows = {"machine": measure.machine(torch.device("cuda"))}, []
     for row in (row for task in args.tasks for row in run_task(task, args.only, args.resume)):
         print(row, flush=True)
-        report["results"].append(row)
-        args.json.write_text(json.dumps(report).replace('{"task"', '\n{"task"') + "\n")
+        rows.append(row)
+        measure.save(args.json, report, rows)
         gc.collect()
 
 

@@ -20,7 +20,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Tensor = TypeVar("_Tensor", bound=Tensor)
 _Args = ParamSpec("_Args")
 
-_ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 LOCAL_TENSOR, SPEC = "_local_tensor", "_spec"
 WRAP_SYMBOL = "_Z16THPVariable_WrapRKN2at10TensorBaseE"  # gives a tensor's Python object, or None
@@ -158,7 +158,7 @@ def is_dtensor(tensor: object) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor, or the tensor itself."""
-    if type(tensor) in _ORDINARY_TYPES or not is_dtensor(tensor):
+    if type(tensor) in PLAIN_TYPES or not is_dtensor(tensor):
         return tensor
     shard = getattr(tensor, LOCAL_TENSOR)
     return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard

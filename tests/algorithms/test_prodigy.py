@@ -33,7 +33,8 @@ def test_prodigys_estimate_is_in_every_group_through_warm_up_skips_and_absent_gr
         if step == 9:
             params[1].grad[0, 0] = torch.inf
         ours.step()
-        step == 9 or oracle.step()
+        if step != 9:
+            oracle.step()
         logged.append(ours.param_groups[step % 2]["d"])
         wanted.append(oracle.param_groups[0]["d"])
     assert list(map(float, logged)) == pytest.approx(wanted, rel=1e-9) and wanted[-1] > 100 * wanted[0]

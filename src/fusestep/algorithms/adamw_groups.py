@@ -18,7 +18,7 @@ from fusestep.optimizer import FusedOptimizer
 from fusestep.optimizer.groups import listed_with_options
 from fusestep.options.arguments import check_choice, check_range, plain
 from fusestep.sharding.flat import has_flat_shards, is_being_partitioned
-from fusestep.step.groups import RATE_KEYS, param_name, params_of
+from fusestep.step.groups import RATE_KEYS, names_of, param_name, params_of
 
 _ONLY_ADAMWS = ("betas", "amsgrad", "decoupled_weight_decay")
 
@@ -63,9 +63,8 @@ def _list_params(group: Any) -> bool:
 
 
 def _named_shapes(group: Group) -> list[NamedShape]:
-    params, names = group["params"], group.get("param_names", ())
-    if len(names) != len(params):
-        names = [""] * len(params)
+    params = group["params"]
+    names = names_of(group) or [""] * len(params)
     return [NamedShape(name, tuple(param.shape)) for name, param in zip(names, params, strict=True)]
 
 
@@ -181,8 +180,8 @@ class WithAdamWGroups(FusedOptimizer):
             if kind in ("flatten", "stack"):
                 part["matrices"] = kind
             part["params"] = [group["params"][place] for place in places]
-            if len(group.get("param_names", ())) == len(found):
-                part["param_names"] = [group["param_names"][place] for place in places]
+            if names := names_of(group):
+                part["param_names"] = [names[place] for place in places]
             parts.append(part)
         return parts
 

@@ -22,8 +22,9 @@ from fusestep.offload.weights import any_on_host, host_weight
 from fusestep.options import Config
 from fusestep.options.arguments import as_flag, check_range
 from fusestep.runtime.capture import is_capturing
+from fusestep.runtime.description import Description
 from fusestep.runtime.hyperparameters import Hyperparameters, Settings, is_nonzero
-from fusestep.runtime.params import Description, ParamInfo, Tensors
+from fusestep.runtime.params import ParamInfo, Tensors
 from fusestep.runtime.planner import Planner
 from fusestep.runtime.resources import Resources
 from fusestep.sharding.placements import Sharding

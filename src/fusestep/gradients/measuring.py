@@ -13,8 +13,9 @@ from fusestep.language.reductions import tensor_sum
 from fusestep.language.rule import rule
 from fusestep.language.update import GRADIENT, Update
 from fusestep.options.transform import Transform
+from fusestep.runtime.description import Description
 from fusestep.runtime.hyperparameters import Hyperparameters
-from fusestep.runtime.params import Description, ParamInfo, Tensors
+from fusestep.runtime.params import ParamInfo, Tensors
 from fusestep.runtime.planner import Planner
 from fusestep.runtime.resources import Resources
 from fusestep.state.layout import PLAIN_FORMATS, Layout

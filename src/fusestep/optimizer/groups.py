@@ -14,8 +14,8 @@ from fusestep.language.inputs import Storage
 from fusestep.language.rule import Group, Rule
 from fusestep.options import FLAGS, OPTION_STATES, Options
 from fusestep.options.arguments import suggest
+from fusestep.runtime.description import traced
 from fusestep.runtime.hyperparameters import Hyperparameters, is_nonzero
-from fusestep.runtime.params import traced
 
 _USUAL_KEYS = ("amsgrad", "betas", "dampening", "eps", "momentum", "nesterov")
 

@@ -37,10 +37,10 @@ def _overlaps(spans: Iterable[Span]) -> Iterator[tuple[int, int, bool]]:
     """
     unfinished: list[Span] = []
     for span in sorted(spans):
-        start, _, owner, is_full = span
-        unfinished = [(first, end, other, full) for first, end, other, full in unfinished if end > start]
-        for other_start, _, other, other_is_full in unfinished:
-            yield other, owner, (is_full and other_is_full) or start == other_start
+        start, _, owner, dense = span
+        unfinished = [earlier for earlier in unfinished if earlier[1] > start]
+        for other_start, _, other, other_dense in unfinished:
+            yield other, owner, (dense and other_dense) or start == other_start
         unfinished.append(span)
 
 

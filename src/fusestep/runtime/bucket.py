@@ -123,7 +123,8 @@ class Bucket:
         for memory in sums.memory_on(self.device):
             self._table.keep(memory)
         self._own = {number: self._table.first_result + k * len(params) for k, number in enumerate(own)}
-        self._indices = np.array([param.index for param in params])
+        indices = [param.index for param in params]
+        self._indices = np.array(indices)
         self._groups, self._group_of_row = np.unique([param.group for param in params], return_inverse=True)
         places = {number: self._place(number, hyperparameters, sums, resources.kept) for number in numbers}
         self.reports: dict[Any, Tensor] = {
@@ -154,7 +155,7 @@ class Bucket:
         self._parts = self._split_at_barriers(resources)
         self._has_scratch = any(part.uses_scratch for part in self._parts)
 
-        indices, schema = [param.index for param in params], first.schema
+        schema = first.schema
         self._guard = guard.make_guard(indices, list(schema.buffers), schema.other_format_keys, self._table.gradients)
         self._rows = {index: row for row, index in enumerate(indices)}
         for param in params:

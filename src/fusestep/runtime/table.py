@@ -15,7 +15,8 @@ from fusestep.backends.uploads import upload
 from fusestep.runtime.hyperparameters import Hyperparameters
 
 _HOST = torch.device("cpu")
-_SPARE_WORDS, _MOST_SPARE = 2**13, 16
+# Pinned memory is allocated for several steps at once, up to these limits.
+_BLOCK_WORDS, _BLOCK_STEPS = 2**13, 16
 
 
 def _runs_of(places: Sequence[int]) -> list[tuple[slice, slice]]:
@@ -87,7 +88,7 @@ class Table:
             self._captured.append(torch.empty(size, dtype=like.dtype, device=_HOST, pin_memory=True))
             return self._captured[-1]  # each replay copies from it
         if not self._spare.get(size):  # a block for several steps saves an allocation and an event on each
-            steps = min(max(_SPARE_WORDS // size, 1), _MOST_SPARE)
+            steps = min(max(_BLOCK_WORDS // size, 1), _BLOCK_STEPS)
             self._spare[size] = list(torch.empty(steps, size, dtype=like.dtype, device=_HOST, pin_memory=True).unbind())
         return self._spare[size].pop()
 

@@ -22,8 +22,9 @@ from fusestep.language.rule import Group
 from fusestep.offload import host
 from fusestep.options import GROUP_OPTIONS, OPTION_STATES, Config
 from fusestep.options.arguments import check_choice
+from fusestep.runtime.description import Description, cannot_update, traced
 from fusestep.runtime.hyperparameters import Settings
-from fusestep.runtime.params import Description, Namer, ParamInfo, Tensors, cannot_update, traced
+from fusestep.runtime.params import Namer, ParamInfo, Tensors
 from fusestep.sharding.flat import flat_shard_problem, fsdp1_can_save, has_flat_shards
 from fusestep.sharding.owners import owners_of
 from fusestep.state.conversion import fresh_entries

@@ -19,6 +19,8 @@ from fusestep.runtime.guard.offsets import DTYPE_BITS, Offsets, find_offsets, fi
 from fusestep.runtime.guard.portable import CHANGED, IRREGULAR, Addresses, Guard, Record, gradient_address
 from fusestep.runtime.guard.source import UNCHECKED, Context, Head, Types
 
+_HEAD_BYTES = 8 * len(Head)
+
 
 class Functions:
     """The generated functions, compiled and loaded."""
@@ -53,13 +55,13 @@ class NativeRecord(Record):
 
 
 @cache
-def _blank_record(functions: Functions, tensors: int, grad_dtype: torch.dtype | None) -> tuple[Any, int]:
-    """Returns a record that has only its `Head`, and the size of that in bytes."""
+def _blank_record(functions: Functions, tensors: int, grad_dtype: torch.dtype | None) -> Any:
+    """Returns a record that has only its `Head`."""
     words = (ctypes.c_int64 * (len(Head) + tensors * source.most_facts(functions.offsets)))()
     if grad_dtype is not None:
         words[Head.GRAD_DTYPE] = _dtype_code(functions.offsets, grad_dtype)
         words[Head.GRAD_ITEM_SIZE] = grad_dtype.itemsize
-    return words, 8 * len(Head)
+    return words
 
 
 def record(functions: Functions, tensors: list[Tensor], grad_dtype: torch.dtype | None) -> NativeRecord | None:
@@ -67,9 +69,9 @@ def record(functions: Functions, tensors: list[Tensor], grad_dtype: torch.dtype 
     if torch_compat.is_dtensor(tensors[0]) and not functions.types[Types.DTENSOR]:
         slots = [find_slot(tensors[0], name) or 0 for name in (torch_compat.LOCAL_TENSOR, torch_compat.SPEC)]
         functions.types[Types.DTENSOR :] = (id(type(tensors[0])), *slots) if all(slots) else 0
-    blank, head_size = _blank_record(functions, len(tensors), grad_dtype)
+    blank = _blank_record(functions, len(tensors), grad_dtype)
     words = type(blank).from_buffer_copy(blank)
-    usual = functions.record(functions.types_address, tensors, ctypes.addressof(words) + head_size)
+    usual = functions.record(functions.types_address, tensors, ctypes.addressof(words) + _HEAD_BYTES)
     return NativeRecord(words, grad_dtype) if usual else None
 
 

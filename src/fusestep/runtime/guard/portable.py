@@ -23,13 +23,12 @@ CHANGED = -2  # the parameter or its state is not as recorded
 NO_ADDRESS = 16  # a gradient that is there, but is empty or is not read by address
 
 Addresses = NDArray[np.int64]
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _FACTS = (attrgetter("shape", "dtype"), Tensor.stride, Tensor.is_neg, Tensor.is_conj, Tensor.data_ptr)
 
 
 def _plain_fingerprints(tensors: Sequence[Any]) -> list[tuple[Any, ...]] | None:
     """Reads one attribute of all at a time, which runs no Python for each. None unless all are ordinary tensors."""
-    if not set(map(type, tensors)).issubset(_PLAIN_TYPES):
+    if not set(map(type, tensors)).issubset(torch_compat.PLAIN_TYPES):
         return None
     try:
         sizes = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
@@ -57,7 +56,7 @@ def _fingerprint(tensor: Any) -> tuple[Any, ...]:
 def gradient_address(weight: Tensor, grad: Any, dtype: torch.dtype | None) -> int:
     if dtype is None or not isinstance(grad, Tensor):
         return IRREGULAR
-    if type(weight) not in _PLAIN_TYPES or type(grad) is not Tensor:
+    if type(weight) not in torch_compat.PLAIN_TYPES or type(grad) is not Tensor:
         if Sharding.of(weight) != Sharding.of(grad):
             return IRREGULAR
         weight, grad = torch_compat.local(weight), getattr(grad, torch_compat.LOCAL_TENSOR, grad)
@@ -126,5 +125,5 @@ class Guard:
         indices = list(map(self._indices.__getitem__, self._in_python))
         entries: list[Any] = [dict.get(state, keys[index]) for index in indices]
         tensors = [weights[index] for index in indices] + [entry[key] for key in self._keys for entry in entries]
-        shards = [torch_compat.local(tensor) for tensor in tensors if type(tensor) not in _PLAIN_TYPES]
+        shards = [torch_compat.local(tensor) for tensor in tensors if type(tensor) not in torch_compat.PLAIN_TYPES]
         torch.autograd.graph.increment_version(tensors + shards)
