@@ -62,7 +62,8 @@ def test_as_torch_takes_them(name, shape, dims, target):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_many_rows_of_which_some_are_listed_very_often(dtype, target, monkeypatch):
     count = 300_001 if target.device == "cuda" else 1100
-    if target == ("triton", "cpu"):  # so that so few rows are merged twice
+    if target == ("triton", "cpu"):  # so that so few rows are merged twice, and cut into segments
+        monkeypatch.setattr("fusestep.backends.triton.merging._MOST_IN_ONE_SEGMENT", 1)
         monkeypatch.setattr("fusestep.backends.triton.merging._MOST_COMPARISONS", 1)
     rows = (torch.rand(count) ** 8 * 50).long() if target.device == "cpu" else (torch.rand(count) ** 20 * 1e5).long()
     values = torch.randint(-8, 9, (count, 133)).to(dtype)
@@ -183,6 +184,18 @@ def test_a_row_outside_the_table_touches_no_memory(target, monkeypatch):
         monkeypatch.setattr("fusestep.runtime.sparse.check_indices", lambda *_: None)  # as on a GPU
     fusestep.SGD([param], lr=1, backend=target.backend).step()
     assert memory.sum(1).tolist() == [0, 0, 0, -32, 0, 0]
+
+
+def test_more_rows_than_a_kernel_can_count_are_refused(native, monkeypatch):
+    monkeypatch.setattr("fusestep.runtime.sparse.check_indices", lambda *_: None)  # which would take seconds
+    dense, table = params = make_params([(3,), (4, 1)], native.device)
+    before = twins(params)
+    rows, values = torch.zeros(1, 1, dtype=torch.int64, device=native.device), table.new_ones(1, 1)
+    dense.grad = torch.ones_like(dense)
+    table.grad = torch.sparse_coo_tensor(rows.expand(1, 2**31), values.expand(2**31, 1), (4, 1), check_invariants=False)
+    with pytest.raises(ValueError, match=r"parameter 1.*2\*\*31 or more rows: coalesce"):
+        fusestep.SGD(params, lr=1).step()
+    assert_close(params, before, 0)
 
 
 def test_a_column_outside_the_table_is_not_taken_for_the_next_rows():

@@ -8,6 +8,7 @@ from torch import Tensor
 from fusestep import torch_compat
 from fusestep.backends import interface
 from fusestep.backends.interface import Merged, Row, TableKernel, Tiled, View
+from fusestep.runtime.description import cannot_update
 from fusestep.runtime.launches import TableLaunch
 from fusestep.runtime.params import ParamInfo, Tensors
 from fusestep.state.validation import check_indices
@@ -17,6 +18,8 @@ def _as_rows(grad: Tensor, param: ParamInfo) -> tuple[Tensor, Tensor]:
     """Returns an index for each row that the gradient lists, and their values as a matrix. Both are contiguous."""
     indices, values = torch_compat.listed_parts(grad if grad.is_sparse else grad.to_sparse_coo())
     dims, count = indices.shape
+    if count >= 2**31:  # kernels count rows in int32
+        raise cannot_update(param.name, "its sparse gradient lists 2**31 or more rows: coalesce it, or make it dense")
     if dims > 1:
         rows = indices[0]
         for dim in range(1, dims):

@@ -3,6 +3,9 @@
 torch's sort takes a dozen launches, for which the host needs longer than the GPU does for the whole step. This one
 takes one launch for 8,192 rows, and a few for a million. It sorts int64 keys, whose high half is a row's index and
 whose low half is its position in the gradient. Each key moves to the place that the number of lesser ones gives.
+
+A common word is listed thousands of times. So that many programs share its sum, the sorted keys are cut into
+segments. One launch adds up equal rows within each segment, and another adds the sums of those that span several.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -22,6 +25,8 @@ _MOST_COMPARISONS = 2**26  # in sorting the first runs, which compares all pairs
 _MOST_RUNS = 4  # that one launch merges into one
 _MOST_LISTED, _MOST_ROWS = 2**26, 2**31 - 3  # so that the lengths of runs, and indices, fit int32
 _SHORTEST_RUN = tl.constexpr(256)
+_SEGMENT = tl.constexpr(256)  # keys
+_MOST_IN_ONE_SEGMENT = 2**13  # for so few keys, another launch would take longer than it saves
 # What one program takes.
 _SORTED_KEYS = tl.constexpr(16)
 _MERGED_KEYS = tl.constexpr(128)
@@ -94,14 +99,14 @@ def _row_at(keys, places, count):
 
 
 @triton.jit
-def _add_up(keys, values, sums, last, columns, column, DTYPE: tl.constexpr, ROWS: tl.constexpr):
-    """Adds the rows of `values` that have the index of the key at `last`, and stores them in that row of `sums`."""
+def _add_up(keys, values, sums, first, last, columns, column, DTYPE: tl.constexpr, ROWS: tl.constexpr):
+    """Adds the rows of `values` whose keys are in `first..last` and have the last one's index, into `sums[last]`."""
     row = tl.load(_words(keys) + last) >> 32
     total = tl.full([_ADDED_COLUMNS], 0, DTYPE)
     at = last
-    while at >= 0:
+    while at >= first:
         places = at - tl.arange(0, ROWS)[:, None]
-        key = tl.load(_words(keys) + places, mask=places >= 0, other=0)
+        key = tl.load(_words(keys) + places, mask=places >= first, other=0)
         at = tl.where(_row_at(keys, at - ROWS, last) == row, at - ROWS, -1)
         terms = values.to(tl.pointer_type(DTYPE)) + (key & 0x7FFFFFFF) * columns + column[None, :]
         total += tl.sum(tl.load(terms, mask=(key >> 32 == row) & (column[None, :] < columns), other=0), 0)
@@ -109,14 +114,15 @@ def _add_up(keys, values, sums, last, columns, column, DTYPE: tl.constexpr, ROWS
 
 
 @triton.jit
-def _add_repeats(keys, values, targets, sources, sums, sums_offset, count, columns, item_size):
-    """Fills in a `Merged` from the sorted keys. The last of equal rows stands for them all.
+def _add_repeats(keys, values, targets, sources, sums, sums_offset, count, segment, columns, item_size):
+    """Fills in a `Merged` from the sorted keys, with sums that stop at the start of each `segment` of them.
 
-    `sums_offset` is where `sums` starts, in elements from `values`.
+    The last of equal rows stands for them all. `sums_offset` is where `sums` starts, in elements from `values`.
     """
     strips = tl.cdiv(columns, _ADDED_COLUMNS).to(tl.int32)
     strip = tl.program_id(0) % strips
-    places = tl.program_id(0) // strips * _ADDED_KEYS + tl.arange(0, _ADDED_KEYS)
+    start = tl.program_id(0) // strips * _ADDED_KEYS
+    places = start + tl.arange(0, _ADDED_KEYS)
     key = tl.load(_words(keys) + places, mask=places < count, other=0)
     row = key >> 32
     is_last = (row > 0) & (row != _row_at(keys, places + 1, count))
@@ -127,18 +133,53 @@ def _add_repeats(keys, values, targets, sources, sums, sums_offset, count, colum
         tl.store(_words(targets) + places, tl.where(is_last, row - 1, -1), mask=places < count)
         tl.store(_words(sources) + places, tl.where(is_repeated, in_sums, in_values), mask=places < count)
     column = strip * _ADDED_COLUMNS + tl.arange(0, _ADDED_COLUMNS)
-    last = tl.max(tl.where(is_repeated, places, -1))
+    segment = segment.to(tl.int32)
+    first = start // segment * segment
+    ends_a_sum = is_repeated | ((row > 0) & ~is_last & (places == first + segment - 1))
+    last = tl.max(tl.where(ends_a_sum, places, -1))
     while last >= 0:
         if item_size == 8:
-            _add_up(keys, values, sums, last, columns, column, tl.float64, 16)
+            _add_up(keys, values, sums, first, last, columns, column, tl.float64, 16)
         elif _row_at(keys, last - 4, count) != _row_at(keys, last, count):  # most rows are repeated only a few times
-            _add_up(keys, values, sums, last, columns, column, tl.float32, 4)
+            _add_up(keys, values, sums, first, last, columns, column, tl.float32, 4)
         else:
-            _add_up(keys, values, sums, last, columns, column, tl.float32, 32)
-        last = tl.max(tl.where(is_repeated & (places < last), places, -1))
+            _add_up(keys, values, sums, first, last, columns, column, tl.float32, 32)
+        last = tl.max(tl.where(ends_a_sum & (places < last), places, -1))
 
 
-THREADS = {_sort_runs: 32, _merge_runs: 128, _add_repeats: 128}
+@triton.jit
+def _add_earlier_sums(keys, sums, first, last, columns, column, DTYPE: tl.constexpr):
+    """Adds to `sums[last]` the sums that its row has at the ends of the segments before `first`."""
+    row = tl.load(_words(keys) + last) >> 32
+    sums = sums.to(tl.pointer_type(DTYPE))
+    own = sums + last.to(tl.int64) * columns + column
+    total = tl.load(own, mask=column < columns)
+    at = first - 1
+    while _row_at(keys, at, last) == row:
+        places = at - _SEGMENT * tl.arange(0, 16)[:, None]
+        is_term = (_row_at(keys, places, last) == row) & (column[None, :] < columns)
+        total += tl.sum(tl.load(sums + places.to(tl.int64) * columns + column[None, :], mask=is_term, other=0), 0)
+        at -= _SEGMENT * 16
+    tl.store(own, total, mask=column < columns)
+
+
+@triton.jit
+def _join_segments(keys, sums, count, columns, item_size):
+    """Completes the sum of a row that began in an earlier segment and ends in this program's."""
+    strips = tl.cdiv(columns, _ADDED_COLUMNS).to(tl.int32)
+    column = tl.program_id(0) % strips * _ADDED_COLUMNS + tl.arange(0, _ADDED_COLUMNS)
+    first = tl.program_id(0) // strips * _SEGMENT
+    row = _row_at(keys, first, count)
+    if (row > 0) & (row == _row_at(keys, first - 1, count)) & (row != _row_at(keys, first + _SEGMENT, count)):
+        places = first + tl.arange(0, _SEGMENT)
+        last = tl.max(tl.where(_row_at(keys, places, count) == row, places, -1))
+        if item_size == 8:
+            _add_earlier_sums(keys, sums, first, last, columns, column, tl.float64)
+        else:
+            _add_earlier_sums(keys, sums, first, last, columns, column, tl.float32)
+
+
+THREADS = {_sort_runs: 32, _merge_runs: 128, _add_repeats: 128, _join_segments: 128}
 
 
 class RowMerger:
@@ -148,6 +189,7 @@ class RowMerger:
         self._sort_runs = launcher(_sort_runs, THREADS[_sort_runs], device)
         self._merge_runs = launcher(_merge_runs, THREADS[_merge_runs], device)
         self._add_repeats = launcher(_add_repeats, THREADS[_add_repeats], device)
+        self._join_segments = launcher(_join_segments, THREADS[_join_segments], device)
 
     def merge_rows(self, indices: Tensor, values: Tensor, all_rows: int) -> Merged:
         count, columns = values.shape
@@ -165,10 +207,15 @@ class RowMerger:
         while run < count:
             self._merge_runs(-(-count // _MERGED_KEYS.value), keys, spare, count, run, run * _MOST_RUNS)
             keys, spare, run = spare, keys, run * _MOST_RUNS
-        programs = -(-count // _ADDED_KEYS.value) * -(-columns // _ADDED_COLUMNS.value)
+
+        segment = _SEGMENT.value if count > _MOST_IN_ONE_SEGMENT else count
+        strips = -(-columns // _ADDED_COLUMNS.value)
+        programs = -(-count // _ADDED_KEYS.value) * strips
         first = values.data_ptr()
-        sums_offset = (sums - first) // item_size
-        self._add_repeats(programs, keys, first, targets, sources, sums, sums_offset, count, columns, item_size)
+        offset = (sums - first) // item_size
+        self._add_repeats(programs, keys, first, targets, sources, sums, offset, count, segment, columns, item_size)
+        if segment < count:
+            self._join_segments(-(-count // segment) * strips, keys, sums, count, columns, item_size)
         return Merged(values, targets, sources, memory)
 
 
