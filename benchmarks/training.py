@@ -82,63 +82,80 @@ LORA_SET_UPS = [
 BATCHES = {"gpt2": (16, 1024), "llama1b": (4, 1024), "lora": (4, 1024)}
 
 
-def run(task: str, dtype: torch.dtype, make_step: Callable[[list], Callable[[], object]]) -> tuple[float, float]:
-    """Steps a second, and the peak in gigabytes."""
+def run(task: str, dtype: torch.dtype, make_step: Callable[[list], Callable[[], object]]) -> tuple[float, float, list]:
+    """Returns the steps a second, the peak in gigabytes, and the first and last loss on its one batch."""
     held_by_others = torch.cuda.memory_allocated()
+    torch.manual_seed(0)
     model = build(task, dtype).train()
     update = make_step([param for param in model.parameters() if param.requires_grad])
     tokens = torch.randint(50_000, BATCHES[task], device="cuda")
 
-    def step() -> None:
+    def step() -> torch.Tensor:
         with torch.autocast("cuda", torch.bfloat16, enabled=dtype is torch.float32):
             loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         update()
         model.zero_grad()
+        return loss.detach()
 
-    step(), step()
+    first_loss = step()
+    step()
     torch.cuda.reset_peak_memory_stats()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
     for event in events:
-        step()
+        last_loss = step()
         event.record()
     torch.cuda.synchronize()
     milliseconds = statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events))
-    return 1e3 / milliseconds, (torch.cuda.max_memory_allocated() - held_by_others) / 1e9
+    peak = (torch.cuda.max_memory_allocated() - held_by_others) / 1e9
+    return 1e3 / milliseconds, peak, [round(loss.item(), 3) for loss in (first_loss, last_loss)]
 
 
 def in_rounds(task: str, rounds: int = 3) -> Iterable[dict[str, object]]:
     """Each set-up is built afresh in each round, so that its peak is its own."""
-    found: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
+    found: dict[str, list[tuple]] = collections.defaultdict(list)
     for name, set_up in [*SET_UPS[task].items()] * rounds:
         gc.collect()
         with contextlib.suppress(ModuleNotFoundError):
             result = run(task, *set_up)
             found[name].append(result)
     for name, results in found.items():
-        rates, peaks = zip(*results, strict=True)
+        rates, peaks, losses = zip(*results, strict=True)
         rates = sorted(round(rate, 3) for rate in rates)
-        yield {"task": task, "set_up": name, "steps_per_second": rates, "peak_gb": round(max(peaks), 2)}
+        yield {
+            "task": task,
+            "set_up": name,
+            "steps_per_second": rates,
+            "peak_gb": round(max(peaks), 2),
+            "losses": losses,
+        }
 
 
-def in_turns(steps: dict[str, Callable[[], object]], task: str, rounds: int = 15) -> list[dict[str, object]]:
-    """The machine's speed drifts, so the set-ups take a step each in turn."""
+def in_turns(steps: dict[str, Callable[[], torch.Tensor]], task: str, rounds: int = 15) -> list[dict[str, object]]:
+    """The machine's speed drifts, so the set-ups take turns to step one model. A step returns its loss."""
     times: dict[str, list[float]] = {name: [] for name in steps}
+    losses: dict[str, list[float]] = {name: [] for name in steps}
     for name, step in [*steps.items()] * (rounds + 1):
         start = time.perf_counter()
-        step()
+        loss = step()
         torch.cuda.synchronize()
         times[name].append(1e3 * (time.perf_counter() - start))
+        losses[name].append(round(loss.item(), 3))
     quartiles = {name: [round(each, 1) for each in statistics.quantiles(found[1:])] for name, found in times.items()}
-    return [{"task": task, "set_up": name, "quartiles_ms": found} for name, found in quartiles.items()]
+    return [
+        {"task": task, "set_up": name, "quartiles_ms": quartiles[name], "losses": [losses[name][0], losses[name][-1]]}
+        for name in steps
+    ]
 
 
 def run_in_backward() -> list[dict[str, object]]:
     """What stepping in backward costs the 1B model."""
     model, tokens = build("llama1b", torch.bfloat16).train(), torch.randint(50_000, BATCHES["llama1b"], device="cuda")
 
-    def train(step: Callable) -> None:
-        step(model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward)
+    def train(step: Callable) -> torch.Tensor:
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        step(loss.backward)
+        return loss
 
     ways = {way.__name__: partial(train, way(model)[1]) for way in (large.ordinary, large.in_backward)}
     return in_turns(ways, "in_backward")
@@ -148,10 +165,12 @@ def run_lora() -> list[dict[str, object]]:
     model, tokens = build("lora", torch.bfloat16).train(), torch.randint(50_000, BATCHES["lora"], device="cuda")
     params = [param for param in model.parameters() if param.requires_grad]
 
-    def train(update: Callable[[], object]) -> None:
-        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+    def train(update: Callable[[], object]) -> torch.Tensor:
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
         update()
         model.zero_grad()
+        return loss
 
     return in_turns({each.name: partial(train, each.make(params)) for each in LORA_SET_UPS}, "lora")
 
