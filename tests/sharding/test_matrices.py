@@ -70,3 +70,22 @@ def muon_with_a_gradient_missing_on_one_rank():
 
 def test_muon_never_reads_scratch_that_nothing_wrote(on_ranks):
     on_ranks(2, muon_with_a_gradient_missing_on_one_rank)
+
+
+def muon_with_memory_reused_on_one_rank():
+    values = torch.randn(3, 8, 8)
+    sharded = [nn.Parameter(distribute_tensor(each.clone(), mesh("cpu", 2), [Shard(0)])) for each in values]
+    ours, single = fusestep.Muon(sharded, lr=0.02), fusestep.Muon([nn.Parameter(each) for each in values], lr=0.02)
+    step_together(ours, single, steps=1)
+    for optimizer in (ours, single):
+        idle, *busy = params_of(optimizer)
+        freed, entry = optimizer.state.pop(idle)["momentum_buffer"], optimizer.state[busy[dist.get_rank()]]
+        entry["momentum_buffer"] = freed.copy_(entry["momentum_buffer"])  # as each rank's allocator might
+        for param in busy:
+            param.grad = param.detach().sin()
+        optimizer.step()
+    assert_close(map(whole, sharded), params_of(single), 2e-4)
+
+
+def test_ranks_exchange_the_same_matrices_wherever_freed_state_has_gone(on_ranks):
+    on_ranks(2, muon_with_memory_reused_on_one_rank)

@@ -1,5 +1,6 @@
 """Users' code that reads and edits the state."""
 
+import collections
 import copy
 import warnings
 
@@ -76,3 +77,14 @@ def test_what_users_keep_in_the_state_is_left_alone():
     ours.state["epoch"], ours.state[param]["steps_seen"] = 7, torch.tensor(3)
     ours.restart_opt(), ours.share_memory()
     assert (ours.state["epoch"], ours.state[param]["steps_seen"], ours.state[param]["step"]) == (7, 3, 0)
+
+
+def test_an_entry_that_is_an_ordered_dict_is_saved_after_a_step_has_converted_it():
+    (param,) = make_params([(4, 4)])
+    ours = fusestep.Adam([param])
+    train(ours, steps=1)
+    ours.state[param] = collections.OrderedDict(ours.state[param])
+    param.data = param.data.t().contiguous().t()
+    train(ours, steps=1)
+    saved = ours.state_dict()["state"][0]
+    assert (set(saved), saved["step"]) == ({"step", "exp_avg", "exp_avg_sq"}, 2)

@@ -41,3 +41,16 @@ def test_no_gradients_at_all_is_worth_one_warning():
     with pytest.warns(UserWarning, match="no parameter with a gradient") as caught:
         ours.step(), ours.step()
     assert len(caught) == 1
+
+
+def test_a_lazy_module_may_first_run_late():
+    models = [torch.nn.ModuleList([torch.nn.Linear(3, 3), torch.nn.LazyLinear(3)]) for _ in range(2)]
+    models[0][0].load_state_dict(models[1][0].state_dict())
+    for model, package in zip(models, (fusestep, torch.optim), strict=True):
+        torch.manual_seed(0)
+        optimizer = package.AdamW(model.parameters(), 0.1)
+        for layer in (0, 1, 0):
+            optimizer.zero_grad()
+            model[layer](torch.ones(3)).square().sum().backward()
+            optimizer.step()
+    assert_close(models[0].parameters(), models[1].parameters())

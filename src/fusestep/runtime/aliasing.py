@@ -60,7 +60,7 @@ class MemoryMap:
     def __init__(self, spans: Iterable[Span]) -> None:
         spans = sorted(spans)
         pairs = [(max(a, b), min(a, b)) for a, b, _ in _overlaps(spans)]
-        self._disjoint = not pairs
+        self.is_disjoint = not pairs
         self._starts = [start for start, _, _, _ in spans]
         self._end_of = {start: end for start, end, _, _ in spans}
         self.turns: dict[int, int] = defaultdict(int)
@@ -70,7 +70,7 @@ class MemoryMap:
 
     def move(self, old: Iterable[Span], new: Iterable[Span]) -> bool:
         """Replaces spans, and returns whether nothing overlaps, before or after. If something does, make a new map."""
-        if not self._disjoint:
+        if not self.is_disjoint:
             return False
         starts, end_of = self._starts, self._end_of
         for start, _, _, _ in old:

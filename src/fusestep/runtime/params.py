@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from operator import attrgetter
@@ -119,6 +120,22 @@ class ParamInfo:
         if not is_fresh and aliasing.overlaps_itself(self.spans):
             raise self.error("its weights and state tensors share memory. Clone them apart")
         self.record = guard.record(weight, entry, description.schema.buffers, footprint.grad_dtype)
+
+    def has_moved(self, tensors: Tensors) -> bool:
+        """Tells whether one of its tensors has been replaced or deleted since it was located."""
+        weight, entry = tensors.weights[self.index], tensors.entry(self.index)
+        spans = []
+        for key in self.addresses:
+            tensor = entry.get(key) if isinstance(key, str) else weight
+            if isinstance(tensor, Tensor) and torch_compat.has_memory(shard := torch_compat.local(tensor)):
+                spans += aliasing.spans_of(shard, self.index)
+        return tuple(spans) != self.spans
+
+    def outdated(self) -> ParamInfo:
+        """Returns a copy that keeps its place in a bucket, claims no memory, and fits no tensors."""
+        outdated = copy.copy(self)
+        outdated.spans, outdated.record = (), guard.Record(facts=None, grad_dtype=None)
+        return outdated
 
     def converter(self, weight: Tensor, own: Mapping[str, Any]) -> Converter:
         return Converter(weight, self.layout, self.schema, self.matrix_states, own)

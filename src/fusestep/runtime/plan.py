@@ -20,7 +20,7 @@ from fusestep.language.schedule import Schedule
 from fusestep.language.scheduler import schedule
 from fusestep.language.update import GRADIENT, Update
 from fusestep.options.transform import Transform
-from fusestep.runtime.aliasing import MemoryMap, Span
+from fusestep.runtime.aliasing import MemoryMap, Span, sharing_memory
 from fusestep.runtime.barriers import BarrierSums, has_vector_terms
 from fusestep.runtime.bucket import Bucket, Publish, bucket_key, sort_into_buckets
 from fusestep.runtime.hyperparameters import Hyperparameters
@@ -88,7 +88,8 @@ class Plan:
         old = [self.params.pop(index) for index in new if index in self.params]
         params = [param for param in new.values() if param]
         self.params |= {param.index: param for param in params}
-        if new and len(old) == len(params) == len(new) and self._can_take_rows(old, params):
+        is_one_for_one = len(old) == len(params) == len(new)
+        if new and is_one_for_one and self._can_take_rows(old, params):
             for param in params:
                 self._bucket_of[param.index].update(param)
         else:
@@ -100,14 +101,29 @@ class Plan:
         """Tells whether each new one can take the row of the old one. If so, the map of memory has followed them."""
         if not all(param.index in self._bucket_of for param in old):
             return False
+        # One pair stands for all that have the same two descriptions.
         one_of_each = {(a.description, b.description): (a, b) for a, b in zip(old, new, strict=True)}
         if any(_place(a) != _place(b) for a, b in one_of_each.values()):
             return False
         return self._memory.move(_spans(old), _spans(new))
 
+    def _map_memory(self, tensors: Tensors) -> MemoryMap:
+        """Finds which parameters really share memory.
+
+        Nothing checks one that has no gradient, so its memory may have been freed and given to another. That depends
+        on the allocator, so ranks that took it for sharing would make different buckets, and mix up their shards.
+        """
+        memory = MemoryMap(_spans(self.params.values()))
+        if memory.is_disjoint:
+            return memory
+        for index in sharing_memory(_spans(self.params.values())):
+            if tensors.grads[index] is None and self.params[index].has_moved(tensors):
+                self.params[index] = self.params[index].outdated()
+        return MemoryMap(_spans(self.params.values()))
+
     def _regroup(self, tensors: Tensors, hyperparameters: Hyperparameters) -> None:
+        self._memory: MemoryMap = self._map_memory(tensors)
         params = [self.params[index] for index in sorted(self.params)]
-        self._memory: MemoryMap = MemoryMap(_spans(params))
         self.home = home_device(tensors.weights)
         devices = list(dict.fromkeys([self.home, *(param.layout.scalar_device for param in params)]))
         barriers = {schedule.barriers for schedule in {self._without_a_rule, *(param.schedule for param in params)}}

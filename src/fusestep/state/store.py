@@ -139,7 +139,9 @@ def replace_entry(state: dict[Any, Any], key: Any, new: Mapping[str, Any], also:
         assert not also  # they come from converting an entry
         state[key] = StoredEntry(new)
         return
-    run_calls([*also, entry.clear, partial(dict.update, entry, new)])
+    # StoredEntry's own method is Python code, which a signal could interrupt.
+    update = dict.update if isinstance(entry, StoredEntry) else type(entry).update
+    run_calls([*also, entry.clear, partial(update, entry, new)])
     state[key] = entry
     if isinstance(entry, StoredEntry):
         entry._home = None

@@ -163,15 +163,39 @@ class Describer:
                 ready.append(param)
             elif tensors.grads[param.index] is not None:
                 unready.append(param)
+        shared = self._sharing_an_entry_with(unready)
         converted = self._make_state(unready)
         for param in ready:
-            param.locate(tensors)
+            if param.index not in shared or self.is_ready(param):
+                param.locate(tensors)
         for param in unready:
             param.locate(tensors, is_fresh=param not in converted)
         return params
 
+    def _sharing_an_entry_with(self, unready: list[ParamInfo]) -> set[int]:
+        """Finds the others whose state is the same dict as one of these. Refuses one that needs another form of it."""
+        _, grads, state, keys = self._tensors
+        owners = {id(dict.get(state, keys[param.index])): param for param in unready}
+        owners.pop(id(None), None)
+        if not owners:
+            return set()
+        shared = set()
+        for index, key in enumerate(keys):
+            if (owner := owners.get(id(dict.get(state, key)))) is None or key is keys[owner.index]:
+                continue
+            if grads[index] is not None and self.param(index).description is not owner.description:
+                raise owner.error(
+                    f"its entry in optimizer.state is the same dict as that of {self.name(index)}, whose shape, dtype, "
+                    "layout or options differ. Give each its own, with copy.deepcopy()"
+                )
+            shared.add(index)
+        return shared
+
     def _may_get_a_gradient(self, index: int) -> bool:
-        return bool(self._tensors.weights[index].requires_grad or self._tensors.entry(index))
+        weight = self._tensors.weights[index]
+        if torch.nn.parameter.is_lazy(weight):  # it has no shape until its module first runs
+            return False
+        return bool(weight.requires_grad or self._tensors.entry(index))
 
     @safe_after_fork
     @torch.inference_mode(False)  # state made under it could not be changed outside it
