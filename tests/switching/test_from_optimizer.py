@@ -51,6 +51,19 @@ def test_the_old_scheduler_and_hooks_act_on_the_new_optimizer(steps):
     assert (len(calls), calls[-1]) == (8, ours)
 
 
+@pytest.mark.parametrize("optimizer_class", [None, fusestep.Adam])
+def test_passing_the_runs_own_rate_leaves_its_schedule_alone(optimizer_class):
+    theirs, ours = adamw(), adamw()
+    schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(each, 6) for each in (theirs, ours)]
+    for step in range(5):
+        if step == 3:
+            ours = fusestep.from_optimizer(ours, optimizer_class, lr=0.01)
+        assert values(ours, "lr") == values(theirs, "lr")
+        train(theirs, ours, steps=1, start=step)
+        for scheduler in schedulers:
+            scheduler.step()
+
+
 def test_a_scheduler_cannot_undo_a_new_rate():
     scheduler = torch.optim.lr_scheduler.LambdaLR(old := adamw(), lambda step: 0.5)
     ours = fusestep.from_optimizer(old, lr=0.03)

@@ -30,10 +30,13 @@ def with_keywords(recipe: Recipe, kwargs: dict[str, Any]) -> Recipe:
             affected = [group for group in groups if not runs_adamw(group)]
         usual = _usual_value(key, affected, recipe.arguments.get(name))
         for group in affected:
-            if key in group and _value(group, key) == usual:
-                del group[key]
-                if key == "lr" and "initial_lr" in group:
-                    group["initial_lr"] = value
+            if key not in group or _value(group, key) != usual:
+                continue
+            if key == "lr" and "initial_lr" in group:
+                if _comparable(value) == usual and _comparable(group["lr"]) != usual:
+                    continue  # the rate is the one that the schedule started from, so the schedule goes on
+                group["initial_lr"] = value
+            del group[key]
     options = {name: value for name, value in kwargs.items() if name in Options.__annotations__}
     arguments = without(recipe.arguments, *replaced) | without(kwargs, *options)
     return recipe._replace(groups=groups, arguments=arguments, options=recipe.options | options)
