@@ -80,13 +80,12 @@ def compile_schedule(param: ParamInfo, selector: Selector) -> Compiled:
         return Compiled(schedule, selector.kernels(schedule.passes, tiles, device, obstacle), gathers)
 
     if selector.first_choice(device) in ("triton", "cpu"):
-        early = (
-            compiled(_gathered(param.schedule), True)
-            if param.skips_zeros
-            else compiled(param.scheduled(writes_early=True))
-        )
-        if all(isinstance(kernel, TableKernel) for _, kernel in early.kernels):
-            return early
+        if param.skips_zeros:
+            fastest = compiled(_gathered(param.schedule), gathers=True)
+        else:
+            fastest = compiled(param.scheduled(writes_early=True))
+        if all(isinstance(kernel, TableKernel) for _, kernel in fastest.kernels):
+            return fastest
     return compiled(param.schedule)
 
 
@@ -116,6 +115,7 @@ class Bucket:
         numbers = dict.fromkeys(number for program in passes for number in program.numbers)
         own = [number for number in numbers if number.scope in (Scope.SUM, Scope.OPERAND, Scope.REPORT)]
         shared = [number for number in numbers if number.scope is Scope.SHARED]
+        first_shared = len(own) * len(params)
         own += shared
         groups = map(hyperparameters.group_places, dict.fromkeys(param.group for param in params))
         wanted = [*range(len(hyperparameters.option_names)), *chain.from_iterable(groups)]
@@ -132,7 +132,7 @@ class Bucket:
         }
 
         self._shared_names = [str(number.name) for number in shared]
-        self._shared = self._table.numbers[len(self._table.numbers) - len(shared) * len(params) :].view(-1, len(params))
+        self._shared = self._table.numbers[self._table.first_result + first_shared :].view(-1, len(params))
         self._with_writes: list[Call] = []
 
         self._scratch = Scratch(params, self.schedule, sums)

@@ -93,9 +93,9 @@ def _merge_runs(source, target, count, run, longer_run):
 
 
 @triton.jit
-def _row_at(keys, places, count):
-    """Returns the rows of sorted keys, and 0 where there is none."""
-    return tl.load(_words(keys) + places, mask=(places >= 0) & (places < count), other=0) >> 32
+def _row_at(keys, places, end):
+    """Returns the rows of sorted keys, and 0 for a place that is not in `range(end)`."""
+    return tl.load(_words(keys) + places, mask=(places >= 0) & (places < end), other=0) >> 32
 
 
 @triton.jit
@@ -107,9 +107,10 @@ def _add_up(keys, values, sums, first, last, columns, column, DTYPE: tl.constexp
     while at >= first:
         places = at - tl.arange(0, ROWS)[:, None]
         key = tl.load(_words(keys) + places, mask=places >= first, other=0)
-        at = tl.where(_row_at(keys, at - ROWS, last) == row, at - ROWS, -1)
+        has_more = _row_at(keys, at - ROWS, last) == row  # loaded now, so that it arrives with the terms
         terms = values.to(tl.pointer_type(DTYPE)) + (key & 0x7FFFFFFF) * columns + column[None, :]
         total += tl.sum(tl.load(terms, mask=(key >> 32 == row) & (column[None, :] < columns), other=0), 0)
+        at = tl.where(has_more, at - ROWS, -1)  # Triton has no break
     tl.store(sums.to(tl.pointer_type(DTYPE)) + last.to(tl.int64) * columns + column, total, mask=column < columns)
 
 

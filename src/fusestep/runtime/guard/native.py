@@ -68,7 +68,8 @@ def record(functions: Functions, tensors: list[Tensor], grad_dtype: torch.dtype 
     """Records the tensors, or returns None if only Python can check one of them."""
     if torch_compat.is_dtensor(tensors[0]) and not functions.types[Types.DTENSOR]:
         slots = [find_slot(tensors[0], name) or 0 for name in (torch_compat.LOCAL_TENSOR, torch_compat.SPEC)]
-        functions.types[Types.DTENSOR :] = (id(type(tensors[0])), *slots) if all(slots) else 0
+        if all(slots):
+            functions.types[Types.DTENSOR :] = id(type(tensors[0])), *slots
     blank = _blank_record(functions, len(tensors), grad_dtype)
     words = type(blank).from_buffer_copy(blank)
     usual = functions.record(functions.types_address, tensors, ctypes.addressof(words) + _HEAD_BYTES)
