@@ -80,6 +80,13 @@ def test_names_tell_what_shapes_cannot():
     assert on_adamw({"h.0.up.weight": (800, 8), "h.0.mix.weight": (8, 8), "h.0.last.weight": (3, 8)}) == set()
 
 
+def test_a_head_that_is_declared_early_and_a_recurrent_layer_are_told_by_their_names():
+    early = {"tok.weight": (900, 8), "out.weight": (900, 8), "enc.0.up.weight": (32, 8), "enc.0.down.weight": (8, 32)}
+    assert on_adamw(early) == {"tok.weight", "out.weight"}
+    recurrent = {"encoder.weight": (900, 8), "rnn.weight_ih_l0": (32, 8), "decoder.weight": (900, 8)}
+    assert on_adamw(recurrent) == {"encoder.weight", "decoder.weight"}
+
+
 def test_a_vocabulary_is_found_between_two_towers():
     shapes = [(64, 16), (16, 64), (5000, 32), (128, 32), (32, 128)]
     assert on_adamw({f"{i}.weight": shape for i, shape in enumerate(shapes)}) == {"2.weight"}

@@ -32,7 +32,7 @@ def test_a_lookalikes_checkpoint_is_refused(theirs, ours):
         (lambda s: s["state"].update({9: s["state"].pop(0)}), "none of its groups lists"),
         (lambda s: s["param_groups"][0]["params"].pop(), "doesn't match the size"),
         (lambda s: s["param_groups"][0].update(lr=float("nan")), "learning rate: nan"),
-        (lambda s: s.pop("state"), "is it an optimizer's"),
+        (lambda s: s.pop("state"), "an optimizer's has 'state'"),
     ],
 )
 def test_a_bad_checkpoint_is_refused_with_nothing_changed(damage, message):
@@ -71,3 +71,8 @@ def test_loading_inside_ema_weights_is_refused():
     train(ours)
     with ours.ema_weights(), pytest.raises(RuntimeError, match="load outside it"):
         ours.load_state_dict(ours.state_dict())
+
+
+def test_a_path_is_not_taken_for_a_state_dict():
+    with pytest.raises(TypeError, match=r"state_dict must be a dict.*torch\.load.*'run\.pt'"):
+        ADAMW.build(make_params()).load_state_dict("run.pt")

@@ -24,6 +24,17 @@ def test_torchs_flags(algorithm):
         algorithm.build(make_params(), differentiable=True)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"), [("SGD", {"momentum": 0.9, "dampening": -0.5}), ("Adam", {"betas": torch.tensor([0.5, 0.75])})]
+)
+def test_odd_values_that_torch_takes(name, options):
+    params = make_params()
+    exact = twins(params)
+    oracle_options = {key: tuple(value.tolist()) if key == "betas" else value for key, value in options.items()}
+    train(getattr(fusestep, name)(params, 0.1, **options), getattr(torch.optim, name)(exact, 0.1, **oracle_options))
+    assert_close(params, exact)
+
+
 def test_values_from_config_files():
     params = make_params()
     exact = twins(params)
@@ -39,7 +50,7 @@ def test_values_from_config_files():
         ({"lr": "1e-4"}, TypeError, "lr must be a number.*'1e-4'.*YAML"),
         ({"max_grad_norm": "1"}, TypeError, "max_grad_norm.*YAML"),
         ({"lr": float("nan")}, ValueError, "learning rate: nan"),
-        ({"eps": None}, TypeError, "eps must be a number"),
+        ({"eps": None}, TypeError, "eps must be a number, but it is None"),
         ({"weight_decay": float("inf")}, ValueError, "weight_decay value: inf.*finite"),
         ({"betas": (0.9,)}, ValueError, "tuple of 2"),
         ({"betas": (0.9, 1.0)}, ValueError, "index 1: 1.0.*below 1"),
@@ -52,6 +63,7 @@ def test_values_from_config_files():
         ({"seed": 0.5}, ValueError, "seed: 0.5"),
         ({"norm_group": 3}, TypeError, "norm_group must be a process group"),
         ({"max_grad_nrom": 1}, TypeError, "Did you mean 'max_grad_norm'"),
+        ({"cautious_weight_decy": True}, TypeError, "Did you mean 'cautious_weight_decay'"),
     ],
 )
 def test_bad_values_are_refused_with_what_is_valid(options, error, message):

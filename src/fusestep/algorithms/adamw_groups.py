@@ -111,8 +111,8 @@ class WithAdamWGroups(FusedOptimizer):
         super().__init__(listed, defaults, inherited | options)
         if self._assign and all(group.get("algorithm") == "adamw" for group in self.param_groups):
             warnings.warn(
-                f"fusestep: assign='auto' found no hidden matrix, so {self._algorithm_name} runs only AdamW. If FSDP "
-                "has flattened the parameters, use FSDP2's fully_shard, which keeps their shapes",
+                f"fusestep: assign='auto' found no hidden matrix, so {self._algorithm_name} runs only AdamW. Pass "
+                "muon_groups(model) instead. If FSDP has flattened the parameters, use FSDP2's fully_shard",
                 stacklevel=3,
             )
 

@@ -8,12 +8,12 @@ from torch.optim.optimizer import ParamsT
 from fusestep.algorithms.sgd import sgd
 from fusestep.language import ops
 from fusestep.language.expr import Expr
-from fusestep.language.rule import algorithm
+from fusestep.language.rule import ANY, algorithm
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options import OptionsAndFlags
 
 
-@algorithm(sgd.states, check=sgd.check, counted=sgd.counted)
+@algorithm(sgd.states, {"dampening": ANY}, check=sgd.check, counted=sgd.counted)
 def lars(
     p: Expr,
     g: Expr,

@@ -16,7 +16,7 @@ from fusestep.algorithms.treatments import (
     is_matrix,
     without_wrappers,
 )
-from fusestep.options.arguments import check_choice
+from fusestep.options.arguments import as_flag, check_choice
 
 _QKV_NAMES = ("qkv", "qkv_proj", "Wqkv", "to_qkv", "c_attn", "in_proj_weight")  # not query_key_value, which is by head
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -44,6 +44,7 @@ def muon_groups(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"muon_groups takes the model itself, not a {type(model).__name__}: it needs the layers' types")
+    split = as_flag("split", split)
     named = {name: param for name, param in model.named_parameters() if param.requires_grad}
     assigned = _assigned(named, assign or {})
     heads = _find_heads(model, {id(named[name]) for name in assigned}) if head is None else _given_heads(model, head)

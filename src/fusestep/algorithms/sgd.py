@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep.language import ops
 from fusestep.language.expr import Expr
-from fusestep.language.rule import Group, State, algorithm
+from fusestep.language.rule import ANY, Group, State, algorithm
 from fusestep.optimizer import FusedOptimizer
 from fusestep.options import Options
 from fusestep.runtime.hyperparameters import is_nonzero
@@ -23,6 +23,7 @@ def _check(group: Group) -> None:
 
 @algorithm(
     [State("momentum_buffer", when="momentum")],
+    ranges={"dampening": ANY},
     check=_check,
     # Only dampening makes the first step differ from one on a buffer of zeros.
     counted=lambda group: is_nonzero(group["momentum"]) and is_nonzero(group["dampening"]),

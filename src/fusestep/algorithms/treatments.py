@@ -18,7 +18,8 @@ _HEAD_NAME = re.compile(
 DOUBTFUL_NAME = re.compile(r"(^|\.)(fc|out|output)$")  # hidden layers have these too
 NOT_A_MATRIX_NAME = re.compile(r"bias|embed|A_log|(^|_)(pos|position|emb|token|tokens)(_|$)")
 _EMBEDDING_NAME = re.compile(r"embed|(^|_)(emb|wte|wpe|tok|token|tokens|pos|positions?|bias)(_|$)|^shared$", re.I)
-_HIDDEN_NAME = re.compile(r"(^|\.)\d+\.\w+\.|_proj\.|lora_|qkv|attn|mlp")  # such as a layer in a numbered block
+# A layer in a numbered block, a projection, an adapter or a recurrent layer.
+_HIDDEN_NAME = re.compile(r"(^|\.)\d+\.\w+\.|_proj\.|lora_|qkv|attn|mlp|weight_(ih|hh|hr)")
 _WRAPPER = re.compile(
     r"(^|\.)(modules_to_save\.[^.]+|original_module|base_layer|_orig_mod|_\w+_wrapped_module)(?=\.|$)"
 )
@@ -57,6 +58,9 @@ def treatments(params: Sequence[NamedShape], others: Sequence[Shape], hidden: Se
     names = {index: name for index, (name, _) in matrices.items() if name}
     embeddings = {index for index, name in names.items() if _is_named_like_an_embedding(name, params[index].shape)}
     heads = _named_like_heads(names)
+    # A head may come before the last layer. It then has the shape of an embedding with more tokens than width.
+    tables = {shape for index in embeddings if (shape := params[index].shape)[0] > shape[1]}
+    heads |= {index for index, name in names.items() if head_depths(name.split(".")) and params[index].shape in tables}
 
     # Names such as "0.weight" say nothing, so shapes decide what no name has.
     shapes = {index: shape for index, (_, shape) in matrices.items()}

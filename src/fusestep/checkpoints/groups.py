@@ -23,7 +23,8 @@ def refusal(cause: str) -> ValueError:
 def check_outline(state_dict: Mapping[str, Any], groups: Sequence[Group]) -> None:
     """Refuses a state dict that does not have as many groups as we have, each with as many parameters."""
     if not isinstance(state_dict.get("state"), Mapping) or not isinstance(state_dict.get("param_groups"), Sequence):
-        raise refusal(f"it must have 'state' and 'param_groups', but has {list(state_dict)[:4]}: is it an optimizer's?")
+        keys = list(state_dict)[:4]
+        raise refusal(f"an optimizer's has 'state' and 'param_groups', but this one has {keys}")
     saved = state_dict["param_groups"]
     if len(saved) != len(groups):
         raise refusal(

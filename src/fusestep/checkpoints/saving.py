@@ -28,6 +28,8 @@ def save_with_hooks(optimizer: torch.optim.Optimizer, save: Callable[[], StateDi
 
 
 def load_with_hooks(optimizer: torch.optim.Optimizer, load: Callable[[StateDict], None], state_dict: StateDict) -> None:
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict must be a dict, such as torch.load(path) returns, but it is {state_dict!r:.80}")
     load(_through_hooks(optimizer, "load_state_dict_pre", _with_lists_again(dict(state_dict))))
     for hook in torch_compat.hooks(optimizer, "load_state_dict_post"):
         hook(optimizer)

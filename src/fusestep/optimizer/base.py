@@ -33,6 +33,12 @@ from fusestep.step.stepper import Stepper
 from fusestep.step.strategy import Strategy
 
 
+def _keywords_of(optimizer_class: type) -> list[str]:
+    """Lists the constructor's keywords. Some are in `defaults` only when they are on."""
+    parameters = inspect.signature(optimizer_class).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+
 class BaseOptimizer(torch.optim.Optimizer):
     _rule: Rule
     _algorithms: ClassVar[Mapping[str, Rule]] = {}  # that a group may name under "algorithm"
@@ -45,7 +51,7 @@ class BaseOptimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Mapping[str, Any]) -> None:
         params, inherited = listed_with_options(params, self, given={*options, "rule"})
         options = {**self._default_options, **inherited, **options}
-        self._config = Config.parse(self._algorithm_name, options, defaults)
+        self._config = Config.parse(self._algorithm_name, options, {*defaults, *_keywords_of(type(self))})
         flags = {name: value for name, value in (*defaults.items(), *options.items()) if name in FLAGS}
         check_flags(flags)
         if flags.get("fused"):

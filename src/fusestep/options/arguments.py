@@ -53,9 +53,10 @@ def flags_that_are_on(**flags: object) -> dict[str, bool]:
 def not_a_number(name: str, value: object) -> Exception:
     if isinstance(value, Tensor):
         return ValueError(f"Tensor {name} must be 1-element and real, but it is {value.dtype} {tuple(value.shape)}")
-    message = f"{name} must be a number, but it is the {type(value).__name__} {value!r}"
+    found = "None" if value is None else f"the {type(value).__name__} {value!r}"
+    message = f"{name} must be a number, but it is {found}"
     if isinstance(value, str):
-        message += ". YAML reads 1e-4 as a string: write 1.0e-4 there, or convert it with float()"
+        message += ". Convert it with float(). YAML reads 1e-4, 1e6 and inf as strings: write 1.0e-4, 1.0e+6 and .inf"
     return TypeError(message)
 
 

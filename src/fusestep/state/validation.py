@@ -134,7 +134,10 @@ def _buffer_problem(tensor: object, buffer: Buffer, layout: Layout) -> str | Non
     if not isinstance(tensor, Tensor):
         return f"is a {type(tensor).__name__}, not a tensor"
     if buffer.suffix and tensor.dtype is not getattr(torch, buffer.dtype):
-        remedy = "it was cast, as torch.optim does on loading. Load the original, and give torch torch_state_dict()"
+        remedy = (
+            "it was cast, as torch.optim does on loading. Load the original into fusestep's optimizer, after any "
+            "from_optimizer(). Give torch's only a torch_state_dict()"
+        )
         return f"is {tensor.dtype}, not torch.{buffer.dtype}: {remedy}"
     is_complex = layout.dtype.is_complex and buffer.per is Per.ELEMENT
     if not buffer.suffix and (tensor.dtype not in PLAIN_FORMATS or tensor.is_complex() != is_complex):

@@ -112,6 +112,8 @@ def normalised(rule: Rule, group: Group, unchecked: Collection[str] = ()) -> dic
     for name in group.keys() & {*rule.keywords, "maximize"}:
         is_switch = name in rule.switches or name not in rule.keywords
         group[name] = as_flag(name, group[name]) if is_switch else plain(group[name])
+        if isinstance(group[name], Tensor) and group[name].dim() == 1 and isinstance(rule.ranges.get(name), tuple):
+            group[name] = group[name].unbind()
     for name in (group.keys() & GROUP_OPTIONS) - {*rule.keywords}:
         check_choice(name, group[name], GROUP_OPTIONS[name])
     for name, harmless in rule.lacks.items():
