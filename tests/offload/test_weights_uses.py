@@ -1,6 +1,11 @@
 """Offloaded weights under the rarer uses of autograd, of modules and of the optimizer."""
 
+import copy
+import gc
+import pickle
 import sys
+import warnings
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -9,7 +14,8 @@ from torch import nn
 
 import fusestep
 from fusestep.offload import methods, prefetcher
-from tests.support.blocks import WIDTH, Block, Model, assert_trains_alike, optimizers, pair, tokens
+from fusestep.offload.weights import host_weight
+from tests.support.blocks import WIDTH, Block, Model, assert_trains_alike, optimizers, pair, tokens, train
 from tests.support.delayed_link import offloading
 from tests.support.offloaded import DEVICE
 from tests.support.table import bits, needs_gpu
@@ -250,3 +256,56 @@ class Recurrent(Block):
 @pytest.mark.filterwarnings("ignore:RNN module weights")
 def test_cudnn_may_move_a_recurrent_layers_weights():
     assert_trains_alike(pair(Model(Recurrent)))
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_forward_with_other_weights_before_the_backward(reentrant, in_backward):
+    models = pair(Model(count=8))
+    for model, optimizer in zip(models, optimizers(models), strict=True):
+        model.reentrant = reentrant
+        for step in range(2):
+            loss = model(tokens(step))
+            teacher = {name: param.detach() / 2 for name, param in model.named_parameters()}
+            with warnings.catch_warnings(action="ignore"):  # a reentrant checkpoint's, that nothing needs a gradient
+                target = torch.func.functional_call(model, teacher, tokens(step))
+            with optimizer.step_in_backward() if in_backward else nullcontext():
+                (loss - target).square().backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert weights(models[0]) == weights(models[1])
+    assert not any(getattr(host_weight(param), "copy", None) is not None for param in models[0].parameters())
+
+
+@pytest.mark.parametrize("context", [torch.enable_grad, autocast], ids=["plain", "autocast"])
+def test_one_backward_through_two_sets_of_weights(context):
+    found = []
+    for model in pair(Model(count=8)):
+        others = {name: (param.detach() / 2).requires_grad_() for name, param in model.named_parameters()}
+        with context():
+            loss = torch.func.functional_call(model, others, tokens(0)) * model(tokens(1))
+        loss.backward()
+        found.append([bits(each.grad) for each in (*others.values(), *model.parameters())])
+    assert found[0] == found[1]
+
+
+def test_weights_come_back_from_their_averages_after_a_forward_has_pinned_them():
+    model, _ = pair(Model())
+    train(model, optimizer := fusestep.AdamW(model.parameters(), 0.1, ema_decay=0.9))
+    for param in model.parameters():
+        param.data = param.data.clone()
+    trained = weights(model)
+    with optimizer.ema_weights(), torch.no_grad():
+        model(tokens(0))
+        assert weights(model) != trained
+    assert weights(model) == trained
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_of_a_deep_model_keeps_few_blocks_on_the_device(duplicate):
+    model = fusestep.offload_weights(Model(count=130), DEVICE)
+    del model.blocks[3]
+    gc.collect()
+    model.order = range(129)
+    (twin := duplicate(model))(tokens(0))
+    on_device = [block for block in twin.blocks if host_weight(block.gain).copy is not None]
+    assert len(on_device) == prefetcher.BLOCKS_ON_DEVICE

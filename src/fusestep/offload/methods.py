@@ -97,9 +97,10 @@ def _watch_outputs(result: Any, inputs: Any, prefetcher: Prefetcher, index: int)
     """Announces the block's backward even to an autograd function that holds a weight without saving it."""
     if torch.is_grad_enabled():
         given = set(map(id, torch_compat.leaves(inputs)))
+        places = prefetcher.blocks[index].places
         for output in torch_compat.leaves(result):
             if isinstance(output, Tensor) and output.grad_fn is not None and id(output) not in given:
-                output.grad_fn.register_prehook(lambda _: prefetcher.backward(index))
+                output.grad_fn.register_prehook(lambda _: prefetcher.backward(index, places))
 
 
 class BlocksApply(Method):

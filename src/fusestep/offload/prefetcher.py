@@ -43,18 +43,33 @@ def _check_is_a_leaf(name: str, param: Tensor) -> None:
         )
 
 
+class _Place(NamedTuple):
+    module: Any  # a weak proxy
+    name: str
+    weight: HostWeight
+
+
 class Block:
     """An offloaded module, and the weights that it has on the host."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = weakref.ref(module)
         self.weights: list[HostWeight] = []
-        self.places: list[tuple[Any, str, HostWeight]] = []  # each with a weak proxy of a module, and a name in it
+        self.places: list[_Place] = []
         self.layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the modules in it that have the weights
         self.is_listed = False  # in this pass
         # By their indices: the blocks that ran before it and after it, the last time.
         self.before: int | None = None
         self.after: int | None = None
+
+    def missing(self, places: Sequence[_Place]) -> list[_Place]:
+        """Returns those that it lacks. A graph may have other weights than its module, as after `functional_call`."""
+        known = set(self.weights)
+        return [place for place in places if place.weight not in known]
+
+    def add(self, places: Sequence[_Place]) -> None:
+        self.places = self.places + self.missing(places)  # a new list, because graphs hold the old one
+        self.weights = list(dict.fromkeys(place.weight for place in self.places))
 
     def install_stand_ins(self) -> None:
         """Makes `module.weight` the stand-in. `parameters()` and `state_dict()` still give the parameter."""
@@ -113,8 +128,13 @@ class Prefetcher:
         self._last: int | None = None  # in this forward
         torch_compat.around_backward_with_inputs(with_stand_ins)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Prefetcher, (self._link.device, [block.module() for block in self.blocks], list(self._resident))
+    # The modules refer to it, so they must be its state: as arguments, each would get a copy of its own.
+    def __getstate__(self) -> tuple[Any, ...]:
+        modules = [nn.Module() if (module := block.module()) is None else module for block in self.blocks]
+        return self._link.device, modules, list(self._resident)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Prefetcher.__init__(self, *state)
 
     def list_weights(self, block: Block) -> None:
         """Follows the block's parameters, which may have been replaced or added, and pins those that are new."""
@@ -126,8 +146,11 @@ class Prefetcher:
                 if param.is_cpu and param not in self._resident and param.numel():
                     _check_is_a_leaf(name, param)
                     layers.add(module)
-                    places.append((weakref.proxy(module), name, host_weight(param) or HostWeight(param, self._link)))
-        block.places, block.weights = places, list(dict.fromkeys(weight for *_, weight in places))
+                    weight = host_weight(param) or HostWeight(param, self._link)
+                    places.append(_Place(weakref.proxy(module), name, weight))
+        if block not in self._on_device:  # otherwise the earlier ones have copies, which go when it does
+            block.places, block.weights = [], []
+        block.add(places)
         block.layers = weakref.WeakSet(layers - {root})
         block.is_listed = True
 
@@ -166,6 +189,7 @@ class Prefetcher:
         if in_backward:
             self._expect_the_end_of_backward()
             if block is not self._in_backward:
+                block.is_listed = False  # the last forward may have had other parameters
                 self._fetch(call.index, "before")
         elif call.is_a_layer:  # which says nothing of the blocks' order
             self._fetch(call.index, None)
@@ -179,7 +203,7 @@ class Prefetcher:
         self._install_stand_ins(block)
         if not torch.is_grad_enabled():
             return nullcontext()
-        return saving_by_reference(block.weights, partial(self.backward, call.index))
+        return saving_by_reference(block.weights, partial(self.backward, call.index, block.places))
 
     def _watch_layers(self, call: ForwardCall, index: int) -> None:
         self._watched.add(self.blocks[index].layers, partial(call.layer_forward, prefetcher=self, index=index))
@@ -212,16 +236,20 @@ class Prefetcher:
             self._release_all()
 
     @torch_compat.opaque_to_compile
-    def backward(self, index: int) -> None:
-        """Notes that autograd is at this block. It gets its stand-ins too, for a checkpoint in it that recomputes."""
+    def backward(self, index: int, places: Sequence[_Place]) -> None:
+        """Notes that autograd is at this block, whose forward had `places`.
+
+        It gets its stand-ins too, for a checkpoint in it that recomputes.
+        """
         block, earlier = self.blocks[index], self._in_backward
-        if block is earlier or torch_compat.backward_id() is None:
+        if (block is earlier and not block.missing(places)) or torch_compat.backward_id() is None:
             return
         self._expect_the_end_of_backward()
         self._in_backward = block
         if earlier is not None:
             self._remove_stand_ins(earlier)
         self._fetch(index, "before")
+        block.add(places)
         self._install_stand_ins(block)
 
     def _expect_the_end_of_backward(self) -> None:

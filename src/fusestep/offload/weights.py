@@ -125,7 +125,7 @@ class HostWeight:
         can_be_trained = copy.is_floating_point() or copy.is_complex()
         stand_in = StandIn(copy, requires_grad=can_be_trained)
         if can_be_trained:
-            stand_in.register_post_accumulate_grad_hook(_pass_gradient_on)
+            stand_in.register_post_accumulate_grad_hook(partial(_pass_gradient_on, self.param))
         # Code that has kept the stand-in past its block's turn gets NaNs.
         self._nans = copy.new_full((), math.nan if can_be_trained else 0).expand(copy.shape)
         self._leaf_version = torch_compat.version(stand_in)
@@ -183,15 +183,14 @@ class HostWeight:
 
 
 @torch_compat.opaque_to_compile
-def _pass_gradient_on(stand_in: Tensor) -> None:
+def _pass_gradient_on(param: Parameter, stand_in: Tensor) -> None:
     """Gives the parameter its stand-in's gradient, and runs its hooks as autograd would."""
-    grad, weight = stand_in.grad, _by_id.get(id(stand_in))
-    stand_in.grad = None
-    if grad is None or weight is None:
+    grad, stand_in.grad = stand_in.grad, None
+    if grad is None:
         return
-    param = weight.param
+    weight = _by_id.get(id(param))  # it is gone if the block has run with other parameters since
     grad = torch_compat.through_gradient_hooks(param, grad)
-    if (owner := weight.owner()) is not None:
+    if weight is not None and (owner := weight.owner()) is not None:
         owner.receive(param, grad)
     elif param.grad is None:  # no fusestep optimizer has it, so it gets an ordinary gradient
         order = torch.preserve_format if grad.is_sparse else torch.contiguous_format

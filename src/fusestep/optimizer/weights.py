@@ -24,6 +24,10 @@ from fusestep.state.store import each_tensor
 _EMA_WEIGHTS = "ema_weights()"
 
 
+def _shard(weight: Tensor) -> Tensor:
+    return torch_compat.local(weight).detach()
+
+
 class MasterWeights(BaseOptimizer):
     def _rule_of(self, p: Tensor) -> Rule:
         for group in self.param_groups:
@@ -122,13 +126,13 @@ class MasterWeights(BaseOptimizer):
                 averages[weight] = torch_compat.local(average)
         modules = torch_compat.fsdp_modules_of(tensors.keys) if model is None else list(model.modules())
         # All are copied first, since parameters may share memory; and to the host, if the averages are there.
-        shards = {weight: torch_compat.local(weight).detach() for weight in averages}
-        own = {weight: shards[weight].to(average.device, copy=True) for weight, average in averages.items()}
+        own = {weight: _shard(weight).to(average.device, copy=True) for weight, average in averages.items()}
 
         def swap(values: Mapping[Tensor, Tensor], swapped_by: str | None) -> None:
             torch_compat.reshard(modules)
             torch.autograd.graph.increment_version(list(values))
-            copies = [partial(shards[weight].copy_, value) for weight, value in values.items()]
+            # A parameter may have other memory by now: a forward pins an offloaded one, and cuDNN packs an RNN's.
+            copies = [partial(_shard(weight).copy_, value) for weight, value in values.items()]
             run_calls([*copies, partial(setattr, self._stepper, "swapped_by", swapped_by)])
             self._gather()
 
