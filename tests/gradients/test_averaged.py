@@ -31,6 +31,13 @@ def unaveraged(device):
     ours.add_param_group({"params": [later := nn.Parameter(torch.ones(3, device=device))]})
     later.grad = torch.full_like(later, dist.get_rank())
     assert_refused(ours)
+    later.grad = torch.ones_like(later)
+    ours.step()
+    ours.state.pop(later), ours.param_groups.pop()
+    ours.step()
+    ours.add_param_group({"params": [later]})  # as a new parameter would be, that has the id of one that is gone
+    later.grad = torch.full_like(later, dist.get_rank())
+    assert_refused(ours)
 
     rank = dist.get_rank()
     for grad in (torch.eye(8)[rank], torch.full((8,), 2.0 * rank - 1), torch.ones(8) if rank else None):

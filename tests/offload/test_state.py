@@ -225,3 +225,17 @@ def test_capture_is_refused(link):
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         ours.step()
+
+
+@pytest.mark.parametrize("offload", ["state", "all"])
+def test_state_that_two_parameters_share_is_updated_in_turn(offload, link):
+    both = pair(BY_NAME["adamw"], offload, FORMATS[0], [(70_001,)] * 2)
+    steps(*both, count=1)
+    for optimizer in both:
+        first, second = map(optimizer.state.get, params_of(optimizer))
+        second["exp_avg_sq"] = first["exp_avg_sq"]
+    for step in range(3):
+        backward(step, *both)
+        for optimizer in both:
+            optimizer.step(), optimizer.zero_grad()
+    assert_same_bits(*map(snapshot, both))

@@ -89,3 +89,21 @@ def muon_with_memory_reused_on_one_rank():
 
 def test_ranks_exchange_the_same_matrices_wherever_freed_state_has_gone(on_ranks):
     on_ranks(2, muon_with_memory_reused_on_one_rank)
+
+
+def with_first_gradients_that_differ_by_rank():
+    values, grads = torch.randn(2, 4, 8, 8)
+
+    def sharded(tensor):
+        return distribute_tensor(tensor.clone(), mesh("cpu", 2), [Shard(0)], src_data_rank=None)
+
+    params, singles = ([nn.Parameter(make(each)) for each in values] for make in (sharded, torch.clone))
+    for index, grad in enumerate(grads):
+        params[index].grad = None if index == (0, 3)[dist.get_rank()] else sharded(grad)
+        singles[index].grad = grad
+    fusestep.Muon(params, lr=0.02).step(), fusestep.Muon(singles, lr=0.02).step()
+    assert_close(map(whole, params[1:3]), singles[1:3], 2e-4)
+
+
+def test_a_first_gradient_that_one_rank_lacks_spoils_no_other_matrix(on_ranks):
+    on_ranks(2, with_first_gradients_that_differ_by_rank)

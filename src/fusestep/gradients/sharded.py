@@ -48,6 +48,11 @@ class Averaged(_Sharded):
 
     _checked: Collection[int] = ()  # the ids of the parameters that were trained at the last check
 
+    def set_params(self, params: Sequence[Tensor]) -> None:
+        super().set_params(params)
+        # On some ranks, a later parameter may get the id of one that is gone. They would skip the others' all-reduce.
+        self._checked = set(map(id, params)).intersection(self._checked)
+
     def read(self, tensors: Tensors, members: Sequence[int] | None) -> None:
         grads = [None if param.grad is None else dense(param.grad.detach()) for param in tensors.keys]
         trained = {id(param) for param in tensors.keys if param.requires_grad}

@@ -106,7 +106,7 @@ class Bucket:
         self.params, self.device = params, first.layout.scalar_device
         self.schedule, kernels, self._gathers = compile_schedule(first, selector)
         self._gpu = self.device.index if self.device.type == "cuda" else None
-        self.is_collective = bool(self.schedule.matrix_ops and first.layout.sharding)  # other ranks wait for it
+        self.is_collective = first.is_exchanged
         self.present = 0  # how many of its parameters had a gradient at the last check
         self._irregular: list[int] = []
         self.written: list[int] = []  # since that check: the most parameters that each run of calls has updated
@@ -247,6 +247,11 @@ class Bucket:
         if names := {name: place for place, name in enumerate(self._shared_names) if name not in taken}:
             self._with_writes = publish(names, self._shared[:, self._rows[self.first_stepped()]])
             taken.update(names)
+
+    def wait_for_copies_back(self) -> None:
+        """Has its copies from the host wait for other buckets' copies back, which may be to the same memory."""
+        if (link := self.params[0].layout.link) is not None:
+            link.inward.wait_stream(link.outward)
 
     def run(self, part: int, tensors: Tensors, hyperparameters: Hyperparameters, capturing: bool) -> None:
         """Runs the stages after this many barriers. `check` must have found nothing changed."""

@@ -84,6 +84,11 @@ class ParamInfo:
     def name(self) -> str:
         return self._namer(self.index, self.layout.shape)
 
+    @property
+    def is_exchanged(self) -> bool:
+        """Whether its matrices may go to other ranks, which then wait for this one."""
+        return bool(self.schedule.matrix_ops and self.layout.sharding)
+
     def error(self, problem: str) -> ValueError:
         return cannot_update(self.name, problem)
 

@@ -47,6 +47,11 @@ def _place(param: ParamInfo) -> tuple[Any, ...]:
     return param.index, bucket_key(param), layout.shape, layout.local_shape, layout.dtype, layout.sharding
 
 
+def _needs_a_bucket(param: ParamInfo) -> bool:
+    """Ranks must make the same collective buckets, though they may differ in which parameters they have located."""
+    return param.record is not None or param.is_exchanged
+
+
 def _spans(params: Iterable[ParamInfo]) -> list[Span]:
     return [span for param in params for span in param.spans]
 
@@ -138,7 +143,7 @@ class Plan:
         self._sums.clear()
 
         # A row is cheap, but a matrix operation would work on the matrices of parameters that may never be stepped.
-        members = (param for param in params if param.record or not param.schedule.matrix_ops)
+        members = (param for param in params if _needs_a_bucket(param) or not param.schedule.matrix_ops)
         existing = {tuple(map(_place, bucket.params)): bucket for bucket in self.buckets}
         self.buckets = []
         for alike in sort_into_buckets(members, self._memory.turns):
@@ -146,7 +151,7 @@ class Plan:
                 for param in set(alike).difference(bucket.params):
                     bucket.update(param)
                 self.buckets.append(bucket)
-            elif any(param.record for param in alike):
+            elif any(map(_needs_a_bucket, alike)):
                 self.buckets.append(Bucket(alike, self._resources, hyperparameters, self._sums))
         self._bucket_of = {param.index: bucket for bucket in self.buckets for param in bucket.params}
         self._outside = [index for index in self._members if index not in self._bucket_of]
@@ -182,6 +187,8 @@ class Plan:
                 if index:
                     self._sums.combine(index - 1)
                 for bucket, part in parts:
+                    if not self._memory.is_disjoint:
+                        bucket.wait_for_copies_back()
                     if bucket.present or bucket.is_collective:
                         bucket.run(part, tensors, hyperparameters, capturing)
         except BaseException as error:
