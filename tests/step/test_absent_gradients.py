@@ -1,5 +1,8 @@
 """Parameters that have a gradient on only some steps."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import torch
 
@@ -43,14 +46,18 @@ def test_no_gradients_at_all_is_worth_one_warning():
     assert len(caught) == 1
 
 
-def test_a_lazy_module_may_first_run_late():
-    models = [torch.nn.ModuleList([torch.nn.Linear(3, 3), torch.nn.LazyLinear(3)]) for _ in range(2)]
-    models[0][0].load_state_dict(models[1][0].state_dict())
-    for model, package in zip(models, (fusestep, torch.optim), strict=True):
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize("options", [{}, {"offload": "all"}, {"track_norms": True}], ids=str)
+def test_a_lazy_module_may_first_run_late(options, in_backward, link):
+    results = []
+    for make, is_ours in ((partial(fusestep.AdamW, **options), True), (torch.optim.AdamW, False)):
         torch.manual_seed(0)
-        optimizer = package.AdamW(model.parameters(), 0.1)
-        for layer in (0, 1, 0):
+        model = torch.nn.ModuleList([torch.nn.Linear(300, 300), torch.nn.LazyLinear(300)]).to(link.device)
+        optimizer = make(model.parameters(), 0.1)
+        for layer in (0, 1, 0, 1):
             optimizer.zero_grad()
-            model[layer](torch.ones(3)).square().sum().backward()
+            with optimizer.step_in_backward() if is_ours and in_backward else nullcontext():
+                model[layer](torch.ones(300, device=link.device)).sum().backward()
             optimizer.step()
-    assert_close(models[0].parameters(), models[1].parameters())
+        results.append(list(model.parameters()))
+    assert_close(*results)

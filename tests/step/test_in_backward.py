@@ -92,8 +92,11 @@ def test_gradients_are_freed_as_backward_goes(order):
     assert len(held) == 8 and max(held) <= 7
 
 
-def test_parameters_that_share_memory_wait_for_the_end():
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_parameters_that_share_memory_wait_for_the_end(steps_before):
     models, optimizers = pair(BY_NAME["sgd"])
+    for step in range(steps_before):
+        step_both(models, optimizers, step)
     for model in models:
         model.blocks[6][0].weight.data = model.blocks[1][0].weight.data
     step_both(models, optimizers, 0)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusestep import torch_compat
@@ -52,6 +53,8 @@ def owner_of(param: Tensor) -> Any:
 
 
 def set_owner(param: Tensor, owner: weakref.ref[Any]) -> None:
+    if torch.nn.parameter.is_lazy(param):
+        return
     if param.is_leaf and (param.is_floating_point() or param.is_complex()) and not param.is_inference():
         _hook_of(param).owner = owner
 

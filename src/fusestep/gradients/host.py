@@ -31,6 +31,7 @@ from fusestep.runtime.params import Tensors
 from fusestep.runtime.resources import Resources
 from fusestep.state.layout import Layout
 from fusestep.state.strides import flat
+from fusestep.state.validation import is_trained
 
 MOST_BYTES_LEAVING = 2**29  # of gradients that are still on the GPU; then backward waits
 _NORM_PIECE = 2**22  # elements that the host widens at a time
@@ -242,7 +243,7 @@ class OnHost(Gradients):
         hold(param, HostGradient(pinned, self._mover))
 
     def _trained(self) -> list[Tensor]:
-        return [param for param in self._params.values() if param.requires_grad]
+        return [param for param in self._params.values() if is_trained(param)]
 
     def _check_once(self) -> None:
         if self._is_checked:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fusestep import torch_compat
 from fusestep.backends.uploads import upload
@@ -80,7 +81,7 @@ class TrackedNorms:
         rows, *others = self._on_each_device(weights)
         for other in others:
             rows += other.to(rows.device)
-        shards = {index: torch_compat.local(weights[index]) for index in left_out}
+        shards = {index: torch_compat.local(weights[index]) for index in left_out if not is_lazy(weights[index])}
         shards = {i: t for i, t in shards.items() if torch_compat.has_memory(t) and t.dtype in PLAIN_FORMATS}
         if shards:
             rows[TRACKED_NORMS.index("weight")] += norms_by_index(shards, len(weights), rows.device).square()

@@ -49,6 +49,11 @@ def is_shared(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_cpu and torch_compat.is_plain(value) and value.is_shared()
 
 
+def is_trained(param: Tensor) -> bool:
+    """Tells whether it may get a gradient. A lazy module's parameter has no shape until the module first runs."""
+    return param.requires_grad and not torch.nn.parameter.is_lazy(param)
+
+
 def write_problem(tensor: Tensor) -> str | None:
     if tensor.dtype not in PLAIN_FORMATS:
         return f"its dtype is {tensor.dtype}. Use float32, float64, bfloat16, float16, complex64 or complex128"

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from fusestep import torch_compat
 from fusestep.gradients import hooks
@@ -20,6 +21,7 @@ from fusestep.offload.weights import device_of
 from fusestep.runtime.aliasing import sharing_memory, spans_of
 from fusestep.runtime.params import Tensors
 from fusestep.runtime.planner import Planner, find_repeats
+from fusestep.state.validation import is_trained
 from fusestep.step.graph import check_graph
 from fusestep.step.groups import trained_indices
 from fusestep.step.stepper import Step, Stepper
@@ -35,7 +37,7 @@ class _Chunk:
 
     members: list[int]
     planner: Planner
-    hooked: list[int]  # the others are updated at the end
+    hooked: list[int] = field(default_factory=list)  # the others are updated at the end
     waiting: dict[int, Any] = field(default_factory=dict)  # by index: the stream on which its gradient came
 
 
@@ -49,7 +51,7 @@ def chunked(params: list[Tensor]) -> tuple[list[list[int]], int]:
     It goes by the whole tensors' sizes, so that all ranks make the same.
     """
     repeats = find_repeats(params)
-    sizes = {i: p.numel() if p.requires_grad else 0 for i, p in enumerate(params) if i not in repeats}
+    sizes = {i: p.numel() if is_trained(p) else 0 for i, p in enumerate(params) if i not in repeats}
     limit = min(_MOST_ELEMENTS, sum(sizes.values()) // _FEWEST_CHUNKS)
     lists: list[list[int]] = []
     room = 0
@@ -69,6 +71,7 @@ class InBackward:
         self._stepper, self._has_own_step = stepper, has_own_step
         self._made_for: object = None
         self._chunks: list[_Chunk] = []
+        self._addresses: dict[int, int] | None = None  # of the weights, when the hooked ones were chosen
         self._limit = 0  # of the elements in a chunk
         self._has_seen_a_graph = False
         self._is_running = False
@@ -84,11 +87,13 @@ class InBackward:
         step.check()
         if step.capturing:
             raise RuntimeError("step_in_backward() cannot be captured in a CUDA graph: use step() there")
-        made_for = step.outline, [(id(param), param.requires_grad) for param in step.tensors.keys]
+        keys = step.tensors.keys  # a new one may have the id of one that is gone
+        made_for = step.outline, [(id(param), param.numel() if is_trained(param) else None) for param in keys]
         if made_for != self._made_for:
             self._check(step)
             self._make_chunks(step.tensors)
             self._made_for = made_for
+        self._choose_hooked(step.tensors)
 
     def _check(self, step: Step) -> None:
         config, owner = self._stepper.config, self._stepper.owner
@@ -114,15 +119,20 @@ class InBackward:
 
     def _make_chunks(self, tensors: Tensors) -> None:
         lists, self._limit = chunked(tensors.keys)
-        # Parameters that share memory are updated at the end: backward may still read one after the other's hook.
-        shards = {index: torch_compat.local(tensors.weights[index]) for members in lists for index in members}
-        shared = sharing_memory(
-            span for index, shard in shards.items() if torch_compat.has_memory(shard) for span in spans_of(shard, index)
-        )
-        self._chunks = []
-        for members in lists:
-            hooked = [index for index in members if tensors.keys[index].requires_grad and index not in shared]
-            self._chunks.append(_Chunk(members, self._stepper.new_planner(members), hooked))
+        self._chunks = [_Chunk(members, self._stepper.new_planner(members)) for members in lists]
+        self._addresses = None
+
+    def _choose_hooked(self, tensors: Tensors) -> None:
+        """Leaves parameters that share memory to the end: backward may still read one after the other's hook."""
+        members = (index for chunk in self._chunks for index in chunk.members if not is_lazy(tensors.keys[index]))
+        shards = {index: torch_compat.local(tensors.weights[index]) for index in members}
+        addresses = {index: shard.data_ptr() for index, shard in shards.items() if torch_compat.has_memory(shard)}
+        if addresses == self._addresses:
+            return
+        shared = sharing_memory(span for index in addresses for span in spans_of(shards[index], index))
+        for chunk in self._chunks:
+            chunk.hooked = [index for index in chunk.members if is_trained(tensors.keys[index]) and index not in shared]
+        self._addresses = addresses
 
     def run(self, step: Step, knows_scale: bool) -> Iterator[None]:
         """Takes the step, as the body of a context manager."""

@@ -32,7 +32,7 @@ from fusestep.state.decoding import absorb_hidden_bits
 from fusestep.state.layout import Layout, gradient_dtype, signature
 from fusestep.state.schema import Entry, buffers_by_key, choose_schema, find_format, without_outdated
 from fusestep.state.store import replace_entry, tensors_in
-from fusestep.state.validation import entry_problem, is_shared, is_sparse, write_problem
+from fusestep.state.validation import entry_problem, is_shared, is_sparse, is_trained, write_problem
 from fusestep.step.groups import check_forms, name_in_group, names_of, param_name, trained_indices
 
 _Kind = tuple[Hashable, Hashable]  # the signatures of a weight and of its gradient, or the dtype that this will have
@@ -192,10 +192,7 @@ class Describer:
         return shared
 
     def _may_get_a_gradient(self, index: int) -> bool:
-        weight = self._tensors.weights[index]
-        if torch.nn.parameter.is_lazy(weight):  # it has no shape until its module first runs
-            return False
-        return bool(weight.requires_grad or self._tensors.entry(index))
+        return is_trained(self._tensors.weights[index]) or bool(self._tensors.entry(index))
 
     @safe_after_fork
     @torch.inference_mode(False)  # state made under it could not be changed outside it

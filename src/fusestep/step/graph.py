@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusestep import torch_compat
 from fusestep.offload.weights import host_weight
+from fusestep.state.validation import is_trained
 
 _SCALER_DEPTH = 4  # the scaled loss may have been divided, or added to others
 
@@ -37,7 +38,7 @@ def check_graph(losses: Sequence[Any], params: Sequence[Tensor], knows_scale: bo
     """Refuses a loss that a GradScaler has scaled, and warns if most gradients come from one compiled graph."""
     roots = [loss.grad_fn for loss in losses if getattr(loss, "grad_fn", None) is not None]
     nodes = _all_nodes(roots)
-    sizes = {id(param): param.numel() for param in params if param.requires_grad}
+    sizes = {id(param): param.numel() for param in params if is_trained(param)}
     # Other models may be training in other threads.
     is_ours = any(id(_parameter_of(node)) in sizes for node in nodes)
     if not knows_scale and (is_ours or any(map(torch_compat.is_dtensor, params))):

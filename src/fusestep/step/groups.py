@@ -11,6 +11,7 @@ from fusestep.language.rule import Group, Rule
 from fusestep.options import FLAGS, GROUP_OPTIONS, Options, check_flags
 from fusestep.options.arguments import as_flag, check_choice, check_range, plain
 from fusestep.runtime.planner import find_repeats
+from fusestep.state.validation import is_trained
 
 RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")  # all but the first are schedulers'
 
@@ -80,7 +81,7 @@ def params_of(groups: Sequence[Group]) -> list[Tensor]:
 def trained_indices(params: Sequence[Tensor]) -> list[int]:
     """Returns the indices of the parameters that may get a gradient, or have one. A repeat is left out."""
     repeats = find_repeats(params)
-    return [i for i, param in enumerate(params) if i not in repeats and (param.requires_grad or param.grad is not None)]
+    return [i for i, param in enumerate(params) if i not in repeats and (is_trained(param) or param.grad is not None)]
 
 
 def positions(groups: Sequence[Group]) -> Iterator[tuple[int, int]]:
