@@ -26,15 +26,16 @@ def training() -> None:
     rows.sort(key=lambda row: statistics.median(row["steps_per_second"]))
     names = [row["set_up"] for row in rows]
     colours = ["tab:blue" if name.startswith("fusestep") else "tab:gray" for name in names]
-    figure, (speed, memory) = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained", sharey=True)
+    figure, (speed, memory, loss) = plt.subplots(1, 3, figsize=(10, 3.2), layout="constrained", sharey=True)
     bars = {
         speed: ("steps a second", [statistics.median(row["steps_per_second"]) for row in rows]),
         memory: ("peak GB", [row["peak_gb"] for row in rows]),
+        loss: ("last loss", [statistics.median(last for _, last in row["losses"]) for row in rows]),
     }
     for axis, (label, values) in bars.items():
         axis.bar_label(axis.barh(names, values, color=colours), fmt="%.1f", padding=2)
         axis.set_xlabel(label)
-        axis.margins(x=0.12)
+        axis.margins(x=0.2)
     figure.suptitle(f"Whole training steps of Llama 1B with clipped AdamW, {report['machine']['device']}")
     save(figure, "training")
 
@@ -49,7 +50,7 @@ def convergence() -> None:
                 list(map(int, curves[0])), losses, label=name, linewidth=1 if index else 4, alpha=1 if index else 0.4
             )
         axis.set(title=title, xlabel="step", ylabel="validation loss")
-    axes[0].legend()
+    axes[0].legend(*axes[1].get_legend_handles_labels(), fontsize="small")  # fine-tuning has one more curve
     save(figure, "convergence")
 
 
